@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROJECTS := pyproject.toml $(wildcard packages/*/pyproject.toml tools/*/pyproject.toml)
+OLDEST_TRANSFORMERS := 5.17.0
+OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
+
+.PHONY: demo test test-fast test-oldest lint bench
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/gaudi-audio demo
+
+test: $(VENV)/dev.stamp
+	$(BIN)/pytest
+
+test-fast: $(VENV)/dev.stamp
+	$(BIN)/pytest -m "not slow"
+
+test-oldest: $(VENV)/dev.stamp
+	test -d $(OLDEST) || $(BIN)/pip install --quiet --no-warn-conflicts --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -m model
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/dev.stamp
+	$(if $(DATA),,$(error Name the data folder: make bench DATA=DIR. docs/performance.md gives its layout))
+	PYTHONPATH=tools $(BIN)/python -m bench --data "$(DATA)" $(ARGS)
+
+$(VENV)/demo.stamp: $(PROJECTS)
+	$(PYTHON) tools/install.py $(VENV) -e packages/core -e packages/audio
+	touch $@
+
+$(VENV)/dev.stamp: $(PROJECTS)
+	$(PYTHON) tools/install.py $(VENV) --group dev $(addprefix -e ,$(dir $(filter-out pyproject.toml,$(PROJECTS))))
+	touch $@ $(VENV)/demo.stamp

@@ -1,0 +1,5 @@
+import sys
+
+from gaudi_audio.cli import main
+
+sys.exit(main())

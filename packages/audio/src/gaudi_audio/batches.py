@@ -1,0 +1,84 @@
+"""Turning clips into the inputs of the static Wav2Vec2 forward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gaudi_audio import masking
+from gaudi_audio.cache import FeatureCache
+from gaudi_audio.clips import Clip, ClipReader
+from gaudi_audio.packing import Arrays, ConvStack, pack_frames, pack_waveforms, pad_rows
+from gaudi_core.task import Shape, Visit
+
+# Each use of a row's randomness has a stream of its own, so that none shifts another.
+CROP, TIME_MASK, FEATURE_MASK = range(3)
+
+
+class PackedInputs:
+    """A shape is (tokens, examples, width, slots), where slots measure the audio that is not in the cache."""
+
+    def __init__(self, clips: Sequence[Clip], reader: ClipReader, config: Any, static: bool) -> None:
+        self.clips = clips
+        self.cache: FeatureCache | None = None
+        self._reader = reader
+        self._config = config
+        self._static = static
+        self._conv = ConvStack.of(config)
+        self.lengths = [self._conv.frames(reader.samples(clip)) for clip in clips]
+
+    def needs(self, rows: Sequence[int]) -> Shape:
+        lengths = [self.lengths[row] for row in rows]
+        slots = sum(self._conv.slots(self._reader.samples(self.clips[row])) for row in self._fresh(rows))
+        return sum(lengths), len(rows), max(lengths), slots
+
+    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> tuple[dict[str, Any], int]:
+        """The inputs, and how many positions the token-wise layers get."""
+        tokens, examples, width, slots = shape
+        arrays = pack_frames([self.lengths[row] for row in rows], tokens, examples, width)
+        if slots:
+            arrays |= self._waveforms(rows, tokens, slots, visit)
+        if visit is not None and self._config.apply_spec_augment:
+            arrays |= self._masks(rows, tokens, visit)
+        inputs: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self.cache is not None:
+            inputs["features"] = self._cached_features(self.cache, rows, tokens)
+        if visit is not None and self._config.layerdrop > 0:
+            gates = masking.layer_gates(self._config, visit.step_rng())
+            inputs["layer_gates"] = torch.from_numpy(gates) if self._static else gates.tolist()
+        return inputs, tokens
+
+    def _fresh(self, rows: Sequence[int]) -> list[int]:
+        return [row for row in rows if self.cache is None or self.clips[row] not in self.cache]
+
+    def _waveforms(self, rows: Sequence[int], tokens: int, slots: int, visit: Visit | None) -> Arrays:
+        fresh = self._fresh(rows)
+        waveforms = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in fresh]
+        arrays, starts = pack_waveforms(waveforms, slots, self._conv)
+        start_of = dict(zip(fresh, starts, strict=True))
+        frames = [np.arange(self.lengths[row]) * (row in start_of) + start_of.get(row, 0) for row in rows]
+        arrays["token_frame"] = pad_rows(frames, tokens)
+        if self.cache is not None:
+            arrays["token_is_fresh"] = pad_rows([np.full(self.lengths[row], row in start_of) for row in rows], tokens)
+        return arrays
+
+    def _cached_features(self, cache: FeatureCache, rows: Sequence[int], tokens: int) -> torch.Tensor:
+        blocks = [
+            cache.read(self.clips[row])
+            if self.clips[row] in cache
+            else np.zeros((self.lengths[row], cache.frame_bytes), np.uint8)
+            for row in rows
+        ]
+        return torch.from_numpy(pad_rows(blocks, tokens)).view(cache.dtype)
+
+    def _masks(self, rows: Sequence[int], tokens: int, visit: Visit) -> Arrays:
+        config, arrays = self._config, {}
+        if config.mask_time_prob > 0:
+            masks = [masking.time_mask(self.lengths[row], config, visit.row_rng(row, TIME_MASK)) for row in rows]
+            arrays["time_mask"] = pad_rows(masks, tokens)
+        if config.mask_feature_prob > 0:
+            channels = [masking.feature_mask(config, visit.row_rng(row, FEATURE_MASK)) for row in rows]
+            masks = [np.tile(mask, (self.lengths[row], 1)) for row, mask in zip(rows, channels, strict=True)]
+            arrays["feature_mask"] = pad_rows(masks, tokens)
+        return arrays

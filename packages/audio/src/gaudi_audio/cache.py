@@ -1,0 +1,122 @@
+"""The frozen encoder's output for each clip, computed once and kept on disk for the run."""
+
+import bisect
+import hashlib
+import os
+import shutil
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gaudi_audio.clips import Clip, ClipReader
+from gaudi_audio.encoder import PackedEncoder
+from gaudi_audio.packing import ConvStack, pack_waveforms
+from gaudi_core.engine import Inference
+from gaudi_core.evaluation import read_outputs
+from gaudi_core.files import write_text
+from gaudi_core.prefetch import prefetch
+from gaudi_core.progress import track
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.task import Batch
+
+_SLOTS_PER_PASS = 192  # about 4 s of audio, unless a clip is longer
+_MOST_OF_FREE_DISK = 0.5  # checkpoints need the rest
+
+
+class FeatureCache:
+    """One file of `[frames, channels]` blocks, as raw bytes, because NumPy has no bf16."""
+
+    def __init__(
+        self, clips: Sequence[Clip], reader: ClipReader, conv: ConvStack, channels: int, dtype: torch.dtype
+    ) -> None:
+        self._clips = list({clip.digest: clip for clip in clips}.values())
+        self._reader = reader
+        self._conv = conv
+        self.dtype = dtype
+        self.frame_bytes = channels * dtype.itemsize
+        self._offsets: dict[bytes, int] = {}
+        self._size = 0
+        for clip in self._clips:
+            self._offsets[clip.digest] = self._size
+            self._size += conv.frames(clip.samples) * self.frame_bytes
+        self._file = -1
+
+    def __contains__(self, clip: Clip) -> bool:
+        return clip.digest in self._offsets
+
+    def read(self, clip: Clip) -> NDArray[np.uint8]:
+        size = self._conv.frames(clip.samples) * self.frame_bytes
+        content = os.pread(self._file, size, self._offsets[clip.digest])
+        return np.frombuffer(content, np.uint8).reshape(-1, self.frame_bytes)
+
+    def open(self, folder: Path, encoder: PackedEncoder, runtime: Runtime, threads: int, hidden: bool) -> bool:
+        """Reuse an interrupted run's file if it is whole, else fill a new one. False when the disk has no room."""
+        path = folder / f"{self._key(encoder)}.features"
+        receipt = path.with_suffix(".crc32")
+        try:
+            if not (path.exists() and receipt.exists() and receipt.read_bytes() == _checksum(path).encode()):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                if self._size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
+                    raise OSError(f"it needs {self._size / 1e9:.1f} GB, which is over half of the free disk")
+                self._fill(path, Inference(encoder, runtime), threads, hidden)
+                write_text(receipt, _checksum(path))
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            runtime.fall_back("the encoder cache", "the encoder in every epoch", str(error))
+            return False
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        return True
+
+    def _key(self, encoder: PackedEncoder) -> str:
+        key = hashlib.sha256(repr((self.dtype, self._reader, encoder)).encode())
+        for weight in encoder.state_dict().values():
+            key.update(weight.cpu().float().numpy().tobytes())
+        key.update(b"".join(self._offsets))
+        return key.hexdigest()
+
+    def _fill(self, path: Path, encode: Inference, threads: int, hidden: bool) -> None:
+        """Every pass has the same shape, so it compiles once."""
+        sizes = [self._conv.slots(clip.samples) for clip in self._clips]
+        capacity = max(*sizes, _SLOTS_PER_PASS)
+        groups = list(_fill_bins(sizes, capacity))
+
+        def collate(rows: list[int]) -> Batch:
+            arrays, _ = pack_waveforms([self._reader.read(self._clips[row]) for row in rows], capacity, self._conv)
+            inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            return Batch(inputs, rows, count=0, tokens=sum(sizes[row] for row in rows), positions=capacity)
+
+        results = read_outputs(prefetch(collate, groups, threads), encode)
+        with path.open("wb") as file:
+            for batch, outputs in track(results, "Encoding clips", len(groups), hidden=hidden):
+                features, start = outputs["features"].view(torch.uint8).numpy(), 0
+                for row in batch.rows:
+                    clip = self._clips[row]
+                    file.seek(self._offsets[clip.digest])
+                    file.write(features[start : start + self._conv.frames(clip.samples)].tobytes())
+                    start += sizes[row]
+
+
+def _fill_bins(sizes: Sequence[int], capacity: int) -> Iterator[list[int]]:
+    """Groups of indices, each filled with the largest items that still fit."""
+    waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
+    while waiting:
+        group, room = [], capacity
+        while fitting := bisect.bisect_right(waiting, room, key=sizes.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            room -= sizes[group[-1]]
+        yield group
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,48 @@
+"""The classification head over the static forward pass, and its loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gaudi_audio.kernels import Attention
+from gaudi_audio.wav2vec2 import Grid, StaticWav2Vec2
+
+NO_LABEL = -100
+
+
+class StaticLogits(nn.Module):
+    """The logits of a stock `Wav2Vec2ForSequenceClassification`, each as if its clip ran alone."""
+
+    def __init__(self, model: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.backbone = StaticWav2Vec2(model.wav2vec2, attention, dtype, recompute)
+
+    def forward(self, inputs: Mapping[str, Any]) -> Tensor:
+        grid = Grid.of(inputs)
+        if self.model.config.use_weighted_layer_sum:
+            states: list[Tensor] = []
+            self.backbone(inputs, states)
+            hidden = (torch.stack(states) * self.model.layer_weights.softmax(dim=-1).view(-1, 1, 1)).sum(dim=0)
+        else:
+            hidden = self.backbone(inputs)
+        # The projector is linear, so it can follow the mean and run once for a clip, not once for a frame.
+        lengths = grid.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        pooled = grid.spread_with_zeros(hidden).sum(dim=1, dtype=torch.float32) / lengths
+        logits: Tensor = self.model.classifier(self.model.projector(pooled.to(hidden.dtype)))
+        return logits
+
+
+class Classifier(nn.Module):
+    def __init__(self, logits: nn.Module) -> None:
+        super().__init__()
+        self.logits = logits
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        logits = self.logits(inputs).float()
+        with torch.autocast(logits.device.type, enabled=False):
+            loss = functional.cross_entropy(logits, inputs["labels"], ignore_index=NO_LABEL, reduction="sum")
+        return {"loss": loss, "logits": logits}

@@ -1,0 +1,137 @@
+"""A static forward pass over a stock `Wav2Vec2Model`.
+
+Token-wise layers run on frames packed end to end. Attention and the positional convolution gather
+them to a right-padded grid. Whatever varies from batch to batch arrives in `inputs`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gaudi_audio.encoder import PackedEncoder
+from gaudi_audio.kernels import MASKED, Attention, dropout
+
+
+class Grid(NamedTuple):
+    """Moves frames between `[tokens, ...]` and `[examples, width, ...]`. See `pack_frames`."""
+
+    mask: Tensor
+    grid_token: Tensor
+    token_cell: Tensor
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> "Grid":
+        return cls(inputs["grid_mask"], inputs["grid_token"], inputs["token_cell"])
+
+    def spread(self, packed: Tensor) -> Tensor:
+        """Spare cells hold copies of a real frame."""
+        return packed.index_select(0, self.grid_token).view(*self.mask.shape, -1)
+
+    def spread_with_zeros(self, packed: Tensor) -> Tensor:
+        return torch.where(self.mask.unsqueeze(-1), self.spread(packed), 0)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.reshape(self.mask.numel(), -1).index_select(0, self.token_cell)
+
+
+class Block(nn.Module):
+    """One transformer layer of either family, on packed frames."""
+
+    def __init__(self, layer: Any, pre_norm: bool, attention: Attention, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layer = layer
+        self.pre_norm = pre_norm
+        self.attention = attention
+        self.dtype = dtype
+
+    def forward(self, hidden: Tensor, grid: Grid, key_mask: Tensor, gate: Tensor | None) -> Tensor:
+        layer, output = self.layer, hidden
+        if self.pre_norm:
+            output = output + self._attend(layer.layer_norm(output), grid, key_mask)
+            output = output + self._feed_forward(layer.final_layer_norm(output))
+            if layer.adapter_layer is not None:
+                output = output + layer.adapter_layer(output)
+        else:
+            output = layer.layer_norm(output + self._attend(output, grid, key_mask))
+            output = layer.final_layer_norm(output + self._feed_forward(output))
+        # Not a product with the gate, which Gaudi's autocast would round to bf16.
+        return output if gate is None else torch.where(gate, output, hidden)
+
+    def _attend(self, hidden: Tensor, grid: Grid, key_mask: Tensor) -> Tensor:
+        stock = self.layer.attention
+        # Autocast does not reach fused kernels, so their inputs are cast here.
+        query, key, value = (
+            grid.spread(projection(hidden).to(self.dtype)).unflatten(-1, (stock.num_heads, -1)).transpose(1, 2)
+            for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
+        )
+        mixed = self.attention(query, key, value, key_mask, stock.dropout if self.training else 0.0)
+        return _drop(self.layer.dropout, stock.out_proj(grid.pack(mixed.transpose(1, 2))))
+
+    def _feed_forward(self, hidden: Tensor) -> Tensor:
+        stock = self.layer.feed_forward
+        hidden = _drop(stock.intermediate_dropout, stock.intermediate_act_fn(stock.intermediate_dense(hidden)))
+        return _drop(stock.output_dropout, stock.output_dense(hidden))
+
+
+class StaticWav2Vec2(nn.Module):
+    def __init__(self, stock: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
+        super().__init__()
+        self.stock = stock
+        self.dtype = dtype
+        self.recompute = recompute
+        self.pre_norm: bool = stock.config.do_stable_layer_norm
+        self.encoder = PackedEncoder(stock.feature_extractor, dtype)
+        self.blocks = nn.ModuleList(Block(layer, self.pre_norm, attention, dtype) for layer in stock.encoder.layers)
+
+    def forward(self, inputs: Mapping[str, Any], states: list[Tensor] | None = None) -> Tensor:
+        """The last hidden state, `[tokens, hidden]`. `states` collects each layer's input and the last one's output."""
+        grid, encoder = Grid.of(inputs), self.stock.encoder
+        hidden = self._mask(self._project(self._features(inputs)), inputs)
+        convolution = encoder.pos_conv_embed
+        # In the weights' dtype, in case a custom autocast list lacks conv1d.
+        hidden = hidden + grid.pack(convolution(grid.spread_with_zeros(hidden).to(convolution.conv.bias.dtype)))
+        hidden = _drop(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
+
+        key_mask = torch.where(grid.mask, 0, MASKED).to(self.dtype)[:, None, None, :]
+        # Gates are tensors where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
+        gates = inputs.get("layer_gates", [True] * len(self.blocks))
+        for block, gate in zip(self.blocks, gates, strict=True):
+            if states is not None:
+                states.append(hidden)
+            if gate is not False:
+                hidden = self._run(block, hidden, grid, key_mask, None if gate is True else gate)
+        if states is not None:
+            states.append(hidden)
+        return encoder.layer_norm(hidden) if self.pre_norm else hidden
+
+    def _run(self, module: nn.Module, *arguments: Any) -> Any:
+        if self.recompute and self.training:
+            return checkpoint(module, *arguments, use_reentrant=False)
+        return module(*arguments)
+
+    def _features(self, inputs: Mapping[str, Any]) -> Tensor:
+        """From the cache, from the waveform, or each token from one of the two."""
+        cached: Tensor | None = inputs.get("features")
+        if cached is not None and "waveform" not in inputs:
+            return cached
+        fresh: Tensor = self._run(self.encoder, inputs)["features"].index_select(0, inputs["token_frame"])
+        return fresh if cached is None else torch.where(inputs["token_is_fresh"].unsqueeze(-1), fresh, cached)
+
+    def _project(self, features: Tensor) -> Tensor:
+        stock = self.stock.feature_projection
+        return _drop(stock.dropout, stock.projection(stock.layer_norm(features)))
+
+    def _mask(self, hidden: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+        if "time_mask" in inputs:
+            embedding = self.stock.masked_spec_embed.to(hidden.dtype)
+            hidden = torch.where(inputs["time_mask"].unsqueeze(-1), embedding, hidden)
+        if "feature_mask" in inputs:
+            hidden = torch.where(inputs["feature_mask"], 0, hidden)
+        return hidden
+
+
+def _drop(stock: nn.Dropout, hidden: Tensor) -> Tensor:
+    return dropout(hidden, stock.p if stock.training else 0.0)

@@ -1,0 +1,79 @@
+"""Which rows share a batch and an update. Shapes are planned afterwards and never change this."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.errors import UserError
+from gaudi_core.task import Visit
+
+# --group_by_length sorts within pools of this many updates, so that epochs still differ.
+_UPDATES_PER_POOL = 50
+
+
+@dataclass(frozen=True)
+class Update:
+    visit: Visit
+    batches: list[list[int]]
+
+
+class TrainingOrder:
+    """The rows of every update, as a function of the seed alone."""
+
+    def __init__(self, lengths: NDArray[np.int64], args: TrainingArguments) -> None:
+        self._lengths = lengths
+        self._args = args
+        self._batch_size = args.per_device_train_batch_size
+        self._update_size = self._batch_size * args.gradient_accumulation_steps
+        self._rows_per_epoch = len(lengths) - (len(lengths) % self._batch_size if args.dataloader_drop_last else 0)
+        if self._rows_per_epoch == 0:
+            raise UserError(
+                f"{len(lengths)} training rows do not fill one batch of {self._batch_size}. "
+                "Remove --dataloader_drop_last, or lower --per_device_train_batch_size."
+            )
+        self.steps_per_epoch = math.ceil(self._rows_per_epoch / self._update_size)
+        self.total_steps = args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * self.steps_per_epoch)
+
+    def updates(self, steps_done: int = 0) -> Iterator[Update]:
+        order: list[int] = []
+        for step in range(steps_done, self.total_steps):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if position == 0 or not order:
+                order = self._epoch_order(epoch)
+            rows = order[position * self._update_size : (position + 1) * self._update_size]
+            yield Update(Visit(self._args.seed, epoch, step), _split(rows, self._batch_size))
+
+    def _epoch_order(self, epoch: int) -> list[int]:
+        seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
+        shuffled = np.random.default_rng([seed, 0, epoch]).permutation(len(self._lengths))
+        order: list[int] = shuffled[: self._rows_per_epoch].tolist()
+        if not self._args.group_by_length:
+            return order
+        pools = _split(order, _UPDATES_PER_POOL * self._update_size)
+        return [row for pool in pools for row in sorted(pool, key=lambda row: -self._lengths[row])]
+
+
+def evaluation_batches(lengths: NDArray[np.int64], batch_size: int, one_shape: bool) -> list[list[int]]:
+    """Group rows to waste the least padding. Metrics do not depend on the grouping."""
+    longest_first: list[int] = np.argsort(-lengths, kind="stable").tolist()
+    if not one_shape:
+        return _split(longest_first, batch_size)
+    # Dealt back and forth like cards, so that every batch has about the same number of tokens.
+    batches: list[list[int]] = [[] for _ in range(math.ceil(len(lengths) / batch_size))]
+    for turn, hand in enumerate(_split(longest_first, len(batches))):
+        for batch, row in zip(batches[:: -1 if turn % 2 else 1], hand, strict=False):
+            batch.append(row)
+    return batches
+
+
+def ceil(value: float) -> int:
+    """Round up, but not on float noise: 0.07 * 100 is 7."""
+    return math.ceil(round(value, 9))
+
+
+def _split(rows: list[int], size: int) -> list[list[int]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -1,0 +1,123 @@
+"""Writing, rotating and restoring `checkpoint-N` folders. docs/training.md describes the format."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.engine import Engine
+from gaudi_core.errors import UserError, first_line
+from gaudi_core.files import read_json_object, staging_folder, write_json
+from gaudi_core.output import STATE_NAME, list_checkpoints
+from gaudi_core.pretrained import quiet_transformers
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.state import Totals, TrainerState
+from gaudi_core.task import Task
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_OPTIMIZER = "optimizer.safetensors"
+_RNG = "rng_state.safetensors"
+
+# With any of these changed, a checkpoint's step would point at other rows.
+_ORDER_FLAGS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "seed",
+    "data_seed",
+    "group_by_length",
+    "dataloader_drop_last",
+)
+_START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"
+
+
+class Checkpoints:
+    def __init__(self, task: Task, engine: Engine, args: TrainingArguments, runtime: Runtime) -> None:
+        self._task = task
+        self._engine = engine
+        self._args = args
+        self._runtime = runtime
+        self._settings: dict[str, Any] = {f"--{name}": getattr(args, name) for name in _ORDER_FLAGS}
+        self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
+        trained = [weight.numel() for weight in task.model.parameters() if weight.requires_grad]
+        self._settings["the number of trained weights"] = sum(trained)
+
+    def folder(self, step: int) -> Path:
+        return Path(self._args.output_dir, f"checkpoint-{step}")
+
+    def save(self, state: TrainerState, totals: Totals) -> None:
+        """The folder appears whole or not at all, and older ones go only after that."""
+        target = self.folder(state.global_step)
+        with staging_folder(target.parent) as staging:
+            save_model(self._task, self._runtime, staging)
+            write_json(staging / STATE_NAME, asdict(state))
+            manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
+            write_json(staging / _MANIFEST, manifest)
+            if not self._args.save_only_model:
+                save_file(self._engine.moments(), staging / _OPTIMIZER)
+                generators = {"cpu": torch.get_rng_state(), self._runtime.device.type: self._runtime.rng_state()}
+                save_file(generators, staging / _RNG)
+            shutil.rmtree(target, ignore_errors=True)  # left by the run that this one went back into
+            staging.rename(target)
+        self._rotate(keep={target, self.folder(state.best_global_step or state.global_step)})
+
+    def _rotate(self, keep: set[Path]) -> None:
+        if limit := self._args.save_total_limit:
+            others = [folder for folder in list_checkpoints(Path(self._args.output_dir)) if folder not in keep]
+            for folder in others[: max(0, len(others) + len(keep) - limit)]:
+                shutil.rmtree(folder)
+
+    def restore(self, folder: Path) -> tuple[TrainerState, Totals]:
+        if not (folder / _MANIFEST).exists() or not (folder / _OPTIMIZER).exists():
+            raise UserError(
+                f"Cannot resume from {folder}: it has no {_OPTIMIZER}, so it was saved with --save_only_model or by "
+                "another tool. To train on from its weights, give it as --model_name_or_path with another --output_dir."
+            )
+        manifest = read_json_object(folder / _MANIFEST)
+        self._check(folder, manifest)
+        try:
+            state = TrainerState(**read_json_object(folder / STATE_NAME))
+            totals = Totals(**manifest["totals"])
+            self.load_weights(folder)
+            self._engine.set_moments(load_file(folder / _OPTIMIZER), state.global_step)
+            generators = load_file(folder / _RNG)
+        except (OSError, KeyError, TypeError, SafetensorError) as error:
+            raise UserError(
+                f"{folder} is damaged ({first_line(error)}). Delete it to resume from the checkpoint before it."
+            ) from error
+        torch.set_rng_state(generators["cpu"])
+        if self._runtime.device.type in generators:
+            self._runtime.set_rng_state(generators[self._runtime.device.type])
+        self._engine.set_loss_sum(totals.unlogged_loss)
+        return state, totals
+
+    def load_weights(self, folder: Path) -> None:
+        with quiet_transformers():
+            self._task.load_weights(folder)
+        self._runtime.mark_step()
+
+    def _check(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        if manifest.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has checkpoint format {manifest.get('format_version')}, and this gaudi-core reads "
+                f"{FORMAT_VERSION}. Upgrade gaudi-core."
+            )
+        changes = [
+            f"{name} has changed" + (f" from {old} to {self._settings[name]}" if name.startswith("--") else "")
+            for name, old in manifest.get("settings", {}).items()
+            if self._settings.get(name, old) != old
+        ]
+        if changes:
+            raise UserError(f"Cannot resume from {folder}: {'; '.join(changes)}. Undo that, {_START_AFRESH}.")
+
+
+def save_model(task: Task, runtime: Runtime, folder: Path) -> None:
+    with quiet_transformers():
+        task.save(folder)
+    runtime.config.save_pretrained(folder)

@@ -1,0 +1,97 @@
+"""`--dataset_name`: a data set with splits, on the Hub or in a local folder."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+from huggingface_hub import snapshot_download
+
+from gaudi_core.data.folders import read_folder
+from gaudi_core.data.manifests import read_arrow, read_manifest
+from gaudi_core.data.rows import Layout, Row, Split
+from gaudi_core.errors import UserError, first_line, listing
+
+# datasets needs torchcodec to build media folders, and reads "None" in a CSV as a missing value.
+_FOLDER_BUILDERS = ("audiofolder", "imagefolder")
+_TABLE_BUILDERS = ("csv", "json")
+
+
+class NamedDataset:
+    def __init__(self, name: str, config: str | None, layout: Layout, cache_dir: str | None, token: str | None) -> None:
+        self._name = name
+        self._config = config
+        self._layout = layout
+        self._cache_dir = cache_dir
+        self._token = token
+
+    def read(self, expression: str, flag: str) -> Split:
+        """The rows of a split expression such as `train[:10%]+validation`. `flag` is where the user typed it."""
+        datasets.disable_progress_bars()
+        try:
+            available, read_split = self._open()
+            names = [part.strip().partition("[")[0] for part in expression.split("+")]
+            if missing := [name for name in names if name not in available]:
+                raise UserError(
+                    f"{self._name} has no split {missing[0]!r}. Its splits are {listing(available)}. "
+                    f"Name one with {flag}."
+                )
+            splits = {name: read_split(name) for name in names}
+            sizes = {name: len(split.rows) for name, split in splits.items()}
+            parts = datasets.ReadInstruction.from_spec(expression).to_absolute(sizes)
+        except UserError:
+            raise
+        except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+            raise UserError(
+                f"Cannot load the data set {self._name}: {first_line(error.__cause__ or error)}.\n"
+                f"Check --dataset_name, --dataset_config_name and {flag}. A gated or private data set needs --token."
+            ) from error
+        rows = [row for part in parts for row in splits[part.splitname].rows[part.from_ : part.to]]
+        return Split(rows, splits[names[0]].class_names)
+
+    def _open(self) -> tuple[list[str], Callable[[str], Split]]:
+        """The names of the splits, and a function that reads one."""
+        folder = Path(self._name)
+        if (folder / "dataset_dict.json").exists():
+            saved = datasets.load_from_disk(self._name)
+            return list(saved), lambda split: self._from_arrow(saved[split], split)
+        builder = self._builder(self._name)
+        files = builder.config.data_files
+        if builder.name in (*_FOLDER_BUILDERS, *_TABLE_BUILDERS):
+            if not folder.is_dir():
+                copy = snapshot_download(self._name, repo_type="dataset", cache_dir=self._cache_dir, token=self._token)
+                files = self._builder(copy).config.data_files
+            read = self._from_folder if builder.name in _FOLDER_BUILDERS else self._from_tables
+            return list(map(str, files)), lambda split: read(files[split])
+
+        def download(split: str) -> Split:
+            # Only this split's files, where load_dataset would fetch every split.
+            dataset = datasets.load_dataset(
+                self._name,
+                self._config,
+                data_files={split: list(files[split])},
+                split=split,
+                verification_mode="no_checks",
+                cache_dir=self._cache_dir,
+                token=self._token,
+            )
+            return self._from_arrow(dataset, split)
+
+        return list(map(str, files)), download
+
+    def _builder(self, name: str) -> Any:
+        return datasets.load_dataset_builder(name, self._config, cache_dir=self._cache_dir, token=self._token)
+
+    def _from_arrow(self, dataset: Any, split: str) -> Split:
+        return read_arrow(dataset, f"{self._name}, split {split}", Path(self._name), self._layout)
+
+    def _from_folder(self, files: Sequence[str]) -> Split:
+        folder = Path(os.path.commonpath([Path(file).parent for file in files]))
+        return read_folder(folder, self._layout, self._cache_dir)
+
+    def _from_tables(self, files: Sequence[str]) -> Split:
+        rows: list[Row] = []
+        for file in files:
+            rows += read_manifest(Path(file), self._layout, self._cache_dir).rows
+        return Split(rows)

@@ -1,0 +1,39 @@
+"""Class labels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gaudi_core.console import notice
+from gaudi_core.data.rows import Row, Split
+from gaudi_core.errors import UserError, listing
+
+
+def class_names(split: Split) -> list[str]:
+    """In the source's own order if it has one, else sorted: by value when all are whole numbers."""
+    names = split.class_names or sorted({row.target for row in split.rows if row.target and not row.fault})
+    if split.class_names is None and all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
+        names.sort(key=int)
+    if len(names) < 2:
+        found = f"only the class {names[0]!r}" if names else "no labels"
+        faults = [f" {row.name}: {row.fault}." for row in split.rows if row.fault]
+        raise UserError(f"The training data has {found}. Give at least two classes.{''.join(faults[:1])}")
+    folded = [name.casefold() for name in names]
+    if len(set(folded)) < len(names):
+        twins = [name for name in names if folded.count(name.casefold()) > 1]
+        notice(f"These labels differ only in case, and are separate classes: {listing(twins)}.")
+    return names
+
+
+def mark_unknown_labels(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
+    """The rows, with a fault on each whose label is missing or not one of `names`."""
+    known = set(names)
+
+    def fault(row: Row) -> str:
+        return (
+            f"its label {row.target!r} is not among the classes ({listing(names, 5)})"
+            if row.target
+            else "it has no label"
+        )
+
+    return [row if row.fault or row.target in known else replace(row, fault=fault(row)) for row in rows]

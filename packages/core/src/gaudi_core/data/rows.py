@@ -1,0 +1,98 @@
+"""The rows of a split, and their faults."""
+
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gaudi_core.console import notice
+from gaudi_core.errors import UserError, listing
+
+Media = Path | bytes | Mapping[str, Any]
+"""A file, a file's content, or a data set's decoded form of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    name: str
+    """Where the user finds it: a path, or a table with a line number."""
+    load: Callable[[], Media]
+    target: str
+    fault: str | None = None
+    """What is known to be wrong before the media is opened."""
+
+    @classmethod
+    def of_file(cls, path: Path, target: str = "", name: str | None = None, fault: str | None = None) -> "Row":
+        return cls(name or str(path), lambda: path, target, fault)
+
+
+@dataclass(frozen=True)
+class Split:
+    rows: list[Row]
+    class_names: list[str] | None = None
+    """The classes in order, where the source declares them."""
+
+
+class Fault(NamedTuple):
+    row: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Column:
+    names: tuple[str, ...]
+    """Accepted names, the best first."""
+    flag: str
+
+    @classmethod
+    def named(cls, given: str | None, usual: tuple[str, ...], flag: str) -> "Column":
+        return cls((given,) if given else usual, flag)
+
+    def find(self, columns: Sequence[str]) -> str | None:
+        """The column that matches, whatever its case and stray spaces."""
+        folded = {_fold(column): column for column in reversed(columns)}
+        return next((folded[_fold(name)] for name in self.names if _fold(name) in folded), None)
+
+    def require(self, columns: Sequence[str], source: str) -> str:
+        found = self.find(columns)
+        if found is None:
+            raise UserError(
+                f"{source} has no column {' or '.join(map(repr, self.names))}. "
+                f"Its columns are {listing([repr(column) for column in columns])}. Name the right one with {self.flag}."
+            )
+        if sum(_fold(column) == _fold(found) for column in columns) > 1:
+            raise UserError(f"{source} has several columns named {found!r}. Rename all but one.")
+        return found
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a recipe looks for in the data."""
+
+    noun: str
+    extensions: frozenset[str]
+    media: Column
+    target: Column
+
+
+def _fold(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+def as_text(value: object) -> str:
+    """A label or transcript as text, in one Unicode form. Only a missing value is empty."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None or value != value else unicodedata.normalize("NFC", str(value)).strip()
+
+
+def report_faults(faults: Sequence[Fault], skip: bool) -> None:
+    """Name all faulty rows together, and stop unless the user chose to go on without them."""
+    if not faults:
+        return
+    lines = listing([f"{fault.row}: {fault.reason}" for fault in faults], 20, "\n  ")
+    count = "1 row" if len(faults) == 1 else f"{len(faults)} rows"
+    if not skip:
+        raise UserError(f"{count} cannot be used:\n  {lines}\nMend or remove them, or add --skip_bad_samples.")
+    notice(f"Leaving out {count}, which skipped.csv lists:\n  {lines}")

@@ -1,0 +1,134 @@
+"""CSV, TSV, JSON and JSON Lines, as people and spreadsheets write them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from gaudi_core.console import notice
+from gaudi_core.errors import UserError
+
+DELIMITED = (".csv", ".tsv", ".txt")
+JSON = (".json", ".jsonl", ".ndjson")
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 20
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    values: dict[str, Any]
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    records: list[Record]
+
+
+def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Table:
+    """Cells of a delimited file stay text, so "None" and "007" mean what they say."""
+    text = _decode(path)
+    table = _read_json(path, text) if path.suffix.lower() in JSON else _read_delimited(path, text, is_header)
+    if not table.columns:
+        raise UserError(f"{path} is empty. It needs column names and one row for each example.")
+    return table
+
+
+def _decode(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        # Despite its name this suits any text that starts in ASCII: it reads byte order marks and NUL patterns.
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        text = _decode_legacy(path, content)
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file. Save it as UTF-8 CSV or JSON Lines.")
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _decode_legacy(path: Path, content: bytes) -> str:
+    # With valid multi-byte characters beside the invalid bytes, no single encoding reads all of it.
+    if not content.startswith(codecs.BOM_UTF8) and content.decode("utf-8", "ignore").isascii():
+        try:
+            text = content.decode("cp1252")
+        except UnicodeDecodeError:
+            pass
+        else:
+            notice(f"{path} is not UTF-8, so it is read as Windows-1252.")
+            return text
+    raise UserError(f"{path} is neither UTF-8, UTF-16 nor Windows-1252 throughout. Save it as UTF-8.")
+
+
+def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Table:
+    lines = list(io.StringIO(text, newline=None))
+    start, delimiter = _find_header(lines, is_header)
+    reader = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
+    records = []
+    try:
+        columns = [cell.strip() for cell in next(reader, [])]
+        line = start + reader.line_num + 1
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells) and cells != columns:
+                fault = None
+                if any(cells[len(columns) :]):
+                    fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
+                records.append(Record(f"line {line}", dict(zip(columns, cells, strict=False)), fault))
+            last_line, line = line, start + reader.line_num + 1
+            if line - last_line > 1 and "".join(lines[last_line - 1 : line - 1]).count('"') % 2:
+                raise UserError(f"{path}, line {last_line}: a quotation mark is never closed. Close or double it.")
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start + reader.line_num}: {error}. Check its quotation marks.") from error
+    return Table(columns, records)
+
+
+def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> tuple[int, str]:
+    """The header's line and the delimiter. Titles and a `sep=` line may stand above it."""
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
+    candidates = [
+        (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)))
+        for number, line in enumerate(lines[:_MOST_TITLE_LINES])
+        for delimiter in (declared[1] if declared else _DELIMITERS)
+        if line.strip() and not (declared and number == 0)
+    ]
+    if not candidates:
+        return len(lines), ","
+    # Where no line has the wanted columns, take the first widest, so that the error can list what is there.
+    number, delimiter, _ = max(candidates, key=lambda each: (True, 0) if is_header(each[2]) else (False, len(each[2])))
+    return number, delimiter
+
+
+def _read_json(path: Path, text: str) -> Table:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
+    items: list[tuple[str, Any]] = []
+    position, line, counted = len(text) - len(text.lstrip()), 1, 0
+    try:
+        while position < len(text):
+            line, counted = line + text.count("\n", counted, position), position
+            item, position = decoder.raw_decode(text, position)
+            items.append((f"line {line}", item))
+            position = blank.match(text, position).end()  # type: ignore[union-attr]
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line.") from error
+    except RecursionError as error:
+        raise UserError(f"{path}, line {line}: the JSON is nested too deeply. Give flat objects.") from error
+    if len(items) == 1 and isinstance(items[0][1], list):
+        items = [(f"item {number}", item) for number, item in enumerate(items[0][1], 1)]
+    records = [
+        Record(place, item) if isinstance(item, dict) else Record(place, {}, "it is not a JSON object")
+        for place, item in items
+    ]
+    return Table(list(dict.fromkeys(key for record in records for key in record.values)), records)

@@ -1,0 +1,136 @@
+"""The model on its device with its optimizer: one update, or one forward pass, at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.task import Batch, Task
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Forward(nn.Module):
+    """A handle on a module. HPU graphs take over a `forward` for good, so training and inference each get one."""
+
+    def __init__(self, module: nn.Module, loss_only: bool = False) -> None:
+        super().__init__()
+        self.module = module
+        self.loss_only = loss_only
+
+    def forward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        outputs: dict[str, Tensor] = self.module(inputs)
+        return {"loss": outputs["loss"]} if self.loss_only else outputs
+
+
+class Inference:
+    """Runs a module that is on the device, without gradients."""
+
+    def __init__(self, module: nn.Module, runtime: Runtime) -> None:
+        self._module = module
+        self._runtime = runtime
+        self._forward = runtime.for_inference(_Forward(module))
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        """Launch a forward pass. The outputs stay on the device."""
+        if self._module.training:
+            self._module.eval()
+        with torch.no_grad(), self._runtime.autocast():
+            outputs = self._forward(self._runtime.to_device(batch.inputs))
+            kept = {name: value.clone() for name, value in outputs.items()}  # a replay reuses its output buffers
+        self._runtime.mark_step()
+        return kept
+
+
+def place(task: Task, runtime: Runtime) -> None:
+    """Move the task's model to the device, and compile its blocks if the mode asks for it."""
+    task.module.to(runtime.device)
+    if runtime.device.type == "hpu" and hasattr(task.model, "tie_weights"):
+        task.model.tie_weights()  # the move makes new parameters there
+    runtime.compile(task.blocks)
+    runtime.mark_step()
+
+
+class Engine:
+    """Trains a placed task in this one process."""
+
+    def __init__(self, task: Task, args: TrainingArguments, runtime: Runtime) -> None:
+        self._module = task.module
+        self._runtime = runtime
+        self._max_grad_norm = args.max_grad_norm
+        self._named = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
+        self._parameters = list(self._named.values())
+        self._forward = runtime.for_training(_Forward(task.module, True), args.gradient_accumulation_steps > 1)
+        self._optimizer = runtime.create_optimizer(
+            _decay_groups(task.model, self._parameters, args.weight_decay),
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+        )
+        self.grad_norm: Tensor | None = None
+        """Of the last update, before clipping. On the device."""
+        self.set_loss_sum(0.0)
+        runtime.clear_gradients(self._parameters)
+        runtime.mark_step()
+
+    def update(self, batches: Sequence[Batch], learning_rate: float) -> None:
+        """Launch one optimizer step. Nothing here waits for the device."""
+        runtime = self._runtime
+        if not self._module.training:
+            self._module.train()
+        # A tensor, because a Python number that changes would be baked into a new graph.
+        count = runtime.to_device(torch.tensor(float(max(1, sum(batch.count for batch in batches)))))
+        for index, batch in enumerate(batches):
+            runtime.begin_micro_batch(self._forward, index)
+            with runtime.autocast():
+                outputs = self._forward(runtime.to_device(batch.inputs))
+            loss = outputs["loss"] / count
+            runtime.backward(loss)
+            self.loss_sum += loss.detach()
+            runtime.mark_step()
+        for parameter in self._parameters:
+            if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
+                parameter.grad = torch.zeros_like(parameter)
+        if self._max_grad_norm > 0:
+            self.grad_norm = runtime.clip_gradients(self._optimizer, self._parameters, self._max_grad_norm)
+        runtime.set_learning_rate(self._optimizer, learning_rate)
+        self._optimizer.step()
+        runtime.clear_gradients(self._parameters)
+        runtime.mark_step()
+
+    def set_loss_sum(self, value: float) -> None:
+        """Restart `loss_sum`, the device's running sum of each update's mean loss."""
+        self.loss_sum: Tensor = self._runtime.to_device(torch.tensor(value, dtype=torch.float32))
+
+    def moments(self) -> dict[str, Tensor]:
+        """AdamW's moments on the host, by parameter name, which is the same for every device's optimizer."""
+        state = self._optimizer.state
+        return {
+            f"{name}.{key}": state[weight][key].cpu().contiguous()
+            for name, weight in self._named.items()
+            for key in _MOMENTS
+        }
+
+    def set_moments(self, moments: Mapping[str, Tensor], step: int) -> None:
+        for name, weight in self._named.items():
+            self._optimizer.state[weight] = {
+                key: moments[f"{name}.{key}"].to(weight.device, copy=True) for key in _MOMENTS
+            }
+        self._runtime.set_optimizer_step(self._optimizer, step)
+
+
+def _decay_groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
+    exempt = {
+        id(weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if "bias" in name or "Norm" in type(module).__name__
+    }
+    groups = [
+        {"params": [weight for weight in parameters if id(weight) not in exempt], "weight_decay": weight_decay},
+        {"params": [weight for weight in parameters if id(weight) in exempt], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]  # FusedAdamW crashes on an empty group

@@ -1,0 +1,110 @@
+"""Typed arguments: dataclass fields that carry their own help, limits and old spellings."""
+
+import math
+import types
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from gaudi_core.console import notice
+from gaudi_core.errors import UserError
+
+REQUIRED: Any = MISSING
+
+
+@dataclass(frozen=True)
+class FlagInfo:
+    help: str
+    aliases: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    positional: bool = False
+    secret: bool = False
+    hpu_only: bool = False
+    kind: Literal["active", "ignored", "refused"] = "active"
+
+
+def flag(default: Any, help: str, **info: Any) -> Any:
+    """A field of an `Arguments` class. `info` takes the fields of `FlagInfo`."""
+    return field(default=default, metadata={"flag": FlagInfo(help, **info)})
+
+
+def ignored(reason: str, **info: Any) -> Any:
+    """A flag that is accepted for old commands' sake, and announced as having no effect."""
+    return flag(None, reason, kind="ignored", **info)
+
+
+def refused(default: Any, reason: str, **info: Any) -> Any:
+    """A flag that would change the result and is not supported, so only its default is accepted."""
+    return flag(default, reason, kind="refused", **info)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One field, as the parser and the checks see it."""
+
+    name: str
+    default: Any
+    info: FlagInfo
+    type: type
+    choices: tuple[str, ...]
+    is_list: bool
+    group: str
+
+    def check(self, value: Any) -> None:
+        if value is None or value == self.default:
+            return
+        if self.info.kind == "refused":
+            if value != "" and value != [""]:
+                raise UserError(f"--{self.name} is not supported: {self.info.help}. Remove the flag.")
+        elif self.choices and value not in self.choices:
+            raise UserError(f"--{self.name} must be one of {', '.join(self.choices)}, got {value!r}.")
+        elif self.type is float and not math.isfinite(value):
+            raise UserError(f"--{self.name} must be a finite number, got {value}.")
+        elif self.info.minimum is not None and value < self.info.minimum:
+            raise UserError(f"--{self.name} must be at least {self.info.minimum}, got {value}.")
+        elif self.info.maximum is not None and value > self.info.maximum:
+            raise UserError(f"--{self.name} must be at most {self.info.maximum}, got {value}.")
+
+
+@dataclass(kw_only=True)
+class Arguments:
+    """The base of all argument classes. Each subclass is a group in `--help`, titled by its docstring."""
+
+    def __post_init__(self) -> None:
+        for entry in self.flags():
+            entry.check(getattr(self, entry.name))
+
+    @classmethod
+    def flags(cls) -> list[Flag]:
+        hints = get_type_hints(cls)
+        declared = {entry.name: entry for entry in fields(cls)}
+        found: dict[str, Flag] = {}
+        for owner in cls.__mro__:
+            for name in vars(owner).get("__annotations__", {}):
+                if name not in found:
+                    entry, title = declared[name], (owner.__doc__ or "").splitlines()[0].rstrip(".")
+                    found[name] = Flag(name, entry.default, entry.metadata["flag"], *_unwrap(hints[name]), title)
+        return list(found.values())
+
+    def changed_flags(self) -> list[Flag]:
+        return [entry for entry in self.flags() if getattr(self, entry.name) != entry.default]
+
+    def announce_ignored(self) -> None:
+        for entry in self.changed_flags():
+            if entry.info.kind == "ignored":
+                notice(f"--{entry.name} has no effect: {entry.info.help}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every value but the secret ones."""
+        return {entry.name: getattr(self, entry.name) for entry in self.flags() if not entry.info.secret}
+
+
+def _unwrap(hint: Any) -> tuple[type, tuple[str, ...], bool]:
+    """The type of one value, its choices, and whether the flag takes several values."""
+    if get_origin(hint) in (Union, types.UnionType):
+        hint = get_args(hint)[0]
+    if get_origin(hint) is Literal:
+        return str, get_args(hint), False
+    if get_origin(hint) is list:
+        return get_args(hint)[0], (), True
+    return hint, (), False

@@ -1,0 +1,65 @@
+"""The output folder: whether a run may use it, and what it resumes from. Nothing here imports torch."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from gaudi_core.arguments import ModelArguments, TrainingArguments
+from gaudi_core.errors import UserError
+from gaudi_core.files import PARTIAL_PREFIX
+
+STATE_NAME = "trainer_state.json"
+SCRATCH_NAME = ".scratch"
+"""A task's caches. They outlive a crash, for the resume, and go when the run ends."""
+
+_RESULT_NAMES = ("train_results.json", "eval_results.json", "all_results.json", "eval_run.json", "skipped.csv")
+# What a run leaves before its first checkpoint, and so no reason to refuse the next one.
+_LEFTOVERS = (SCRATCH_NAME, "runs", "profile", "skipped.csv", ".DS_Store")
+
+
+def list_checkpoints(output_dir: Path) -> list[Path]:
+    """Oldest first."""
+    folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    whole = [folder for folder in folders if (folder / STATE_NAME).exists()]
+    return sorted(whole, key=lambda folder: int(folder.name.partition("-")[2]))
+
+
+def check_output(args: TrainingArguments) -> Path | None:
+    """Refuse a folder where the run would destroy something. Returns the checkpoint to resume, if any."""
+    output = Path(args.output_dir)
+    existing = next(path for path in (output, *output.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UserError(f"Cannot write to {output}: {existing} is not a writable folder. Choose another --output_dir.")
+    if not args.do_train:
+        return None
+    checkpoints = list_checkpoints(output)
+    contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
+    if not (args.overwrite_output_dir or checkpoints) and any(path.name not in _LEFTOVERS for path in contents):
+        raise UserError(
+            f"{output} is not empty and has no checkpoint to resume. "
+            "Choose another --output_dir, or add --overwrite_output_dir."
+        )
+    if args.resume_from_checkpoint:
+        if not Path(args.resume_from_checkpoint, STATE_NAME).exists():
+            raise UserError(
+                f"--resume_from_checkpoint {args.resume_from_checkpoint} has no {STATE_NAME}. "
+                "Name a checkpoint-N folder."
+            )
+        return Path(args.resume_from_checkpoint)
+    if not args.overwrite_output_dir:
+        return checkpoints[-1] if checkpoints else None
+    if isinstance(args, ModelArguments) and Path(args.model_name_or_path).resolve() in map(Path.resolve, checkpoints):
+        raise UserError(
+            f"--overwrite_output_dir would delete {args.model_name_or_path}, which is the starting model. "
+            "Choose another --output_dir."
+        )
+    return None
+
+
+def clear_earlier_run(output_dir: Path) -> None:
+    """Remove an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
+    for folder in list_checkpoints(output_dir):
+        shutil.rmtree(folder)
+    for name in _RESULT_NAMES:
+        (output_dir / name).unlink(missing_ok=True)

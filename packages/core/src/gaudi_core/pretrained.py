@@ -1,0 +1,58 @@
+"""Loading and saving through stock transformers, with its errors put in our words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from gaudi_core.arguments import ModelArguments
+from gaudi_core.errors import UserError, first_line
+
+
+def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **options: Any) -> Any:
+    """Call `loader.from_pretrained`. `what` names the thing in an error, such as "config"."""
+    try:
+        with quiet_transformers():
+            return loader.from_pretrained(
+                name,
+                revision=args.model_revision if name == args.model_name_or_path else "main",
+                cache_dir=args.cache_dir,
+                token=args.token,
+                trust_remote_code=args.trust_remote_code,
+                **options,
+            )
+    except (OSError, ValueError, SafetensorError) as error:
+        cure = (
+            "The folder must hold what save_pretrained writes."
+            if Path(name).is_dir()
+            else "There is no such folder. If it is a Hub id, check its spelling and the network; "
+            "a gated or private model needs --token."
+        )
+        raise UserError(f"Cannot load the {what} of {name}: {first_line(error)}.\n{cure}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' load reports. Callers say in a line what matters of them."""
+    verbosity = transformers.logging.get_verbosity()
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
+
+
+def cpu_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The model's tensors on the host. Tied weights stay one tensor, which is how transformers spots them."""
+    tensors = model.state_dict(keep_vars=True)
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    copies = {key: tensor.detach().cpu() for key, tensor in distinct.items()}
+    return {name: copies[id(tensor)] for name, tensor in tensors.items()}

@@ -1,0 +1,94 @@
+"""The second half of every recipe: given a task, train it, evaluate it and write the outputs."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from gaudi_core import results
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.checkpoints import save_model
+from gaudi_core.console import notice, say
+from gaudi_core.data.rows import Fault
+from gaudi_core.engine import place
+from gaudi_core.evaluation import Evaluator
+from gaudi_core.files import read_json_object, staging_folder, write_json
+from gaudi_core.output import SCRATCH_NAME, STATE_NAME, clear_earlier_run
+from gaudi_core.reporting import memory_metrics
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.task import Task
+from gaudi_core.trainer import Trainer
+
+
+def run_task(
+    task: Task,
+    args: TrainingArguments,
+    runtime: Runtime,
+    *,
+    checkpoint: Path | None,
+    skipped: Sequence[Fault],
+    package: str,
+    pipeline_tag: str,
+) -> dict[str, float]:
+    """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work."""
+    output = Path(args.output_dir)
+    started = time.perf_counter()
+    place(task, runtime)
+    evaluator = Evaluator(task, args, runtime)
+    preparation_seconds = time.perf_counter() - started
+    trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
+
+    # Every check has passed, and only now is anything written.
+    output.mkdir(parents=True, exist_ok=True)
+    if trainer and checkpoint is None:
+        clear_earlier_run(output)
+    if skipped:
+        results.save_skipped(output, skipped)
+
+    metrics: dict[str, float] = {}
+    # An evaluation or a repeat of a finished run must not replace the record of how the model was trained.
+    was_trained_before = not (trainer and trainer.steps_left) and (output / "train_results.json").exists()
+    if trainer:
+        metrics |= _train(trainer, output, len(skipped))
+    if args.do_eval and task.eval_data is not None:
+        scores = evaluator.evaluate(task.eval_data, final=True) | memory_metrics(runtime)
+        scores["skipped_samples"] = len(skipped)
+        if trainer:
+            scores["epoch"] = trainer.state.epoch
+        else:
+            scores["eval_model_preparation_time"] = round(preparation_seconds, 4)
+        results.print_metrics("eval", scores)
+        results.save_metrics(output, "eval", scores)
+        metrics |= scores
+    if trainer:
+        shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
+
+    shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
+    run = results.describe_run(args, runtime, package, shapes)
+    write_json(output / ("eval_run.json" if was_trained_before else "run.json"), run)
+    if trainer:
+        results.save_model_card(output, args, run, pipeline_tag, metrics)
+    say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
+    return metrics
+
+
+def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
+    earlier_results = output / "train_results.json"
+    if trainer.steps_left:
+        say(f"Training on {len(trainer.data)} rows for {trainer.steps_left} steps")
+        earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
+    else:
+        notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
+    metrics = trainer.train() | {"skipped_samples": skipped}
+    if earlier_results.exists():
+        return read_json_object(earlier_results)
+    with staging_folder(output) as staging:
+        save_model(trainer.task, trainer.runtime, staging)
+        write_json(staging / STATE_NAME, asdict(trainer.state))
+        for path in staging.iterdir():
+            path.replace(output / path.name)
+    (output / "eval_results.json").unlink(missing_ok=True)  # they scored the weights that were just replaced
+    results.print_metrics("train", metrics)
+    results.save_metrics(output, "train", metrics)
+    return metrics

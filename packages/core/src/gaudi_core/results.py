@@ -1,0 +1,105 @@
+"""What a run reports when it ends: metric blocks, results files, `run.json` and the model card."""
+
+import csv
+import io
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from gaudi_core.arguments import ModelArguments, TrainingArguments
+from gaudi_core.data.rows import Fault
+from gaudi_core.files import read_json_object, write_json, write_text
+from gaudi_core.runtime.base import Runtime
+
+RUN_FORMAT_VERSION = 1
+_PACKAGES = ("gaudi-core", "torch", "transformers", "datasets", "habana-torch-plugin")
+
+
+def print_metrics(split: str, metrics: Mapping[str, float]) -> None:
+    shown = {name: _format_metric(name, value) for name, value in sorted(metrics.items())}
+    name_width, value_width = max(map(len, shown)), max(map(len, shown.values()))
+    lines = [f"  {name:<{name_width}} = {value:>{value_width}}" for name, value in shown.items()]
+    print(f"***** {split} metrics *****", *lines, sep="\n", flush=True)
+
+
+def _format_metric(name: str, value: float) -> str:
+    if name.endswith("_runtime"):
+        minutes, centiseconds = divmod(round(value * 100), 6000)
+        return f"{minutes // 60}:{minutes % 60:02}:{centiseconds / 100:05.2f}"
+    return f"{int(value) >> 30}GF" if name == "total_flos" else str(round(value, 4))
+
+
+def save_metrics(folder: Path, split: str, metrics: Mapping[str, float]) -> None:
+    """Write `<split>_results.json`, and rebuild `all_results.json` so that no stale key survives in it."""
+    write_json(folder / f"{split}_results.json", metrics)
+    combined: dict[str, float] = {}
+    for name in dict.fromkeys(("train", "eval", split)):
+        if (path := folder / f"{name}_results.json").exists():
+            combined |= read_json_object(path)
+    write_json(folder / "all_results.json", combined)
+
+
+def save_skipped(folder: Path, skipped: Sequence[Fault]) -> None:
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(["row", "reason"])
+    # The apostrophe keeps a spreadsheet from running a file name as a formula.
+    writer.writerows([f"'{cell}" if cell.startswith(tuple("=+-@")) else cell for cell in fault] for fault in skipped)
+    write_text(folder / "skipped.csv", table.getvalue())
+
+
+def package_versions(*others: str) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in (*others, *_PACKAGES):
+        for distribution in metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    return versions
+
+
+def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of `run.json`."""
+    return {
+        "format_version": RUN_FORMAT_VERSION,
+        "arguments": args.to_dict(),
+        "gaudi_config": runtime.config.to_dict(),
+        "versions": package_versions(package),
+        "device": runtime.device.type,
+        "device_name": runtime.device_name(),
+        "mode": runtime.mode,
+        "precision": runtime.precision,
+        "kernels": runtime.kernels,
+        "fallbacks": runtime.fallbacks,
+        "planned_shapes": shapes,
+    }
+
+
+def save_model_card(
+    folder: Path, args: TrainingArguments, run: Mapping[str, Any], pipeline_tag: str, metrics: Mapping[str, float]
+) -> None:
+    from huggingface_hub import ModelCardData
+
+    source = args.model_name_or_path if isinstance(args, ModelArguments) else ""
+    from_hub = bool(source) and not Path(source).exists()
+    header = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=pipeline_tag,
+        base_model=source if from_hub else None,
+        tags=["generated_from_trainer"],
+    )
+    results = {name: _format_metric(name, value) for name, value in sorted(metrics.items()) if "(GB)" not in name}
+    settings = ("learning_rate", "lr_scheduler_type", "per_device_train_batch_size", "gradient_accumulation_steps")
+    sections: dict[str, Mapping[str, object]] = {
+        "Results": results,
+        "Settings": {name: getattr(args, name) for name in (*settings, "seed")},
+        "Versions": run["versions"],
+    }
+    lines = [
+        f"---\n{header.to_yaml()}\n---\n\n# {folder.resolve().name}\n",
+        f"`{source if from_hub else Path(source).name}`, fine-tuned for {pipeline_tag.replace('-', ' ')} on "
+        f"{run['device_name']} in {run['precision']}. `run.json` holds every argument.",
+    ]
+    for title, rows in sections.items():
+        lines += [f"\n## {title}\n\n| | |\n|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    write_text(folder / "README.md", "\n".join(lines) + "\n")

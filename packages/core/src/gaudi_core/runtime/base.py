@@ -1,0 +1,187 @@
+"""What the trainer asks of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gaudi_core.arguments import DeviceArguments
+from gaudi_core.config import GaudiConfig
+from gaudi_core.console import notice, say
+from gaudi_core.errors import UserError
+
+DEFAULT_MAX_SHAPES = 4
+
+
+class Event(Protocol):
+    """A point in the device's queue of work, as in `torch.cuda.Event`."""
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """Milliseconds until `end_event`."""
+
+
+class Memory(NamedTuple):
+    """Bytes."""
+
+    in_use: int
+    peak: int
+    total: int
+
+
+class Runtime(ABC):
+    """One device. The defaults here suit those that run op by op."""
+
+    device: torch.device
+
+    def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
+        self.args = args
+        self.config = config
+        self.kernels: dict[str, str] = {}
+        self.fallbacks: list[dict[str, str]] = []
+        self.mode = self._choose_mode()
+        self.dtype = torch.float32
+        if args.bf16 or config.use_torch_autocast:
+            if self.has_bf16():
+                self.dtype = torch.bfloat16
+            else:
+                self.fall_back("bf16", "fp32", f"this {self.device.type.upper()} has no fast bf16 matrix product")
+        compiles = self.mode == "compile" or self.device.type == "hpu"
+        self.max_shapes = args.max_shapes or (DEFAULT_MAX_SHAPES if compiles else None)
+        """How many shapes batches are padded to, or None where each batch may have its own."""
+        if args.sdp_on_bf16:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
+
+    def _choose_mode(self) -> str:
+        return "compile" if self.args.torch_compile else "eager"
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    def announce(self) -> None:
+        if self.dtype == torch.bfloat16 and not self.args.bf16:
+            notice("The Gaudi config turns bf16 autocast on, also without --bf16.")
+        if self.device.type != "hpu":
+            idle = [f"--{entry.name}" for entry in self.args.changed_flags() if entry.info.hpu_only]
+            idle += ["the Gaudi config's op lists"] * self.config.has_op_lists
+            idle += ["the Gaudi config's use_dynamic_shapes"] * self.config.use_dynamic_shapes
+            if idle:
+                notice(f"No effect without a Gaudi: {', '.join(idle)}.")
+        say(f"Device: {self.device_name()}, {self.mode} mode, {self.precision}")
+
+    def fall_back(self, wanted: str, used: str, reason: str) -> None:
+        """Announce a fallback, and keep it for `run.json`."""
+        self.fallbacks.append({"wanted": wanted, "used": used, "reason": reason})
+        notice(f"Using {used} in place of {wanted}: {reason}.")
+
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    @abstractmethod
+    def has_bf16(self) -> bool: ...
+
+    @abstractmethod
+    def event(self) -> Event:
+        """Record an event now, without waiting for the device."""
+
+    @abstractmethod
+    def memory(self) -> Memory: ...
+
+    @abstractmethod
+    def rng_state(self) -> Tensor: ...
+
+    @abstractmethod
+    def set_rng_state(self, state: Tensor) -> None: ...
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, dtype=self.dtype)
+
+    def mark_step(self) -> None:  # noqa: B027 - most devices have nothing to do
+        """A step boundary: launch the work queued so far."""
+
+    def to_device(self, value: Any) -> Any:
+        """Copy the tensors in nested dicts and lists to the device. Other values stay as they are."""
+        if isinstance(value, Tensor):
+            return self._copy_to_device(value)
+        if isinstance(value, Mapping):
+            return {key: self.to_device(item) for key, item in value.items()}
+        return [self.to_device(item) for item in value] if isinstance(value, list) else value
+
+    def _copy_to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def compile(self, blocks: Iterable[nn.Module]) -> None:
+        """In compile mode, compile each block in place, which keeps parameter names."""
+        if self.mode != "compile":
+            return
+        import torch._dynamo
+
+        backend = self._compile_backend()
+        if backend not in torch.compiler.list_backends(exclude_tags=()):
+            raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
+        settings = {
+            # Blocks of one class share a limit, and each shape compiles for training and for evaluation.
+            "cache_size_limit": self.args.cache_size_limit or max(64, 4 * (self.max_shapes or 0)),
+            "allow_unspec_int_on_nn_module": self.args.allow_unspec_int_on_nn_module,
+            "inline_inbuilt_nn_modules": self.args.inline_inbuilt_nn_modules,
+        }
+        for name, value in settings.items():
+            if value is not None:
+                setattr(torch._dynamo.config, name, value)
+        for block in blocks:
+            block.compile(backend=backend, dynamic=self.args.compile_dynamic)
+
+    def _compile_backend(self) -> str:
+        if self.args.torch_compile_backend == "hpu_backend":
+            self.fall_back("hpu_backend", "inductor", "there is no Gaudi in this run")
+            return "inductor"
+        return self.args.torch_compile_backend or "inductor"
+
+    def for_training(self, module: nn.Module, accumulates: bool) -> nn.Module:
+        """The module to call in training steps."""
+        return module
+
+    def for_inference(self, module: nn.Module) -> nn.Module:
+        """The module to call without gradients. Its outputs may be overwritten by the next call."""
+        return module
+
+    def begin_micro_batch(self, module: nn.Module, index: int) -> None:  # noqa: B027
+        """Called with the module from `for_training` before each batch of an update."""
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def create_optimizer(self, groups: list[dict[str, Any]], **options: Any) -> Optimizer:
+        """AdamW. `options` are `lr`, `betas` and `eps`; each group has its `weight_decay`."""
+        self.kernels["optimizer"] = "torch.optim.AdamW (fused)"
+        return torch.optim.AdamW(groups, fused=True, **options)
+
+    def set_learning_rate(self, optimizer: Optimizer, rate: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+
+    def set_optimizer_step(self, optimizer: Optimizer, step: int) -> None:
+        """Restore the count behind AdamW's bias correction."""
+        for state in optimizer.state.values():
+            state["step"] = torch.tensor(float(step)).to(self.device)
+
+    def clip_gradients(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
+        """Clip for the next `optimizer.step()`. Returns the norm before clipping, on the device."""
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+        # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
+        optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1.0)  # type: ignore[attr-defined]
+        return norm
+
+    def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.grad = None
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        # Looked up late: the Gaudi bridge replaces this class when it loads.
+        return [getattr(torch.profiler.ProfilerActivity, name) for name in {"CPU", self.device.type.upper()}]

@@ -1,0 +1,67 @@
+"""The CPU runtime."""
+
+import ctypes
+import platform
+import resource
+import sys
+import time
+
+import psutil
+import torch
+from torch import Tensor
+
+from gaudi_core.arguments import DeviceArguments
+from gaudi_core.config import GaudiConfig
+from gaudi_core.runtime.base import Event, Memory, Runtime
+
+# Parameter numbers from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+class HostEvent:
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """The CPU has no queue to wait for."""
+
+    def elapsed_time(self, end_event: "HostEvent") -> float:
+        return (end_event.seconds - self.seconds) * 1000
+
+
+class CpuRuntime(Runtime):
+    device = torch.device("cpu")
+
+    def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
+        super().__init__(args, config)
+        _keep_freed_memory()
+
+    def device_name(self) -> str:
+        return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+    def has_bf16(self) -> bool:
+        # Without oneDNN's bf16 kernels, PyTorch's bf16 products are 5 to 200 times slower than its fp32 ones.
+        return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+    def event(self) -> Event:
+        return HostEvent()
+
+    def memory(self) -> Memory:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        in_use = psutil.Process().memory_info().rss
+        return Memory(in_use, max(peak, in_use), psutil.virtual_memory().total)
+
+    def rng_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns large blocks to the kernel, so every step would page its tensors in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

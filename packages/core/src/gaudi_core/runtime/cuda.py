@@ -1,0 +1,34 @@
+"""The CUDA runtime."""
+
+import torch
+from torch import Tensor
+
+from gaudi_core.runtime.base import Event, Memory, Runtime
+
+
+class CudaRuntime(Runtime):
+    device = torch.device("cuda")
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def has_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def event(self) -> Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def memory(self) -> Memory:
+        return Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), torch.cuda.mem_get_info()[1])
+
+    def rng_state(self) -> Tensor:
+        return torch.cuda.get_rng_state()
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state)
+
+    def _copy_to_device(self, tensor: Tensor) -> Tensor:
+        # A copy from pageable memory would wait for all queued work.
+        return tensor.pin_memory().to(self.device, non_blocking=True)

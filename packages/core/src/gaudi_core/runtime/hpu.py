@@ -1,0 +1,158 @@
+"""The Gaudi runtime: lazy mode with or without HPU graphs, eager mode, and compile mode."""
+
+import importlib
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gaudi_core.arguments import DeviceArguments
+from gaudi_core.config import GaudiConfig
+from gaudi_core.console import notice
+from gaudi_core.environment import is_lazy
+from gaudi_core.errors import first_line
+from gaudi_core.runtime.base import Event, Memory, Runtime
+
+
+def _bridge(module: str) -> Any:
+    return importlib.import_module(f"habana_frameworks.torch.{module}")
+
+
+def load_bridge() -> str | None:
+    """Load the bridge and open a card. Returns what stands in the way, if anything does."""
+    try:
+        _bridge("core")
+        if not _bridge("hpu").is_available():
+            return "no card was found (hl-smi lists the cards)"
+        _bridge("hpu").init()
+    except (ImportError, AssertionError, RuntimeError, OSError) as error:
+        return f"the bridge could not start ({first_line(error)})"
+    return None
+
+
+class HpuRuntime(Runtime):
+    def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
+        self.device = torch.device("hpu")  # never with an index: a process sees one card
+        self._hpu = _bridge("hpu")
+        self._core = _bridge("core")
+        self._clipper: Any = None
+        super().__init__(args, config)
+        if self.mode == "lazy":
+            (self._hpu.enable_dynamic_shape if config.use_dynamic_shapes else self._hpu.disable_dynamic_shape)()
+        elif args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference:
+            self.fall_back("HPU graphs", f"{self.mode} mode", "the bridge was loaded outside lazy mode")
+
+    def _choose_mode(self) -> str:
+        if is_lazy():
+            return "lazy"
+        asked = self.args.torch_compile
+        return "compile" if asked or (asked is None and self.args.use_lazy_mode is not False) else "eager"
+
+    def announce(self) -> None:
+        args = self.args
+        if self.mode != "lazy" and (args.pipelining_fwd_bwd or self.config.use_dynamic_shapes):
+            notice("--pipelining_fwd_bwd and use_dynamic_shapes have no effect outside lazy mode.")
+        if (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs) and not args.use_hpu_graphs_for_inference:
+            notice("--max_hpu_graphs and --disable_tensor_cache_hpu_graphs need --use_hpu_graphs_for_inference.")
+        super().announce()
+
+    def device_name(self) -> str:
+        return str(self._hpu.get_device_name())
+
+    def has_bf16(self) -> bool:
+        return True
+
+    def event(self) -> Event:
+        self.mark_step()  # an event follows only the work that has been launched
+        event = self._hpu.Event(enable_timing=True)
+        event.record()
+        return cast(Event, event)
+
+    def memory(self) -> Memory:
+        stats = self._hpu.memory_stats()
+        return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"])
+
+    def rng_state(self) -> Tensor:
+        return cast(Tensor, self._hpu.random.get_rng_state())
+
+    def set_rng_state(self, state: Tensor) -> None:
+        self._hpu.random.set_rng_state(state)
+
+    def mark_step(self) -> None:
+        if self.mode == "lazy":
+            self._core.mark_step()
+
+    def _copy_to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.args.non_blocking_data_copy)
+
+    def _compile_backend(self) -> str:
+        if self.args.torch_compile_backend not in (None, "hpu_backend"):
+            self.fall_back(str(self.args.torch_compile_backend), "hpu_backend", "a Gaudi has no other backend")
+        return "hpu_backend"
+
+    def for_training(self, module: nn.Module, accumulates: bool) -> nn.Module:
+        if self.mode != "lazy" or not self.args.use_hpu_graphs_for_training:
+            return module
+        self.kernels["training"] = "HPU graphs"
+        # Under accumulation the first batch of an update has a graph of its own, so a shape takes two.
+        cacher = self._hpu.ModuleCacher(max_graphs=max(10, 2 * (self.max_shapes or 0)))
+        return cast(nn.Module, cacher(module, allow_unused_input=True, have_grad_accumulation=accumulates))
+
+    def for_inference(self, module: nn.Module) -> nn.Module:
+        if self.mode != "lazy" or not self.args.use_hpu_graphs_for_inference:
+            return module
+        self.kernels["inference"] = "HPU graphs"
+        graphed = self._hpu.wrap_in_hpu_graph(
+            module, disable_tensor_cache=self.args.disable_tensor_cache_hpu_graphs, max_graphs=self.args.max_hpu_graphs
+        )
+        return cast(nn.Module, graphed)
+
+    def begin_micro_batch(self, module: nn.Module, index: int) -> None:
+        if set_iteration_count := getattr(module, "set_iteration_count", None):
+            set_iteration_count(index)
+
+    def backward(self, loss: Tensor) -> None:
+        if self.args.pipelining_fwd_bwd:
+            self.mark_step()
+        loss.backward()
+
+    def create_optimizer(self, groups: list[dict[str, Any]], **options: Any) -> Optimizer:
+        if self.config.use_fused_adam:
+            self.kernels["optimizer"] = "FusedAdamW"
+            return cast(Optimizer, _bridge("hpex.optimizers").FusedAdamW(groups, **options))
+        self.kernels["optimizer"] = "torch.optim.AdamW"
+        # With its rate and step count on the device, no changing Python number is baked into the graph.
+        options["lr"] = self.to_device(torch.tensor(options["lr"]))
+        return torch.optim.AdamW(groups, capturable=True, foreach=False, **options)
+
+    def set_learning_rate(self, optimizer: Optimizer, rate: float) -> None:
+        value = rate if self.config.use_fused_adam else self.to_device(torch.tensor(rate))
+        for group in optimizer.param_groups:
+            group["lr"] = value
+
+    def set_optimizer_step(self, optimizer: Optimizer, step: int) -> None:
+        if not self.config.use_fused_adam:
+            super().set_optimizer_step(optimizer, step)
+            return
+        # FusedAdamW counts in its groups, and leaves each parameter's own count at 0.
+        for group in optimizer.param_groups:
+            group["step"] = step
+        for state in optimizer.state.values():
+            state["step"] = 0
+
+    def clip_gradients(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
+        if not self.config.use_fused_clip_norm:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=False)
+        if self._clipper is None:
+            self.kernels["clipping"] = "FusedClipNorm"
+            self._clipper = _bridge("hpex.normalization").FusedClipNorm(parameters, max_norm)
+        return cast(Tensor, self._clipper.clip_norm(parameters))
+
+    def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
+        # Gradients that always exist give every batch of every update the same graph, and HPU graphs need them.
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            else:
+                parameter.grad.zero_()

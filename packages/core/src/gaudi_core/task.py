@@ -1,0 +1,100 @@
+"""What a task package gives the trainer: a model, batches, a summed loss and additive statistics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gaudi_core.pretrained import cpu_state_dict
+
+Shape = tuple[int, ...]
+"""The sizes of a batch's tensors. The first is its tokens; a task defines the others."""
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One update's place in the run, from which all host randomness follows.
+
+    So crops and masks do not depend on batch size, accumulation, loader threads or a resume.
+    """
+
+    seed: int
+    epoch: int
+    step: int
+
+    def row_rng(self, row: int, purpose: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.seed, 1, self.epoch, row, purpose])
+
+    def step_rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, 2, self.step])
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]
+    """What `Task.module` is called with. Its tensors are copied to the device."""
+    rows: Sequence[int]
+    count: int
+    """How many terms the summed loss has."""
+    tokens: int
+    positions: int
+    """Tokens plus padding."""
+
+
+class Examples(ABC):
+    """The rows of one split."""
+
+    lengths: NDArray[np.int64]
+    """Each row's tokens."""
+    fingerprint: str
+    """Changes when the rows do."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @abstractmethod
+    def needs(self, rows: Sequence[int]) -> Shape:
+        """The smallest shape that holds these rows."""
+
+    @abstractmethod
+    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+        """Build a batch, in a background thread. `visit` is None outside training."""
+
+
+class Task(ABC):
+    model: Any
+    """The stock model, which owns the weights and is what gets saved."""
+    module: nn.Module
+    """Maps `Batch.inputs` to a dict of tensors, whose "loss" is a sum over the batch."""
+    blocks: Sequence[nn.Module] = ()
+    """The repeated parts of `module`, which are compiled one by one."""
+    train_data: Examples | None = None
+    eval_data: Examples | None = None
+    metric_names: Sequence[str] = ()
+    flops_per_token: float = 0.0
+    """Forward and backward."""
+
+    def prepare(self, epochs: float, evaluations: int) -> None:  # noqa: B027 - optional
+        """Work that pays off over a run of this length, such as filling a cache. It counts as training time."""
+
+    @abstractmethod
+    def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Values that add up over evaluation batches. `outputs` are on the host."""
+
+    @abstractmethod
+    def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
+        """The metrics of `metric_names`, from the summed statistics."""
+
+    def save(self, folder: Path) -> None:
+        """Write what the stock libraries need to load the model."""
+        self.model.save_pretrained(folder, state_dict=cpu_state_dict(self.model))
+
+    def load_weights(self, folder: Path) -> None:
+        """Read back what `save` wrote, in place."""
+        # Through from_pretrained, because transformers renames some weights as it saves them.
+        self.model.load_state_dict(type(self.model).from_pretrained(folder).state_dict())

@@ -1,0 +1,172 @@
+"""The one training loop."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.batching import TrainingOrder, Update
+from gaudi_core.best import BestModel
+from gaudi_core.checkpoints import Checkpoints
+from gaudi_core.console import notice, say
+from gaudi_core.engine import Engine
+from gaudi_core.errors import UserError
+from gaudi_core.evaluation import Evaluator
+from gaudi_core.prefetch import prefetch
+from gaudi_core.profiling import profiled
+from gaudi_core.progress import track
+from gaudi_core.reporting import Reporter, memory_metrics
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.schedule import Schedule
+from gaudi_core.shapes import ShapePlan, plan_shapes
+from gaudi_core.state import Totals, TrainerState
+from gaudi_core.task import Batch, Task
+from gaudi_core.throughput import Stopwatch
+
+
+class Trainer:
+    """Trains a placed task. Building one checks everything and writes nothing."""
+
+    def __init__(
+        self,
+        task: Task,
+        args: TrainingArguments,
+        runtime: Runtime,
+        evaluator: Evaluator,
+        checkpoint: Path | None = None,
+    ) -> None:
+        assert task.train_data is not None
+        self.task, self.args, self.runtime, self.evaluator = task, args, runtime, evaluator
+        self.data = task.train_data
+        self.order = TrainingOrder(self.data.lengths, args)
+        self.schedule = Schedule(args, self.order.total_steps, self.order.steps_per_epoch)
+        self.best = BestModel(args, task.metric_names)
+        self.reporter = Reporter(args)
+        self.engine = Engine(task, args, runtime)
+        self.checkpoints = Checkpoints(task, self.engine, args, runtime)
+        self.plan = ShapePlan()
+        state, self.totals = self.checkpoints.restore(checkpoint) if checkpoint else (TrainerState(), Totals())
+        self.state = replace(
+            state,
+            max_steps=self.order.total_steps,
+            num_train_epochs=math.ceil(self.order.total_steps / self.order.steps_per_epoch),
+            train_batch_size=args.per_device_train_batch_size,
+            logging_steps=self.schedule.logging_steps,
+            eval_steps=self.schedule.eval_steps,
+            save_steps=self.schedule.save_steps,
+        )
+        if checkpoint:
+            self.best.relocate(self.state, checkpoint.parent)
+            say(f"Resuming from {checkpoint}, after step {state.global_step} of {self.order.total_steps}")
+        self._last_log = (0, 0.0)  # this process's steps, and the seconds that they took
+
+    @property
+    def steps_left(self) -> int:
+        return max(0, self.state.max_steps - self.state.global_step)
+
+    def train(self) -> dict[str, float]:
+        args, state = self.args, self.state
+        self.reporter.open(state.global_step)
+        stopwatch = Stopwatch(self.runtime.event, args.throughput_warmup_steps)
+        self._prepare()
+        updates = prefetch(self._collate, self.order.updates(state.global_step), args.dataloader_num_workers)
+        steps = track(updates, "Training", state.max_steps, state.global_step, args.disable_tqdm)
+        with (
+            closing(self.reporter),
+            closing(steps),
+            profiled(args, self.runtime, args.profiling_warmup_steps, args.profiling_steps) as profiler_step,
+        ):
+            for batches in steps:
+                self.engine.update(batches, self.schedule.learning_rate(state.global_step))
+                self._count(batches, stopwatch)
+                self._after_step(stopwatch)
+                profiler_step()
+        metrics = self._summary(stopwatch)
+        state.log_history.append({**metrics, "step": state.global_step})
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            say(f"Loading the best model, {state.best_model_checkpoint} ({self.best.metric} {state.best_metric:.4g})")
+            self.checkpoints.load_weights(Path(state.best_model_checkpoint))
+        return metrics
+
+    def _prepare(self) -> None:
+        if not self.steps_left:
+            return
+        steps = range(1, self.state.max_steps + 1)  # the whole run, so that a resumed one prepares the same way
+        self.task.prepare(len(steps) / self.order.steps_per_epoch, sum(map(self.schedule.evaluates, steps)))
+        most = self.runtime.max_shapes
+        if most is not None and self.task.eval_data is not None:
+            most = max(1, most - 1)  # evaluation takes one
+        needs = (self.data.needs(rows) for update in self.order.updates() for rows in update.batches)
+        self.plan = plan_shapes(needs, most)
+
+    def _collate(self, update: Update) -> list[Batch]:
+        return [self.data.collate(rows, self.plan.fit(self.data.needs(rows)), update.visit) for rows in update.batches]
+
+    def _count(self, batches: list[Batch], stopwatch: Stopwatch) -> None:
+        tokens = sum(batch.tokens for batch in batches)
+        stopwatch.count_step(sum(len(batch.rows) for batch in batches), tokens)
+        self.state.global_step += 1
+        self.state.epoch = self.state.global_step / self.order.steps_per_epoch
+        self.state.num_input_tokens_seen += tokens
+        self.state.total_flos += tokens * self.task.flops_per_token
+        self.totals.positions += sum(batch.positions for batch in batches)
+
+    def _after_step(self, stopwatch: Stopwatch) -> None:
+        """Log, evaluate and save, if any is due. Only then is the device read."""
+        step = self.state.global_step
+        logs, evaluates, saves = self.schedule.logs(step), self.schedule.evaluates(step), self.schedule.saves(step)
+        if not (logs or evaluates or saves):
+            return
+        with stopwatch.paused():
+            self._read_loss()
+            if logs:
+                self._log_loss(stopwatch)
+            if evaluates and self.task.eval_data is not None:
+                metrics = self.evaluator.evaluate(self.task.eval_data, final=False)
+                self._log(metrics)
+                saves |= self.best.record(self.state, metrics, self.checkpoints.folder(step))
+            if saves:
+                self.checkpoints.save(self.state, self.totals)
+
+    def _read_loss(self) -> None:
+        self.totals.unlogged_loss = self.engine.loss_sum.item()
+        if not math.isfinite(self.totals.unlogged_loss):
+            raise UserError(
+                f"The loss became {self.totals.unlogged_loss} by step {self.state.global_step}, so these weights are "
+                "not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
+            )
+
+    def _log_loss(self, stopwatch: Stopwatch) -> None:
+        step, totals, whole = self.state.global_step, self.totals, stopwatch.whole
+        entry = {"loss": round(totals.unlogged_loss / (step - totals.logged_step), 4)}
+        if self.engine.grad_norm is not None:
+            entry["grad_norm"] = self.engine.grad_norm.item()
+        entry["learning_rate"] = self.schedule.learning_rate(step - 1)
+        steps, seconds = whole.work["steps"], whole.seconds - whole.paused_seconds
+        entry["step_time"] = round((seconds - self._last_log[1]) / (steps - self._last_log[0]), 4)
+        self._last_log = steps, seconds
+        self.totals = Totals(totals.positions, step, totals.logged_loss + totals.unlogged_loss)
+        self.engine.set_loss_sum(0.0)
+        self._log(entry)
+
+    def _log(self, values: dict[str, float]) -> None:
+        entry = {"step": self.state.global_step, "epoch": self.state.epoch, **values, **memory_metrics(self.runtime)}
+        self.state.log_history.append(entry)
+        self.reporter.log(entry, self.state.max_steps)
+
+    def _summary(self, stopwatch: Stopwatch) -> dict[str, float]:
+        args, state = self.args, self.state
+        rates = stopwatch.metrics("train", without_pauses=args.adjust_throughput, tokens=args.include_tokens_per_second)
+        if stopwatch.warmup_covers_run:
+            notice("--throughput_warmup_steps covers every step, so the rates are those of the whole run.")
+        self._read_loss()
+        return {
+            "epoch": state.epoch,
+            "train_loss": (self.totals.logged_loss + self.totals.unlogged_loss) / state.global_step,
+            "train_samples": len(self.data),
+            "train_padding_fraction": round(1 - state.num_input_tokens_seen / self.totals.positions, 4),
+            "total_flos": state.total_flos,
+            **rates,
+            **memory_metrics(self.runtime),
+        }
