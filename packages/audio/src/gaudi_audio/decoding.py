@@ -1,6 +1,7 @@
 """From a file or a data set's cell to mono samples at the model's rate."""
 
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,8 @@ EXTENSIONS = _READABLE | _NEEDS_CONVERTING
 """Those that we cannot read count too, so that such a file is named and not passed over."""
 
 _BLOCK_FRAMES = 1 << 20
+_SLACK_BYTES = 128  # some recorders count the header as audio
+_STREAMED_SIZE = 0x7F000000  # one that writes to a pipe claims about 2 or 4 GB
 
 
 class ClipError(Exception):
@@ -38,6 +41,7 @@ def _from_file(media: Path | bytes) -> tuple[Waveform, int]:
     try:
         content = media if isinstance(media, bytes) else media.read_bytes()
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
+            _check_whole(sound.extra_info)
             # In blocks, because a damaged header may claim any length.
             blocks = [np.zeros(0, np.float32)]
             while len(block := sound.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
@@ -50,6 +54,13 @@ def _from_file(media: Path | bytes) -> tuple[Waveform, int]:
             raise ClipError(f"{media.suffix} cannot be read; convert it with `ffmpeg -i IN OUT.flac`") from error
         detail = str(getattr(error, "error_string", error)).rstrip(".")
         raise ClipError(f"it is corrupt, or not WAV, FLAC, OGG or MP3 audio ({detail})") from error
+
+
+def _check_whole(log: str) -> None:
+    """libsndfile reads what is left of a truncated WAV or AIFF file, and only notes the loss in its log."""
+    sizes = re.search(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
+    if sizes and int(sizes[2]) + _SLACK_BYTES < int(sizes[1]) < _STREAMED_SIZE:
+        raise ClipError(f"it is cut short, with {sizes[2]} of its {sizes[1]} bytes of audio")
 
 
 def _from_array(cell: Mapping[str, object]) -> tuple[Waveform, int]:

@@ -29,14 +29,14 @@ class PackedEncoder(nn.Module):
         return {"features": hidden[0].t().to(self.dtype).contiguous()}
 
 
-def _group_norm_per_clip(hidden: Tensor, norm: nn.GroupNorm, inputs: Mapping[str, Any]) -> Tensor:
+def _group_norm_per_clip(hidden: Tensor, norm: nn.GroupNorm, inputs: Mapping[str, Tensor]) -> Tensor:
     """Normalise each channel over each clip's own length. Only the first layer has a group norm."""
-    inside, owner = inputs["slot_inside"], inputs["slot_owner"]
+    inside, owner, counts = inputs["slot_inside"], inputs["slot_owner"], inputs["slot_counts"]
 
     def mean_per_clip(values: Tensor) -> Tensor:
         sums = values.sum(dim=-1)
         totals = torch.zeros_like(sums).index_add(1, owner, sums)
-        return (totals.index_select(1, owner) / inputs["slot_counts"]).unsqueeze(-1)
+        return (totals.index_select(1, owner) / counts).unsqueeze(-1)
 
     with torch.autocast(hidden.device.type, enabled=False):
         slots = hidden.view(-1, *inside.shape).float()

@@ -40,8 +40,8 @@ class BestModel:
         """After a resume, find the best checkpoint again: the run may have moved to `folder`."""
         if not self._keeps_weights or state.best_global_step is None:
             return
-        candidates = [folder / f"checkpoint-{state.best_global_step}", *filter(None, [state.best_model_checkpoint])]
-        state.best_model_checkpoint = next((str(path) for path in candidates if Path(path).is_dir()), None)
+        candidates = [str(folder / f"checkpoint-{state.best_global_step}"), state.best_model_checkpoint]
+        state.best_model_checkpoint = next((path for path in candidates if path and Path(path).is_dir()), None)
         if state.best_model_checkpoint is None:
             notice(f"The best checkpoint, of step {state.best_global_step}, is gone. The best is chosen anew.")
             state.best_metric = state.best_global_step = None

@@ -77,7 +77,7 @@ def _spell_out(words: Sequence[str], flags: list[Flag], program: str) -> list[st
     named = [entry for entry in flags if not entry.info.positional]
     names = {name: entry for entry in named for name in (entry.name, *entry.info.aliases)}
     negated = {f"no_{name}": entry for name, entry in names.items() if entry.type is bool}
-    spelled = []
+    spelled: list[str] = []
     for position, word in enumerate(words):
         if word == "--":
             return [*spelled, *words[position:]]

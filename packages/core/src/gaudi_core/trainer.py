@@ -70,6 +70,8 @@ class Trainer:
         self.reporter.open(state.global_step)
         stopwatch = Stopwatch(self.runtime.event, args.throughput_warmup_steps)
         self._prepare()
+        stopwatch.read()
+        self._last_log = 0, stopwatch.whole.seconds
         updates = prefetch(self._collate, self.order.updates(state.global_step), args.dataloader_num_workers)
         steps = track(updates, "Training", state.max_steps, state.global_step, args.disable_tqdm)
         with (

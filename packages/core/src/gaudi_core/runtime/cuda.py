@@ -13,7 +13,7 @@ class CudaRuntime(Runtime):
         return torch.cuda.get_device_name()
 
     def has_bf16(self) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
     def event(self) -> Event:
         event = torch.cuda.Event(enable_timing=True)

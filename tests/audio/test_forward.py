@@ -1,0 +1,149 @@
+"""The static forward pass against the stock model run on each clip alone."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import Wav2Vec2ForSequenceClassification
+
+from gaudi_audio import kernels, selfcheck, wav2vec2
+from gaudi_audio.batches import PackedInputs
+from gaudi_audio.clips import ClipReader
+from gaudi_audio.heads import StaticLogits
+from gaudi_core.data.rows import Row
+from gaudi_core.task import Visit
+from tests.support import CLOSE, DROPOUTS, FAMILIES, tiny_config
+
+pytestmark = pytest.mark.model
+
+SAMPLES = (400, 5_000, 719, 9_601, 3_200)
+READER = ClipReader(16_000, normalizes=False, min_samples=400, max_samples=320_000)
+VARIANTS = FAMILIES | {
+    "weighted-sum": FAMILIES["group-norm"] | {"use_weighted_layer_sum": True, "conv_bias": True},
+    "weighted-sum-adapters": FAMILIES["layer-norm"] | {"use_weighted_layer_sum": True, "adapter_attn_dim": 4},
+}
+
+
+def make_model(**changes):
+    torch.manual_seed(0)
+    config = tiny_config(num_labels=3, initializer_range=0.2, **dict.fromkeys(DROPOUTS, 0.0) | changes)
+    model = Wav2Vec2ForSequenceClassification(config).eval()
+    with torch.no_grad():  # norms start at 1 and 0, which would hide a wrong use of them
+        for weight in model.parameters():
+            weight += 0.1 * torch.randn_like(weight) if weight.dim() == 1 else 0
+    return model
+
+
+def make_batch(config, spare=0, visit=None, static=True):
+    rng = np.random.default_rng(0)
+    waveforms = [(rng.standard_normal(size) * rng.uniform(0.2, 3) + 0.5).astype("float32") for size in SAMPLES]
+    cells = [{"array": waveform, "sampling_rate": 16_000} for waveform in waveforms]
+    clips, _ = READER.scan([Row("clip", cell.copy, "") for cell in cells])
+    audio, rows = PackedInputs(clips, READER, config, static), range(len(clips))
+    inputs, _ = audio.collate(rows, tuple(size + spare for size in audio.needs(rows)), visit)
+    return [torch.from_numpy(waveform)[None] for waveform in waveforms], inputs, audio.lengths
+
+
+def with_gradients(model, logits):
+    logits = logits[: len(SAMPLES)].float()
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 1, 2, 1, 0]))
+    names, weights = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return {"logits": logits, **dict(zip(names, gradients, strict=True))}
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+@pytest.mark.parametrize("attention", [kernels.plain_attention, kernels.torch_attention])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_and_gradients_are_stocks(variant, attention, spare):
+    model = make_model(**VARIANTS[variant])
+    waveforms, inputs, _ = make_batch(model.config, spare)
+    ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
+    stock = with_gradients(model, torch.cat([model(waveform).logits for waveform in waveforms]))
+    assert stock["wav2vec2.feature_extractor.conv_layers.0.layer_norm.weight"].abs().max() > 1e-3
+    torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_stays_near_stock(family):
+    model = make_model(**FAMILIES[family])
+    waveforms, inputs, _ = make_batch(model.config, spare=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = StaticLogits(model, kernels.cpu_attention, torch.bfloat16).eval()(inputs)
+    assert logits.dtype == torch.bfloat16
+    stock = torch.cat([model(waveform).logits for waveform in waveforms])
+    torch.testing.assert_close(with_gradients(model, logits)["logits"], stock, **CLOSE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_masks_and_dropped_layers_are_stocks(family, static):
+    masking = {"mask_time_prob": 0.3, "mask_feature_prob": 0.2, "layerdrop": 0.5, "num_hidden_layers": 4}
+    model = make_model(**FAMILIES[family], **masking)
+    waveforms, inputs, lengths = make_batch(model.config, spare=2, visit=Visit(0, 0, 1), static=static)
+    gates = [bool(gate) for gate in inputs["layer_gates"]]
+    assert set(gates) == {True, False}
+    assert inputs["time_mask"].any()
+    assert inputs["feature_mask"].any()
+    ours = with_gradients(model, StaticLogits(model, kernels.plain_attention, torch.float32).train()(inputs))
+
+    def stock_logits(waveform, time_mask, feature_mask):
+        backbone, layers = model.eval().wav2vec2, model.wav2vec2.encoder.layers
+        backbone.encoder.layers = torch.nn.ModuleList(layer for layer, gate in zip(layers, gates, strict=True) if gate)
+        with backbone.encoder.register_forward_pre_hook(lambda _, args: args[0].masked_fill(feature_mask, 0)):
+            logits = model(waveform, mask_time_indices=time_mask[None]).logits
+        backbone.encoder.layers = layers
+        return logits
+
+    masks = (inputs[name][: sum(lengths)].split(lengths) for name in ("time_mask", "feature_mask"))
+    stock = with_gradients(model, torch.cat(list(map(stock_logits, waveforms, *masks))))
+    torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
+
+
+def test_recomputed_blocks_draw_the_same_dropout():
+    model = make_model(**dict.fromkeys(DROPOUTS, 0.2))
+    _, inputs, _ = make_batch(model.config)
+
+    def run(recompute, seed):
+        torch.manual_seed(seed)
+        return with_gradients(
+            model, StaticLogits(model, kernels.cpu_attention, torch.float32, recompute).train()(inputs)
+        )
+
+    torch.testing.assert_close(run(True, 1), run(False, 1), **CLOSE[torch.float32])
+    assert not torch.allclose(run(False, 1)["logits"], run(False, 2)["logits"])
+
+
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_each_dropout_acts_in_training_only(name):
+    model = make_model(**{name: 0.5})
+    _, inputs, _ = make_batch(model.config)
+    static = StaticLogits(model, kernels.cpu_attention, torch.float32)
+    assert torch.equal(static.eval()(inputs), static(inputs))
+    assert not torch.allclose(static.train()(inputs), static(inputs))
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.1, 0.5])
+def test_dropout_has_its_twins_rate_scale_and_gradient(rate):
+    torch.manual_seed(0)
+    hidden = (torch.rand(999, 401) + 1).requires_grad_()
+    output = kernels.dropout(hidden, rate)
+    kept = output != 0
+    assert kept.float().mean() == pytest.approx(1 - rate, abs=0.003)
+    assert (kept[:, 1:] & kept[:, :-1]).float().mean() == pytest.approx((1 - rate) ** 2, abs=0.003)
+    torch.testing.assert_close(output, hidden * kept / (1 - rate), **CLOSE[torch.float32])
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), hidden)[0], kept / (1 - rate), **CLOSE[torch.float32])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_self_check_passes_and_leaves_the_generator_alone(variant):
+    before = torch.get_rng_state()
+    assert selfcheck.check_static_forward(tiny_config(**VARIANTS[variant])) is None
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_wrong_forward_pass_falls_back_out_loud(classify, monkeypatch, capsys):
+    monkeypatch.setattr(wav2vec2, "MASKED", 0.0)
+    output = classify("--do_train", "--max_steps=2")
+    assert output.run["kernels"]["forward"] == "stock"
+    assert "self-check" in output.run["fallbacks"][0]["reason"]
+    assert "Using the stock model" in capsys.readouterr().err

@@ -1,0 +1,169 @@
+import json
+import unicodedata
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from gaudi_core import UserError
+from gaudi_core.arguments import DataArguments
+from gaudi_core.data.labels import class_names
+from gaudi_core.data.rows import Column, Layout, Row, Split
+from gaudi_core.data.sources import read_split, sample
+
+LAYOUT = Layout(
+    "audio file",
+    frozenset([".wav"]),
+    Column(("audio", "file_name"), "--audio_column_name"),
+    Column(("label",), "--label_column_name"),
+)
+EXPECTED = [("clips/a.wav", "None"), ("clips/é b.wav", "007")]
+CSV = "audio,label\nclips/a.wav,None\nclips/é b.wav,007\n"
+OBJECTS = [{"audio": path, "label": label} for path, label in EXPECTED]
+
+
+def read(**flags):
+    return read_split("train", DataArguments(**{name: str(value) for name, value in flags.items()}), LAYOUT, None, None)
+
+
+def found(split, folder):
+    return [(row.fault or str(row.load().relative_to(folder)), row.target) for row in split.rows]
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def write_parquet(path, rows):
+    import datasets
+
+    features = datasets.Features({"audio": datasets.Audio(), "label": datasets.ClassLabel(names=["yes", "no"])})
+    cells = [{"audio": {"bytes": content, "path": "x.wav"}, "label": label} for content, label in rows]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(cells, features.arrow_schema), path)
+
+
+TABLES = {
+    "plain.csv": CSV.encode(),
+    "tabs.tsv": CSV.replace(",", "\t").encode(),
+    "semicolons.CSV": CSV.replace(",", ";").encode(),
+    "sep-line.csv": ("sep=;\n" + CSV.replace(",", ";")).encode(),
+    "bom-crlf.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr.csv": CSV.replace("\n", "\r").encode(),
+    "utf16.csv": CSV.encode("utf-16"),
+    "windows.csv": CSV.replace("/", "\\").encode("cp1252"),
+    "decomposed.csv": unicodedata.normalize("NFD", CSV).encode(),
+    "title.csv": ("Clips, with label, by hand\n\n" + CSV.replace("None\n", "None\n,\n\n")).encode(),
+    "header.csv": CSV.replace("audio,label", " Audio , LABEL ").replace(",N", ", N").encode(),
+    "array.json": json.dumps(OBJECTS, indent=1).encode(),
+    "lines.jsonl": "\n\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
+    "lines.json": "\r\n".join(map(json.dumps, OBJECTS)).encode(),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_form_of_a_table_gives_the_same_rows(tmp_path, name):
+    touch(tmp_path, *(path for path, _ in EXPECTED))
+    (tmp_path / name).write_bytes(TABLES[name])
+    assert found(read(train_file=tmp_path / name), tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"sound;label\na.wav;x", "no column 'audio'.*'sound', 'label'.*--audio_column_name"),
+        ("a.csv", b"audio,label,Label\na.wav,x,y", "several columns named 'label'"),
+        ("a.csv", b'audio,label\na.wav,"x\nb.wav,y\n', "line 2: a quotation mark is never closed"),
+        ("a.csv", b"audio,label\n", "has no rows"),
+        ("a.csv", b"", "is empty"),
+        ("a.csv", "audio,label\né.wav,".encode() + b"\xe9", "Save it as UTF-8"),
+        ("a.jsonl", b'{"audio": "a", "label": 1}\n{"audio": }', "line 2: not valid JSON"),
+        ("a.json", b"[" * 200_000, "nested too deeply"),
+        ("a.parquet", b"PAR1", "as Parquet"),
+        ("a.xlsx", b"PK", "Save it as one of .csv"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_table_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(train_file=tmp_path / name)
+
+
+def test_faulty_rows_carry_their_line(tmp_path):
+    (tmp_path / "a.csv").write_text("audio,label\na.wav,x\n\n,y\nb,c.wav,z\n")
+    good, unnamed, overlong = read(train_file=tmp_path / "a.csv").rows
+    assert good.fault is None
+    assert (unnamed.name, unnamed.fault) == (f"{tmp_path / 'a.csv'}, line 4", "it names no audio file")
+    assert "more cells than the header" in overlong.fault
+
+
+def test_class_folders_ignore_system_files_and_survive_a_link_loop(tmp_path):
+    touch(tmp_path, "b/deep/1.WAV", "a/2.wav", "a/._2.wav", "a/Thumbs.db", "__MACOSX/a/2.wav", ".DS_Store", "notes.md")
+    (tmp_path / "a" / "up").symlink_to(tmp_path)
+    assert found(read(train_dir=tmp_path), tmp_path) == [("a/2.wav", "a"), ("b/deep/1.WAV", "b")]
+
+
+def test_a_metadata_file_wins_over_folder_names(tmp_path):
+    touch(tmp_path, *(path for path, _ in EXPECTED))
+    (tmp_path / "metadata.csv").write_text(CSV.replace("audio", "file_name"))
+    assert found(read(train_dir=tmp_path), tmp_path) == EXPECTED
+
+
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
+    touch(tmp_path, "train/a/1.wav", "test/a/1.wav")
+    with pytest.raises(UserError, match="holds splits"):
+        read(train_dir=tmp_path)
+
+
+def test_parquet_keeps_its_class_order_and_embedded_media(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [(b"one", 1), (b"two", 0), (b"three", -1)])
+    split = read(train_file=tmp_path / "a.parquet")
+    assert [(row.load(), row.target) for row in split.rows] == [(b"one", "no"), (b"two", "yes"), (b"three", "")]
+    assert class_names(split) == ["yes", "no"]
+
+
+def test_a_named_data_set_takes_split_expressions(tmp_path):
+    write_parquet(tmp_path / "data/train-00000-of-00001.parquet", [(b"%d" % number, 0) for number in range(4)])
+    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", [(b"test", 1)])
+    split = read(dataset_name=tmp_path, train_split_name="train[50%:]+test")
+    assert [row.load() for row in split.rows] == [b"2", b"3", b"test"]
+    with pytest.raises(UserError, match=r"no split 'validation'. Its splits are train, test.*--train_split_name"):
+        read(dataset_name=tmp_path, train_split_name="validation")
+
+
+def test_a_named_data_set_takes_a_configuration(tmp_path):
+    configs = [{"config_name": name, "data_files": [{"split": "train", "path": f"{name}/*"}]} for name in ("a", "b")]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    write_parquet(tmp_path / "a/0.parquet", [(b"a", 0)])
+    write_parquet(tmp_path / "b/0.parquet", [(b"b", 0)])
+    assert [row.load() for row in read(dataset_name=tmp_path, dataset_config_name="b").rows] == [b"b"]
+    with pytest.raises(UserError, match="--dataset_config_name"):
+        read(dataset_name=tmp_path, dataset_config_name="c")
+
+
+def test_a_named_data_set_may_be_class_folders_or_tables(sounds, tmp_path):
+    assert found(read(dataset_name=sounds), sounds) == found(read(train_dir=sounds / "train"), sounds)
+    (tmp_path / "train.csv").write_text(CSV)
+    assert found(read(dataset_name=tmp_path), tmp_path) == EXPECTED
+
+
+def test_a_named_data_set_may_be_saved_to_disk(tmp_path):
+    import datasets
+
+    datasets.DatasetDict(train=datasets.Dataset.from_list(OBJECTS)).save_to_disk(tmp_path)
+    assert found(read(dataset_name=tmp_path), tmp_path) == EXPECTED
+
+
+def test_a_missing_data_set_is_named():
+    with pytest.raises(UserError, match="Cannot load the data set no/such"):
+        read(dataset_name="no/such")
+
+
+def test_whole_number_labels_sort_by_value_and_sampling_never_overruns():
+    split = Split([Row.of_file(Path("a"), label) for label in ("10", "9", "1")])
+    assert class_names(split) == ["1", "9", "10"]
+    assert [len(sample(split, most, seed=0).rows) for most in (2, 99)] == [2, 3]

@@ -1,0 +1,133 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.batching import TrainingOrder, evaluation_batches
+from gaudi_core.best import BestModel
+from gaudi_core.prefetch import prefetch
+from gaudi_core.schedule import Schedule
+from gaudi_core.shapes import plan_shapes
+from gaudi_core.state import TrainerState
+
+LENGTHS = st.lists(st.integers(1, 500), min_size=1, max_size=80).map(np.array)
+
+
+def order_of(lengths, batch, accumulation, **flags):
+    flags |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
+    return TrainingOrder(lengths, TrainingArguments(**flags))
+
+
+def rows_of(update):
+    return [row for batch in update.batches for row in batch]
+
+
+@given(LENGTHS, st.integers(1, 9), st.integers(1, 4), st.booleans())
+def test_each_row_once_an_epoch_in_updates_that_ignore_accumulation(lengths, batch, accumulation, grouped):
+    updates = list(order_of(lengths, batch, accumulation, num_train_epochs=2, group_by_length=grouped).updates())
+    for epoch in (0, 1):
+        seen = [row for update in updates if update.visit.epoch == epoch for row in rows_of(update)]
+        assert sorted(seen) == list(range(len(lengths)))
+    assert all(1 <= len(rows) <= batch for update in updates for rows in update.batches)
+    unsplit = order_of(lengths, batch * accumulation, 1, num_train_epochs=2, group_by_length=grouped).updates()
+    assert list(map(rows_of, updates)) == list(map(rows_of, unsplit))
+
+
+def test_step_counts():
+    lengths = np.ones(21, int)
+    assert order_of(lengths, 2, 4, num_train_epochs=1.5).total_steps == 5
+    assert order_of(lengths, 2, 5, num_train_epochs=1, dataloader_drop_last=True).total_steps == 2
+    assert order_of(lengths, 2, 4, max_steps=50).total_steps == 50
+
+
+def test_epochs_differ_and_a_resume_continues_the_order():
+    order = order_of(np.ones(20, int), 4, 1, num_train_epochs=2)
+    updates = list(order.updates())
+    assert updates[0].batches != updates[5].batches
+    assert list(order.updates(3)) == updates[3:]
+
+
+@given(LENGTHS, st.integers(1, 9), st.booleans())
+def test_evaluation_takes_each_row_once(lengths, batch, one_shape):
+    batches = evaluation_batches(lengths, batch, one_shape)
+    assert sorted(row for rows in batches for row in rows) == list(range(len(lengths)))
+    assert all(1 <= len(rows) <= batch for rows in batches)
+
+
+@given(st.lists(st.tuples(st.integers(1, 9000), st.integers(1, 16), st.integers(0, 99)), min_size=1), st.integers(1, 5))
+def test_every_need_fits_one_of_a_few_shapes(needs, most):
+    plan = plan_shapes(needs, most)
+    assert 1 <= len(plan.shapes) <= most
+    assert all(np.all(np.array(plan.fit(need)) >= need) for need in needs)
+
+
+@given(st.lists(st.integers(1, 12).map(lambda size: 8 * size), min_size=1, max_size=30), st.integers(1, 4))
+def test_the_plan_pads_as_little_as_any(tokens, most):
+    choices = [(*sizes, max(tokens)) for count in range(most) for sizes in combinations(sorted(set(tokens)), count)]
+    least = min(sum(min(size for size in sizes if size >= need) for need in tokens) for sizes in choices)
+    plan = plan_shapes([(need,) for need in tokens], most)
+    assert sum(plan.fit((need,))[0] for need in tokens) == least
+
+
+def test_many_distinct_needs_still_get_few_shapes():
+    plan = plan_shapes([(tokens,) for tokens in range(1, 40_001)], 4)
+    assert [shape[0] for shape in plan.shapes] == pytest.approx([10_000, 20_000, 30_000, 40_000], rel=0.02)
+
+
+@pytest.mark.parametrize("warmup", [0, 4])
+@pytest.mark.parametrize(
+    "kind", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup", "inverse_sqrt"]
+)
+def test_learning_rates_are_transformers(kind, warmup):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    stock = transformers.get_scheduler(kind, optimizer, warmup, 20)
+    schedule = Schedule(TrainingArguments(learning_rate=0.1, lr_scheduler_type=kind, warmup_steps=warmup), 20, 5)
+    for step in range(20):
+        assert schedule.learning_rate(step) == pytest.approx(stock.get_last_lr()[0])
+        optimizer.step()
+        stock.step()
+
+
+def test_constant_schedule_warms_up_too():
+    schedule = Schedule(TrainingArguments(learning_rate=7, lr_scheduler_type="constant", warmup_ratio=0.07), 100, 50)
+    assert [schedule.learning_rate(step) for step in (1, 7, 99)] == [1, 7, 7]
+
+
+def test_when_steps_log_evaluate_and_save():
+    args = TrainingArguments(logging_steps=0.25, eval_strategy="epoch", eval_delay=2, save_steps=0)
+    schedule = Schedule(args, 14, 4)
+    assert list(filter(schedule.logs, range(1, 15))) == [4, 8, 12]
+    assert list(filter(schedule.evaluates, range(1, 15))) == [8, 12, 14]
+    assert list(filter(schedule.saves, range(1, 15))) == [14]
+
+
+@pytest.mark.parametrize(
+    ("metric", "greater", "best"),
+    [("wer", None, 1), ("eval_cer", None, 1), ("loss", None, 1), ("accuracy", None, 3), ("wer", True, 3)],
+)
+def test_which_evaluation_is_best(metric, greater, best, tmp_path):
+    args = TrainingArguments(metric_for_best_model=metric, greater_is_better=greater)
+    tracker, state = BestModel(args, ["wer", "cer", "accuracy"]), TrainerState()
+    for value in (2, 3, 1, float("nan"), 2):
+        tracker.record(state, {tracker.metric: value}, tmp_path)
+    assert state.best_metric == best
+
+
+def test_prefetch_keeps_order_runs_ahead_and_passes_errors_on():
+    requested = []
+
+    def items():
+        for item in range(9, -1, -1):
+            requested.append(item)
+            yield item
+
+    results = prefetch(lambda item: 90 // item, items(), threads=2)
+    assert [next(results), next(results)] == [10, 11]
+    assert 2 < len(requested) < 10
+    with pytest.raises(ZeroDivisionError):
+        list(results)

@@ -1,0 +1,101 @@
+"""Tiny models, synthetic sounds, and a view of an output folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+PITCHES = {"high": 3000, "low": 200, "middle": 900}
+FAMILIES = {
+    "group-norm": {"feat_extract_norm": "group", "do_stable_layer_norm": False},
+    "layer-norm": {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True},
+}
+DROPOUTS = ("attention_dropout", "activation_dropout", "hidden_dropout", "feat_proj_dropout")
+NO_DROPOUT = [f"--{name}=0" for name in DROPOUTS]
+NO_RANDOMNESS = [*NO_DROPOUT, "--layerdrop=0", "--mask_time_prob=0"]
+
+# One table for every comparison with a twin.
+CLOSE = {torch.float32: {"rtol": 1e-4, "atol": 1e-5}, torch.bfloat16: {"rtol": 5e-2, "atol": 5e-2}}
+
+
+def tiny_config(kind=None, **changes):
+    from transformers import Wav2Vec2Config
+
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "conv_dim": (16,) * 7,
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+        "classifier_proj_size": 16,
+    }
+    return (kind or Wav2Vec2Config)(**sizes | changes)
+
+
+def write_model(folder, config=None):
+    from transformers import AutoModel, Wav2Vec2FeatureExtractor
+
+    torch.manual_seed(0)
+    AutoModel.from_config(config or tiny_config()).save_pretrained(folder)
+    Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return folder
+
+
+def tone(hertz, seconds, rate=16_000):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)
+
+
+def write_sounds(folder, per_class, seed, durations=None):
+    rng = np.random.default_rng(seed)
+    for label, hertz in PITCHES.items():
+        (folder / label).mkdir(parents=True)
+        for number in range(per_class):
+            seconds = rng.uniform(0.15, 0.6) if durations is None else rng.choice(durations)
+            clip = tone(hertz * rng.uniform(0.9, 1.1), seconds)
+            soundfile.write(folder / label / f"{number}.wav", clip + 0.05 * rng.standard_normal(len(clip)), 16_000)
+    return folder
+
+
+def stock_inputs(path):
+    """A clip as the stock preprocessor hands it to the model."""
+    from transformers import Wav2Vec2FeatureExtractor
+
+    samples, rate = soundfile.read(path, dtype="float32")
+    return Wav2Vec2FeatureExtractor()(samples, sampling_rate=rate, return_tensors="pt")["input_values"]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@dataclass
+class Output:
+    path: Path
+
+    def json(self, name):
+        return json.loads((self.path / name).read_text())
+
+    @property
+    def results(self):
+        return self.json("all_results.json")
+
+    @property
+    def run(self):
+        return self.json("run.json")
+
+    @property
+    def weights(self):
+        return load_file(self.path / "model.safetensors")
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name.split("-")[1]) for path in self.path.glob("checkpoint-*"))
+
+    def logged(self, key):
+        return [entry[key] for entry in self.json("trainer_state.json")["log_history"] if key in entry]
