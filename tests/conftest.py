@@ -8,6 +8,9 @@ import pytest
 
 from tests import support
 
+# These need the simulated card. tests/sim/test_bridge.py runs them under gaudi-sim, once for each mode.
+collect_ignore = [] if "GAUDI_SIM_CARD" in os.environ else ["on_card"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -1,0 +1,95 @@
+"""The launcher, start-up, and the suite in tests/on_card."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation import ROOT, Running, run_script, simulated, start_script
+
+pytestmark = simulated
+
+
+def test_the_on_card_suite_passes_in_both_modes(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / "on_card"]
+    runs = [
+        Running(tmp_path / card, [*command, "--basetemp", tmp_path / card / "tmp"], card, PT_HPU_LAZY_MODE=mode)
+        for card, mode in (("gaudi2", "1"), ("gaudi3", "0"))
+    ]
+    lazy, eager = (run.result().stdout.splitlines()[-1] for run in runs)
+    assert " passed" in eager
+    assert " passed" in lazy
+    assert "skipped" not in lazy
+
+
+def test_the_bridge_exists_only_inside_a_run_and_its_children(tmp_path):
+    assert importlib.util.find_spec("habana_frameworks") is None
+    source = """
+        import subprocess, sys
+        subprocess.run([sys.executable, "-c", "import torch; print(torch.ones(2, device='hpu').sum().item())"])
+        sys.exit(7)
+    """
+    run = run_script(tmp_path, source, lazy=False, code=7)
+    assert (run.stdout, run.report["host_syncs"], run.report["steps"]) == ("2.0\n", 1, [])
+
+
+@pytest.mark.parametrize("words", [[], ["--", "no-such-program"], ["--report", "no/such/folder/r.json", "--", "true"]])
+def test_a_mistake_ends_with_code_2(words):
+    result = subprocess.run([sys.executable, "-m", "gaudi_sim", *words], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "gaudi-sim: error:" in result.stderr
+
+
+def test_mode_and_lists_are_read_once_and_only_eager_mode_autoloads(tmp_path):
+    source = """
+        import os, sys, torch
+        print("habana_frameworks.torch" in sys.modules)
+        open("ops.txt", "w").write("gelu\\nmm\\r\\naten::mul\\n")
+        os.environ["PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST"] = "ops.txt"
+        import habana_frameworks.torch as htorch
+        os.environ["PT_HPU_LAZY_MODE"] = "1" if os.environ["PT_HPU_LAZY_MODE"] == "0" else "0"
+        x = torch.ones(2, 2, device="hpu")
+        with torch.autocast("hpu", torch.bfloat16):
+            results = torch.nn.functional.gelu(x), x.mm(x), x * x
+        print(htorch.utils.internal.is_lazy(), *(each.element_size() for each in results))
+    """
+    lazy, eager = (start_script(tmp_path / str(mode), source, lazy=mode) for mode in (True, False))
+    assert lazy.result().stdout == "False\nTrue 2 4 4\n"
+    assert eager.result().stdout == "True\nFalse 4 2 2\n"
+
+
+def test_ddp_over_hccl_averages_gradients_and_reports_rank_0(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import pytest, torch, torch.distributed as dist
+import habana_frameworks.torch.core as htcore
+
+dist.init_process_group("hccl")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to("hpu"), gradient_as_bucket_view=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    model(torch.full((2,), 1.0 + 2 * rank).to("hpu")).sum().backward()
+    htcore.mark_step()
+    assert rank == 0 or model.module.weight.grad.tolist() == [[2, 2]]
+    optimizer.step()
+    htcore.mark_step()
+
+x = torch.tensor([rank + 1.0]).to("hpu")
+gathered = [torch.empty_like(x) for _ in range(2)]
+dist.all_gather(gathered, x)
+assert [each.item() for each in gathered] == [1, 2]
+dist.barrier()
+with pytest.raises(RuntimeError, match="AVG"):
+    dist.all_reduce(x, dist.ReduceOp.AVG)
+with pytest.raises(RuntimeError, match="cpu"):
+    dist.all_reduce(x.cpu())
+with pytest.raises(RuntimeError, match="collective nonSFG is not supported during hpu graph capturing"):
+    torch.hpu.wrap_in_hpu_graph_func(dist.all_reduce)(x)
+dist.destroy_process_group()
+""")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run = Running(tmp_path, [*launcher, "--nproc-per-node=2", "script.py"], PT_HPU_LAZY_MODE="1").result()
+    assert run.report["rank"] == 0
+    assert run.each_step("host_syncs")[2:] == [0]  # rank 1 reads in every step

@@ -1,0 +1,54 @@
+"""`torch.compile(backend="hpu_backend")`: Dynamo and AOTAutograd trace, and each graph then runs op by op."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._refs
+import torch._subclasses.fake_impls
+from torch._dynamo.backends.common import aot_autograd
+
+_OPTIONS = (
+    "keep_input_mutations",
+    "use_eager_fallback",
+    "force_static_compile",
+    "enable_allreduce_graph_split",
+    "use_graph_freezing",
+)
+_numbers = itertools.count()
+
+# Past the limit a card would run the code op by op, and say little.
+torch._dynamo.config.fail_on_recompile_limit_hit = True
+# Tracing assumes that every result on an HPU is contiguous, but the CPU's kernels keep their input's strides.
+for _module in (torch._refs, torch._subclasses.fake_impls):
+    vars(_module)["is_noncontiguous_supported"] = lambda device: True
+
+
+def hpu_backend(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    if "habana_frameworks.torch" not in sys.modules:
+        raise RuntimeError("hpu_backend exists only once habana_frameworks.torch is loaded")
+    from gaudi_sim.recorder import recorder
+
+    if recorder.is_lazy:
+        raise RuntimeError("hpu_backend needs PT_HPU_LAZY_MODE=0")
+    if mode is not None:
+        raise RuntimeError("hpu_backend takes no mode, only options")
+    if unknown := set(options or {}) - set(_OPTIONS):
+        raise RuntimeError(f"hpu_backend has no option {unknown.pop()!r}. It has {', '.join(_OPTIONS)}")
+
+    def as_one_graph(traced: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        number = next(_numbers)
+
+        def run(arguments: list[Any]) -> Any:
+            with recorder.compiled(number):
+                return traced.forward(*arguments)
+
+        vars(run)["_boxed_call"] = True
+        return run
+
+    return aot_autograd(fw_compiler=as_one_graph, bw_compiler=as_one_graph)(graph, inputs)
