@@ -17,6 +17,8 @@ FAMILIES = {
 DROPOUTS = ("attention_dropout", "activation_dropout", "hidden_dropout", "feat_proj_dropout")
 NO_DROPOUT = [f"--{name}=0" for name in DROPOUTS]
 NO_RANDOMNESS = [*NO_DROPOUT, "--layerdrop=0", "--mask_time_prob=0"]
+# A frozen encoder with random weights cannot tell the pitches apart.
+LEARNS = ["--do_train", "--do_eval", "--num_train_epochs=30", "--learning_rate=3e-3", "--no_freeze_feature_encoder"]
 
 # One table for every comparison with a twin.
 CLOSE = {torch.float32: {"rtol": 1e-4, "atol": 1e-5}, torch.bfloat16: {"rtol": 5e-2, "atol": 5e-2}}

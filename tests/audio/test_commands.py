@@ -13,9 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoFeatureExtractor, AutoModelForAudioClassification
 
 from gaudi_audio.cli import main
-from tests.support import PITCHES, Output, snapshot, stock_inputs, tiny_config, write_model
-
-LEARNS = ["--do_train", "--do_eval", "--num_train_epochs=30", "--learning_rate=3e-3"]
+from tests.support import LEARNS, PITCHES, Output, snapshot, stock_inputs, tiny_config, write_model
 
 
 def stock_scores(folder, paths):

@@ -83,7 +83,7 @@ def test_twenty_steps_match_a_plain_loop(classify, sounds, tmp_path, family, fro
         losses.append(loss.item())
 
     assert max(norms) > 0.1, "clipping never acted"
-    assert ours.logged("loss") == pytest.approx(losses, abs=1e-4)
+    assert ours.logged("loss") == pytest.approx(losses, abs=1e-5)
     assert ours.logged("grad_norm") == pytest.approx(norms, rel=1e-3)
     assert ours.results["train_loss"] == pytest.approx(np.mean(losses), abs=1e-5)
     trained = AutoModelForAudioClassification.from_pretrained(ours.path)

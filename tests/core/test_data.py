@@ -93,6 +93,12 @@ def test_a_bad_table_is_named(tmp_path, name, content, message):
         read(train_file=tmp_path / name)
 
 
+def test_invisible_differences_make_no_new_class(tmp_path):
+    labels = ["a é", "a\xa0é", " a  e\u0301\0", "b", 1.0, 1]
+    (tmp_path / "a.json").write_text(json.dumps([{"audio": "a.wav", "label": label} for label in labels]))
+    assert class_names(read(train_file=tmp_path / "a.json")) == ["1", "a é", "b"]
+
+
 def test_faulty_rows_carry_their_line(tmp_path):
     (tmp_path / "a.csv").write_text("audio,label\na.wav,x\n\n,y\nb,c.wav,z\n")
     good, unnamed, overlong = read(train_file=tmp_path / "a.csv").rows

@@ -65,9 +65,9 @@ def test_mistakes_are_named(line, message):
 
 
 def test_a_json_file_stands_for_the_flags(tmp_path):
-    content = {"bf16": True, "do_eval": False, "seed": 7, "report_to": ["none"], "token": None, "output_dir": "-o"}
-    (tmp_path / "run.json").write_text(json.dumps(content))
-    assert flags(str(tmp_path / "run.json")) == flags("--bf16 --seed 7 --report_to none --output_dir=-o")
+    content = {"bf16": True, "do_eval": False, "seed": 7.0, "report_to": ["none"], "token": None, "output_dir": "-o"}
+    (tmp_path / "run.JSON").write_text(json.dumps(content))
+    assert flags(str(tmp_path / "run.JSON")) == flags("--bf16 --seed 7 --report_to none --output_dir=-o")
 
 
 def test_a_switch_does_not_swallow_an_operand():

@@ -92,7 +92,7 @@ class FeatureCache:
             inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
             return Batch(inputs, rows, count=0, tokens=sum(sizes[row] for row in rows), positions=capacity)
 
-        results = read_outputs(prefetch(collate, groups, threads), encode)
+        results = read_outputs(prefetch(collate, groups, max(threads, 1)), encode)
         with path.open("wb") as file:
             for batch, outputs in track(results, "Encoding clips", len(groups), hidden=hidden):
                 features, start = outputs["features"].view(torch.uint8).numpy(), 0

@@ -80,6 +80,12 @@ def choose_attention(runtime: Runtime) -> Attention:
     return _KERNELS[name]
 
 
+def check_kernels(runtime: Runtime) -> dict[str, str | None]:
+    """How each kernel that this device would use differs from its twin, or None where it agrees."""
+    name = _BY_DEVICE[runtime.device.type]
+    return {name: check_attention(_KERNELS[name], runtime)}
+
+
 def check_attention(kernel: Attention, runtime: Runtime) -> str | None:
     """How the kernel's output or gradients differ from the twin's, on the device and in the run's precision."""
     *inputs, upstream = torch.randn(4, 2, 2, 16, 32, generator=torch.Generator().manual_seed(0))
@@ -92,6 +98,7 @@ def check_attention(kernel: Attention, runtime: Runtime) -> str | None:
         leaves = [each.detach().requires_grad_() for each in (query, key, value)]
         output = attention(leaves[0], leaves[1], leaves[2], bias, 0.0)
         gradients = torch.autograd.grad(output, leaves, weights)
+        runtime.mark_step()
         return dict(
             zip(("output", "query gradient", "key gradient", "value gradient"), (output, *gradients), strict=True)
         )

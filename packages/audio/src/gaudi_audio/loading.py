@@ -55,6 +55,7 @@ def load_classifier(args: ModelArguments, config: Any, *, trains: bool, replaces
         dtype=torch.float32,
         ignore_mismatched_sizes=True,  # judged below, where the message can name the cure
         output_loading_info=True,
+        use_kernels=False,  # by default transformers swaps in code from the Hub
     )
     resized = sorted(entry[0] for entry in report["mismatched_keys"])
     if resized and not replaces_mismatched:

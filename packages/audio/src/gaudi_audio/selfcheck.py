@@ -5,12 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Wav2Vec2ForSequenceClassification
+from transformers import Wav2Vec2Config, Wav2Vec2ForSequenceClassification
 
 from gaudi_audio.heads import StaticLogits
-from gaudi_audio.kernels import plain_attention
+from gaudi_audio.kernels import check_kernels, plain_attention
 from gaudi_audio.packing import ConvStack, pack_frames, pack_waveforms, pad_rows
+from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import find_mismatch
+
+
+def check_all(runtime: Runtime) -> dict[str, str | None]:
+    """This package's part of `gaudi-core doctor`."""
+    families = {
+        "static Wav2Vec2 (group norm)": Wav2Vec2Config(),
+        "static Wav2Vec2 (layer norm)": Wav2Vec2Config(feat_extract_norm="layer", do_stable_layer_norm=True),
+    }
+    return check_kernels(runtime) | {name: check_static_forward(config) for name, config in families.items()}
 
 
 def check_static_forward(config: Any) -> str | None:

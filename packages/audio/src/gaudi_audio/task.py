@@ -20,6 +20,7 @@ from gaudi_audio.selfcheck import check_static_forward
 from gaudi_audio.stock import PaddedInputs, StockLogits, fit_minimum_masks, frames_of
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.output import SCRATCH_NAME
+from gaudi_core.pretrained import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
 from gaudi_core.task import Batch, Examples, Shape, Task, Visit
@@ -67,7 +68,7 @@ class Classification(Task):
         if self._static is not None:
             self.blocks = list(self._static.backbone.blocks)
         elif recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable_recompute(model)
         self.module = Classifier(self._static or StockLogits(model))
         runtime.kernels["forward"] = "stock" if self._static is None else "static Wav2Vec2"
         per_frame = [weight for name, weight in model.named_parameters() if ".feature_extractor." not in name]

@@ -101,6 +101,13 @@ class DeviceArguments(Arguments):
         elif self.use_lazy_mode and self.torch_compile:
             raise UserError("--torch_compile does not work in lazy mode. Remove it or --use_lazy_mode.")
 
+    @property
+    def lazy(self) -> bool | None:
+        """Whether the flags ask for lazy mode, or None where they leave it to `PT_HPU_LAZY_MODE`."""
+        if self.use_hpu_graphs_for_training or self.use_hpu_graphs_for_inference:
+            return True
+        return False if self.torch_compile else self.use_lazy_mode
+
 
 @dataclass(kw_only=True)
 class RunArguments(Arguments):

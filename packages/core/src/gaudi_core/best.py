@@ -13,23 +13,29 @@ _LOWER_IS_BETTER = ("loss", "wer", "cer", "perplexity")
 
 
 class BestModel:
-    def __init__(self, args: TrainingArguments, metric_names: Sequence[str]) -> None:
+    def __init__(self, args: TrainingArguments, metric_names: Sequence[str] | None) -> None:
         name = args.metric_for_best_model.removeprefix("eval_")
-        if name not in ("loss", *metric_names):
-            raise UserError(
-                f"--metric_for_best_model {args.metric_for_best_model} is not a metric of this run. "
-                f"Choose one of {', '.join(['loss', *metric_names])}."
-            )
         self.metric = f"eval_{name}"
+        if metric_names is not None:
+            self._require_among(["loss", *metric_names])
         lower_by_name = name.rpartition("_")[2] in _LOWER_IS_BETTER
         self._sign = 1 if (not lower_by_name if args.greater_is_better is None else args.greater_is_better) else -1
         self._keeps_weights = args.load_best_model_at_end or args.save_strategy == "best"
         if args.load_best_model_at_end and args.eval_strategy == "no":
             notice("--load_best_model_at_end has no effect without --eval_strategy.")
 
+    def _require_among(self, names: Sequence[str]) -> None:
+        name = self.metric.removeprefix("eval_")
+        if name not in names:
+            raise UserError(
+                f"--metric_for_best_model {name} is not a metric of this run. Choose one of {', '.join(names)}."
+            )
+
     def record(self, state: TrainerState, metrics: Mapping[str, float], checkpoint: Path) -> bool:
         """Note an evaluation. Returns whether its weights must now be saved, as `checkpoint`."""
-        value = metrics[self.metric]
+        if self._keeps_weights:
+            self._require_among([name.removeprefix("eval_") for name in metrics])
+        value = metrics.get(self.metric, math.nan)
         if math.isnan(value) or (state.best_metric is not None and self._sign * (value - state.best_metric) <= 0):
             return False
         state.best_metric, state.best_global_step = value, state.global_step

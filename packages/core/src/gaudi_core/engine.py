@@ -1,12 +1,14 @@
 """The model on its device with its optimizer: one update, or one forward pass, at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gaudi_core.arguments import TrainingArguments
+from gaudi_core.console import notice
+from gaudi_core.pretrained import recomputes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Task
 
@@ -32,13 +34,15 @@ class Inference:
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
         self._module = module
         self._runtime = runtime
-        self._forward = runtime.for_inference(_Forward(module))
+        self._forward: nn.Module | None = None
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         """Launch a forward pass. The outputs stay on the device."""
         if self._module.training:
             self._module.eval()
         with torch.no_grad(), self._runtime.autocast():
+            if self._forward is None:
+                self._forward = self._runtime.for_inference(_Forward(self._module), batch.inputs)
             outputs = self._forward(self._runtime.to_device(batch.inputs))
             kept = {name: value.clone() for name, value in outputs.items()}  # a replay reuses its output buffers
         self._runtime.mark_step()
@@ -47,6 +51,10 @@ class Inference:
 
 def place(task: Task, runtime: Runtime) -> None:
     """Move the task's model to the device, and compile its blocks if the mode asks for it."""
+    if runtime.device.type == "hpu" and getattr(task.model, "use_kernels", False):
+        # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
+        notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
+        task.model.use_kernels = False
     task.module.to(runtime.device)
     if runtime.device.type == "hpu" and hasattr(task.model, "tie_weights"):
         task.model.tie_weights()  # the move makes new parameters there
@@ -60,21 +68,30 @@ class Engine:
     def __init__(self, task: Task, args: TrainingArguments, runtime: Runtime) -> None:
         self._module = task.module
         self._runtime = runtime
-        self._max_grad_norm = args.max_grad_norm
         self._named = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
         self._parameters = list(self._named.values())
-        self._forward = runtime.for_training(_Forward(task.module, True), args.gradient_accumulation_steps > 1)
+        self._forward: nn.Module = _Forward(task.module, loss_only=True)
+        self._accumulates = args.gradient_accumulation_steps > 1
+        self._recomputes = args.gradient_checkpointing or recomputes(task.model)
         self._optimizer = runtime.create_optimizer(
             _decay_groups(task.model, self._parameters, args.weight_decay),
             lr=args.learning_rate,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
         )
+        max_norm = args.max_grad_norm
+        self._clip = runtime.create_clipper(self._optimizer, self._parameters, max_norm) if max_norm > 0 else None
         self.grad_norm: Tensor | None = None
         """Of the last update, before clipping. On the device."""
         self.set_loss_sum(0.0)
         runtime.clear_gradients(self._parameters)
         runtime.mark_step()
+
+    def start(self, batch_of_each_shape: Iterable[Batch]) -> None:
+        """Call before the first update. The batches are built only if the device captures graphs from them."""
+        self._module.train()
+        samples = (batch.inputs for batch in batch_of_each_shape)
+        self._forward = self._runtime.for_training(self._forward, samples, self._accumulates, self._recomputes)
 
     def update(self, batches: Sequence[Batch], learning_rate: float) -> None:
         """Launch one optimizer step. Nothing here waits for the device."""
@@ -94,8 +111,8 @@ class Engine:
         for parameter in self._parameters:
             if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
                 parameter.grad = torch.zeros_like(parameter)
-        if self._max_grad_norm > 0:
-            self.grad_norm = runtime.clip_gradients(self._optimizer, self._parameters, self._max_grad_norm)
+        if self._clip is not None:
+            self.grad_norm = self._clip()
         runtime.set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
         runtime.clear_gradients(self._parameters)

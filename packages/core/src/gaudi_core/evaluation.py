@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -31,9 +31,9 @@ def read_outputs(
 class Pass:
     """The batches of one pass over `data` outside training. Where shapes are planned, they all take one."""
 
-    def __init__(self, data: Examples, batch_size: int, runtime: Runtime, threads: int = 1) -> None:
+    def __init__(self, data: Examples, batch_size: int, runtime: Runtime, workers: int = 0) -> None:
         self._data = data
-        self._threads = threads
+        self._threads = data.loader_threads(workers)
         static = runtime.max_shapes is not None
         self._rows = evaluation_batches(data.lengths, batch_size, one_shape=static)
         self.plan = plan_shapes(map(data.needs, self._rows), 1 if static else None)
@@ -48,6 +48,11 @@ class Pass:
         return self._data.collate(rows, self.plan.fit(self._data.needs(rows)), None)
 
 
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    totals: dict[str, Any]
+
+
 class Evaluator:
     def __init__(self, task: Task, args: TrainingArguments, runtime: Runtime) -> None:
         self._task = task
@@ -56,7 +61,7 @@ class Evaluator:
         self._infer = Inference(task.module, runtime)
         self.shapes: tuple[Shape, ...] = ()
 
-    def evaluate(self, data: Examples, final: bool) -> dict[str, float]:
+    def evaluate(self, data: Examples, final: bool, prefix: str = "eval") -> Evaluation:
         args, runtime = self._args, self._runtime
         stopwatch = Stopwatch(runtime.event, args.throughput_warmup_steps)
         one_pass = Pass(data, args.per_device_eval_batch_size, runtime, args.dataloader_num_workers)
@@ -74,13 +79,18 @@ class Evaluator:
 
             results = track(read_outputs(one_pass, launch), "Evaluating", len(one_pass), hidden=args.disable_tqdm)
             for batch, outputs in results:
-                loss, count = loss + float(outputs["loss"]), count + batch.count
+                if "loss" in outputs:
+                    loss, count = loss + float(outputs["loss"]), count + batch.count
                 for name, value in self._task.statistics(batch, outputs).items():
-                    totals[name] = totals[name] + value if name in totals else value
+                    if name in totals:
+                        totals[name] += value
+                    else:
+                        totals[name] = value
 
-        scores = {"loss": loss / max(count, 1), **self._task.metrics(totals), "samples": len(data)}
-        metrics = {f"eval_{name}": value for name, value in scores.items()} | stopwatch.metrics("eval")
+        scores = ({"loss": loss / count} if count else {}) | self._task.metrics(totals) | {"samples": len(data)}
+        metrics = {f"{prefix}_{name}": value for name, value in scores.items()} | stopwatch.metrics(prefix)
         if args.throughput_warmup_steps and not stopwatch.warmup_covers_run:
             # Misspelt as in optimum-habana, whose users' scripts read it.
-            metrics["eval_graph_compliation_duration"] = round(stopwatch.whole.seconds - stopwatch.warm.seconds, 4)
-        return metrics
+            warmup_seconds = stopwatch.whole.seconds - stopwatch.warm.seconds
+            metrics[f"{prefix}_graph_compliation_duration"] = round(warmup_seconds, 4)
+        return Evaluation(metrics, totals)

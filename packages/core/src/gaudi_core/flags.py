@@ -23,9 +23,17 @@ class FlagInfo:
     kind: Literal["active", "ignored", "refused"] = "active"
 
 
+class _Help(str):
+    """Carries a `FlagInfo` under the one metadata key that transformers' `HfArgumentParser` also accepts."""
+
+    info: FlagInfo
+
+
 def flag(default: Any, help: str, **info: Any) -> Any:
     """A field of an `Arguments` class. `info` takes the fields of `FlagInfo`."""
-    return field(default=default, metadata={"flag": FlagInfo(help, **info)})
+    text = _Help(help.replace("%", "%%"))
+    text.info = FlagInfo(help, **info)
+    return field(default=default, metadata={"help": text})
 
 
 def ignored(reason: str, **info: Any) -> Any:
@@ -81,9 +89,11 @@ class Arguments:
         found: dict[str, Flag] = {}
         for owner in cls.__mro__:
             for name in vars(owner).get("__annotations__", {}):
-                if name not in found:
-                    entry, title = declared[name], (owner.__doc__ or "").splitlines()[0].rstrip(".")
-                    found[name] = Flag(name, entry.default, entry.metadata["flag"], *_unwrap(hints[name]), title)
+                if name in declared and name not in found:
+                    entry, title = declared[name], (owner.__doc__ or "").partition("\n")[0].rstrip(".")
+                    text = entry.metadata.get("help", "")  # a user's subclass may have plain fields
+                    info = text.info if isinstance(text, _Help) else FlagInfo(text)
+                    found[name] = Flag(name, entry.default, info, *_unwrap(hints[name]), title)
         return list(found.values())
 
     def changed_flags(self) -> list[Flag]:

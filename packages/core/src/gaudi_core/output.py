@@ -25,12 +25,16 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     return sorted(whole, key=lambda folder: int(folder.name.partition("-")[2]))
 
 
-def check_output(args: TrainingArguments) -> Path | None:
-    """Refuse a folder where the run would destroy something. Returns the checkpoint to resume, if any."""
-    output = Path(args.output_dir)
+def check_writable(output: Path) -> None:
     existing = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"Cannot write to {output}: {existing} is not a writable folder. Choose another --output_dir.")
+
+
+def check_output(args: TrainingArguments) -> Path | None:
+    """Refuse a folder where the run would destroy something. Returns the checkpoint to resume, if any."""
+    output = Path(args.output_dir)
+    check_writable(output)
     if not args.do_train:
         return None
     checkpoints = list_checkpoints(output)

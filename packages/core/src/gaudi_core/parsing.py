@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(kind: type[ArgumentsT], words: Sequence[str], program: str, description: str = "") -> ArgumentsT:
     flags = kind.flags()
-    if len(words) == 1 and words[0].endswith(".json") and not words[0].startswith("-"):
+    if len(words) == 1 and words[0].lower().endswith(".json") and not words[0].startswith("-"):
         words = _words_from_json(Path(words[0]))
     parser = _build_parser(flags, program, description)
     return kind(**vars(parser.parse_intermixed_args(_spell_out(words, flags, program))))
@@ -112,7 +112,9 @@ def _full_name(typed: str, known: dict[str, Flag], program: str) -> str:
 def _words_from_json(path: Path) -> list[str]:
     words = []
     for name, value in read_json_object(path).items():
-        if isinstance(value, list):
+        if isinstance(value, float) and value.is_integer():
+            words.append(f"--{name}={int(value)}")
+        elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)] if value else []
         elif value is not None:
             words.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")

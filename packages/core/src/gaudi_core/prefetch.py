@@ -12,9 +12,12 @@ Result = TypeVar("Result")
 def prefetch(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """`map(work, items)`, in order, computed a few items ahead in background threads.
 
-    `work` must stay off the device: a flush from another thread breaks an HPU graph capture.
+    With no threads it is computed on demand. `work` must stay off the device: a flush from another thread
+    breaks an HPU graph capture.
     """
-    threads = max(threads, 1)
+    if threads == 0:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(threads, thread_name_prefix="prefetch")
     pending: deque[Future[Result]] = deque()
     try:

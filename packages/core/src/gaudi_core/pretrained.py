@@ -50,6 +50,18 @@ def quiet_transformers() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+def enable_recompute(model: Any) -> None:
+    """Stock gradient checkpointing, under its newer name if there is one. The reentrant form clashes with DDP."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
+        {"use_reentrant": False}
+    )
+
+
+def recomputes(model: Any) -> bool:
+    newer = getattr(model, "is_activation_checkpointing", None)
+    return bool(getattr(model, "is_gradient_checkpointing", False) if newer is None else newer)
+
+
 def cpu_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The model's tensors on the host. Tied weights stay one tensor, which is how transformers spots them."""
     tensors = model.state_dict(keep_vars=True)

@@ -13,7 +13,7 @@ from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault
 from gaudi_core.engine import place
 from gaudi_core.evaluation import Evaluator
-from gaudi_core.files import read_json_object, staging_folder, write_json
+from gaudi_core.files import read_json_object, replacing_files, write_json
 from gaudi_core.output import SCRATCH_NAME, STATE_NAME, clear_earlier_run
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
@@ -52,7 +52,7 @@ def run_task(
     if trainer:
         metrics |= _train(trainer, output, len(skipped))
     if args.do_eval and task.eval_data is not None:
-        scores = evaluator.evaluate(task.eval_data, final=True) | memory_metrics(runtime)
+        scores = evaluator.evaluate(task.eval_data, final=True).metrics | memory_metrics(runtime)
         scores["skipped_samples"] = len(skipped)
         if trainer:
             scores["epoch"] = trainer.state.epoch
@@ -83,11 +83,9 @@ def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
     metrics = trainer.train() | {"skipped_samples": skipped}
     if earlier_results.exists():
         return read_json_object(earlier_results)
-    with staging_folder(output) as staging:
+    with replacing_files(output) as staging:
         save_model(trainer.task, trainer.runtime, staging)
         write_json(staging / STATE_NAME, asdict(trainer.state))
-        for path in staging.iterdir():
-            path.replace(output / path.name)
     (output / "eval_results.json").unlink(missing_ok=True)  # they scored the weights that were just replaced
     results.print_metrics("train", metrics)
     results.save_metrics(output, "train", metrics)

@@ -38,6 +38,7 @@ class Reporter:
             self._writer = SummaryWriter(str(self._folder), purge_step=steps_done + 1)
 
     def log(self, entry: Mapping[str, float], total_steps: int) -> None:
+        entry = {name: value for name, value in entry.items() if isinstance(value, int | float)}
         shown = [f"{name} {value:.4g}" for name, value in entry.items() if not name.endswith(_SHOWN_ELSEWHERE)]
         say("  ".join([f"step {entry['step']}/{total_steps}", *shown]))
         if self._writer is not None:

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import platform
-from collections.abc import Mapping, Sequence
-from importlib import metadata
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,9 @@ from gaudi_core.arguments import ModelArguments, TrainingArguments
 from gaudi_core.data.rows import Fault
 from gaudi_core.files import read_json_object, write_json, write_text
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.versions import package_versions
 
 RUN_FORMAT_VERSION = 1
-_PACKAGES = ("gaudi-core", "torch", "transformers", "datasets", "habana-torch-plugin")
 
 
 def print_metrics(split: str, metrics: Mapping[str, float]) -> None:
@@ -24,21 +22,22 @@ def print_metrics(split: str, metrics: Mapping[str, float]) -> None:
     print(f"***** {split} metrics *****", *lines, sep="\n", flush=True)
 
 
-def _format_metric(name: str, value: float) -> str:
+def _format_metric(name: str, value: object) -> str:
+    if not isinstance(value, int | float):
+        return str(value)
     if name.endswith("_runtime"):
         minutes, centiseconds = divmod(round(value * 100), 6000)
         return f"{minutes // 60}:{minutes % 60:02}:{centiseconds / 100:05.2f}"
     return f"{int(value) >> 30}GF" if name == "total_flos" else str(round(value, 4))
 
 
-def save_metrics(folder: Path, split: str, metrics: Mapping[str, float]) -> None:
-    """Write `<split>_results.json`, and rebuild `all_results.json` so that no stale key survives in it."""
+def save_metrics(
+    folder: Path, split: str, metrics: Mapping[str, float], combine: Iterable[str] = ("train", "eval")
+) -> None:
+    """Write `<split>_results.json`. `all_results.json` is rebuilt from `combine`, so no stale key survives in it."""
     write_json(folder / f"{split}_results.json", metrics)
-    combined: dict[str, float] = {}
-    for name in dict.fromkeys(("train", "eval", split)):
-        if (path := folder / f"{name}_results.json").exists():
-            combined |= read_json_object(path)
-    write_json(folder / "all_results.json", combined)
+    if paths := [path for name in combine if (path := folder / f"{name}_results.json").exists()]:
+        write_json(folder / "all_results.json", {k: v for path in paths for k, v in read_json_object(path).items()})
 
 
 def save_skipped(folder: Path, skipped: Sequence[Fault]) -> None:
@@ -48,14 +47,6 @@ def save_skipped(folder: Path, skipped: Sequence[Fault]) -> None:
     # The apostrophe keeps a spreadsheet from running a file name as a formula.
     writer.writerows([f"'{cell}" if cell.startswith(tuple("=+-@")) else cell for cell in fault] for fault in skipped)
     write_text(folder / "skipped.csv", table.getvalue())
-
-
-def package_versions(*others: str) -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in (*others, *_PACKAGES):
-        for distribution in metadata.distributions(name=name):
-            versions.setdefault(name, distribution.version)
-    return versions
 
 
 def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,10 @@ class Examples(ABC):
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def loader_threads(self, workers: int) -> int:
+        """How many threads call `collate`, given `--dataloader_num_workers`."""
+        return max(workers, 1)
+
     @abstractmethod
     def needs(self, rows: Sequence[int]) -> Shape:
         """The smallest shape that holds these rows."""
@@ -75,7 +79,8 @@ class Task(ABC):
     """The repeated parts of `module`, which are compiled one by one."""
     train_data: Examples | None = None
     eval_data: Examples | None = None
-    metric_names: Sequence[str] = ()
+    metric_names: Sequence[str] | None = ()
+    """None where only an evaluation shows them."""
     flops_per_token: float = 0.0
     """Forward and backward."""
 
@@ -97,4 +102,4 @@ class Task(ABC):
     def load_weights(self, folder: Path) -> None:
         """Read back what `save` wrote, in place."""
         # Through from_pretrained, because transformers renames some weights as it saves them.
-        self.model.load_state_dict(type(self.model).from_pretrained(folder).state_dict())
+        self.model.load_state_dict(type(self.model).from_pretrained(folder, use_kernels=False).state_dict())

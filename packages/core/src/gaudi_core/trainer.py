@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +73,8 @@ class Trainer:
         self._prepare()
         stopwatch.read()
         self._last_log = 0, stopwatch.whole.seconds
-        updates = prefetch(self._collate, self.order.updates(state.global_step), args.dataloader_num_workers)
+        threads = self.data.loader_threads(args.dataloader_num_workers)
+        updates = prefetch(self._collate, self.order.updates(state.global_step), threads)
         steps = track(updates, "Training", state.max_steps, state.global_step, args.disable_tqdm)
         with (
             closing(self.reporter),
@@ -101,6 +103,16 @@ class Trainer:
             most = max(1, most - 1)  # evaluation takes one
         needs = (self.data.needs(rows) for update in self.order.updates() for rows in update.batches)
         self.plan = plan_shapes(needs, most)
+        self.engine.start(self._batch_of_each_shape())
+
+    def _batch_of_each_shape(self) -> Iterator[Batch]:
+        seen = set()
+        for update in self.order.updates(self.state.global_step):
+            for rows in update.batches:
+                shape = self.plan.fit(self.data.needs(rows))
+                if (shape, len(rows)) not in seen:
+                    seen.add((shape, len(rows)))
+                    yield self.data.collate(rows, shape, update.visit)
 
     def _collate(self, update: Update) -> list[Batch]:
         return [self.data.collate(rows, self.plan.fit(self.data.needs(rows)), update.visit) for rows in update.batches]
@@ -125,7 +137,7 @@ class Trainer:
             if logs:
                 self._log_loss(stopwatch)
             if evaluates and self.task.eval_data is not None:
-                metrics = self.evaluator.evaluate(self.task.eval_data, final=False)
+                metrics = self.evaluator.evaluate(self.task.eval_data, final=False).metrics
                 self._log(metrics)
                 saves |= self.best.record(self.state, metrics, self.checkpoints.folder(step))
             if saves:
@@ -141,7 +153,7 @@ class Trainer:
 
     def _log_loss(self, stopwatch: Stopwatch) -> None:
         step, totals, whole = self.state.global_step, self.totals, stopwatch.whole
-        entry = {"loss": round(totals.unlogged_loss / (step - totals.logged_step), 4)}
+        entry = {"loss": totals.unlogged_loss / (step - totals.logged_step)}
         if self.engine.grad_norm is not None:
             entry["grad_norm"] = self.engine.grad_norm.item()
         entry["learning_rate"] = self.schedule.learning_rate(step - 1)

@@ -81,10 +81,12 @@ def _fold(name: str) -> str:
 
 
 def as_text(value: object) -> str:
-    """A label or transcript as text, in one Unicode form. Only a missing value is empty."""
+    """A label or transcript as text, in one Unicode form and with plain, single spaces."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return "" if value is None or value != value else unicodedata.normalize("NFC", str(value)).strip()
+    if value is None or value != value:  # NaN is how some writers mark a missing value
+        return ""
+    return " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", " ").split())
 
 
 def report_faults(faults: Sequence[Fault], skip: bool) -> None:

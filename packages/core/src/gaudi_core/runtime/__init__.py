@@ -34,15 +34,9 @@ def _load_config(args: DeviceArguments) -> GaudiConfig:
     return GaudiConfig.from_pretrained(args.gaudi_config_name)
 
 
-def _asks_for_lazy_mode(args: DeviceArguments) -> bool | None:
-    if args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference:
-        return True
-    return False if args.torch_compile else args.use_lazy_mode
-
-
 def _open(wanted: str, args: DeviceArguments, config: GaudiConfig) -> "Runtime":
     if wanted in ("hpu", "auto") and bridge_is_installed():
-        configure(config, lazy=_asks_for_lazy_mode(args))
+        configure(config, lazy=args.lazy)
         from gaudi_core.runtime import hpu
 
         problem = hpu.load_bridge()

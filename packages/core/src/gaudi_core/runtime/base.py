@@ -1,7 +1,7 @@
 """What the trainer asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,9 @@ from gaudi_core.console import notice, say
 from gaudi_core.errors import UserError
 
 DEFAULT_MAX_SHAPES = 4
+
+Clipper = Callable[[], Tensor]
+"""Clips the gradients for the next `optimizer.step()`. Returns their norm before clipping, on the device."""
 
 
 class Event(Protocol):
@@ -77,8 +80,10 @@ class Runtime(ABC):
 
     def fall_back(self, wanted: str, used: str, reason: str) -> None:
         """Announce a fallback, and keep it for `run.json`."""
-        self.fallbacks.append({"wanted": wanted, "used": used, "reason": reason})
-        notice(f"Using {used} in place of {wanted}: {reason}.")
+        fallback = {"wanted": wanted, "used": used, "reason": reason}
+        if fallback not in self.fallbacks:
+            self.fallbacks.append(fallback)
+            notice(f"Using {used} in place of {wanted}: {reason}.")
 
     @abstractmethod
     def device_name(self) -> str: ...
@@ -143,11 +148,11 @@ class Runtime(ABC):
             return "inductor"
         return self.args.torch_compile_backend or "inductor"
 
-    def for_training(self, module: nn.Module, accumulates: bool) -> nn.Module:
-        """The module to call in training steps."""
+    def for_training(self, module: nn.Module, samples: Iterable[Any], accumulates: bool, recomputes: bool) -> nn.Module:
+        """The module to call in training steps. `samples` are its inputs on the host, one of each shape."""
         return module
 
-    def for_inference(self, module: nn.Module) -> nn.Module:
+    def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:
         """The module to call without gradients. Its outputs may be overwritten by the next call."""
         return module
 
@@ -171,16 +176,22 @@ class Runtime(ABC):
         for state in optimizer.state.values():
             state["step"] = torch.tensor(float(step)).to(self.device)
 
-    def clip_gradients(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
-        """Clip for the next `optimizer.step()`. Returns the norm before clipping, on the device."""
-        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
-        # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
-        optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1.0)  # type: ignore[attr-defined]
-        return norm
+    def create_clipper(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Clipper:
+        def clip() -> Tensor:
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+            # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
+            optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1.0)  # type: ignore[attr-defined]
+            return norm
+
+        return clip
 
     def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
         for parameter in parameters:
             parameter.grad = None
+
+    def check_kernels(self) -> dict[str, str | None]:
+        """How each of the runtime's own fused kernels differs from its twin, or None where it agrees."""
+        return {}
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         # Looked up late: the Gaudi bridge replaces this class when it loads.

@@ -1,6 +1,10 @@
 """The Gaudi runtime: lazy mode with or without HPU graphs, eager mode, and compile mode."""
 
 import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from typing import Any, cast
 
 import torch
@@ -12,7 +16,18 @@ from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice
 from gaudi_core.environment import is_lazy
 from gaudi_core.errors import first_line
-from gaudi_core.runtime.base import Event, Memory, Runtime
+from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime
+from gaudi_core.runtime.hpu_kernels import (
+    check_fused_adamw,
+    check_fused_clipping,
+    fused_adamw,
+    fused_clipper,
+    set_fused_step,
+)
+from gaudi_core.runtime.replay import find_obstacle
+from gaudi_core.selfcheck import accept
+
+_RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
 
 
 def _bridge(module: str) -> Any:
@@ -36,12 +51,13 @@ class HpuRuntime(Runtime):
         self.device = torch.device("hpu")  # never with an index: a process sees one card
         self._hpu = _bridge("hpu")
         self._core = _bridge("core")
-        self._clipper: Any = None
+        self._fuses_adam = False
         super().__init__(args, config)
         if self.mode == "lazy":
             (self._hpu.enable_dynamic_shape if config.use_dynamic_shapes else self._hpu.disable_dynamic_shape)()
-        elif args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference:
-            self.fall_back("HPU graphs", f"{self.mode} mode", "the bridge was loaded outside lazy mode")
+        if args.lazy not in (None, self.mode == "lazy"):
+            wanted = "lazy mode" if args.lazy else "eager or compile mode"
+            self.fall_back(wanted, f"{self.mode} mode", "the bridge was loaded before the arguments were known")
 
     def _choose_mode(self) -> str:
         if is_lazy():
@@ -91,16 +107,43 @@ class HpuRuntime(Runtime):
             self.fall_back(str(self.args.torch_compile_backend), "hpu_backend", "a Gaudi has no other backend")
         return "hpu_backend"
 
-    def for_training(self, module: nn.Module, accumulates: bool) -> nn.Module:
+    def for_training(self, module: nn.Module, samples: Iterable[Any], accumulates: bool, recomputes: bool) -> nn.Module:
         if self.mode != "lazy" or not self.args.use_hpu_graphs_for_training:
             return module
+        with self._leaving_no_trace(module), self.autocast():
+            batches = list(samples)
+            obstacle = _RECOMPUTE_OBSTACLE if recomputes else find_obstacle(module, self.to_device(batches[0]))
+            if obstacle is not None:
+                self.fall_back("HPU graphs for training", "plain lazy mode", obstacle)
+                return module
+            # Under accumulation the first batch of an update has a graph of its own, so a shape takes two.
+            cacher = self._hpu.ModuleCacher(max_graphs=max(10, 2 * len(batches)))
+            graphed = cacher(module, allow_unused_input=True, have_grad_accumulation=accumulates)
+            # A capture waits for the device, so all are made now and none in the middle of the run.
+            for inputs, index in product(batches, range(2 if accumulates else 1)):
+                self.begin_micro_batch(graphed, index)
+                graphed(self.to_device(inputs))
         self.kernels["training"] = "HPU graphs"
-        # Under accumulation the first batch of an update has a graph of its own, so a shape takes two.
-        cacher = self._hpu.ModuleCacher(max_graphs=max(10, 2 * (self.max_shapes or 0)))
-        return cast(nn.Module, cacher(module, allow_unused_input=True, have_grad_accumulation=accumulates))
+        return cast(nn.Module, graphed)
 
-    def for_inference(self, module: nn.Module) -> nn.Module:
+    @contextmanager
+    def _leaving_no_trace(self, module: nn.Module) -> Iterator[None]:
+        """Trial forward passes must not advance a generator or a batch norm's statistics."""
+        host_state, device_state = torch.get_rng_state(), self.rng_state()
+        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        self.mark_step()
+        yield
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        self.mark_step()
+        torch.set_rng_state(host_state)
+        self.set_rng_state(device_state)
+
+    def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:
         if self.mode != "lazy" or not self.args.use_hpu_graphs_for_inference:
+            return module
+        if obstacle := find_obstacle(module, self.to_device(sample), watch_generators=False):
+            self.fall_back("HPU graphs for inference", "plain lazy mode", obstacle)
             return module
         self.kernels["inference"] = "HPU graphs"
         graphed = self._hpu.wrap_in_hpu_graph(
@@ -117,37 +160,36 @@ class HpuRuntime(Runtime):
             self.mark_step()
         loss.backward()
 
+    def check_kernels(self) -> dict[str, str | None]:
+        return {"FusedAdamW": check_fused_adamw(self.device), "FusedClipNorm": check_fused_clipping(self.device)}
+
     def create_optimizer(self, groups: list[dict[str, Any]], **options: Any) -> Optimizer:
         if self.config.use_fused_adam:
+            mismatch = check_fused_adamw(self.device)
+            self._fuses_adam = accept(self, "FusedAdamW", mismatch, fallback="torch.optim.AdamW")
+        if self._fuses_adam:
             self.kernels["optimizer"] = "FusedAdamW"
-            return cast(Optimizer, _bridge("hpex.optimizers").FusedAdamW(groups, **options))
+            return fused_adamw(groups, **options)
         self.kernels["optimizer"] = "torch.optim.AdamW"
         # With its rate and step count on the device, no changing Python number is baked into the graph.
         options["lr"] = self.to_device(torch.tensor(options["lr"]))
         return torch.optim.AdamW(groups, capturable=True, foreach=False, **options)
 
     def set_learning_rate(self, optimizer: Optimizer, rate: float) -> None:
-        value = rate if self.config.use_fused_adam else self.to_device(torch.tensor(rate))
+        value = rate if self._fuses_adam else self.to_device(torch.tensor(rate))
         for group in optimizer.param_groups:
             group["lr"] = value
 
     def set_optimizer_step(self, optimizer: Optimizer, step: int) -> None:
-        if not self.config.use_fused_adam:
-            super().set_optimizer_step(optimizer, step)
-            return
-        # FusedAdamW counts in its groups, and leaves each parameter's own count at 0.
-        for group in optimizer.param_groups:
-            group["step"] = step
-        for state in optimizer.state.values():
-            state["step"] = 0
+        (set_fused_step if self._fuses_adam else super().set_optimizer_step)(optimizer, step)
 
-    def clip_gradients(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Tensor:
-        if not self.config.use_fused_clip_norm:
-            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=False)
-        if self._clipper is None:
-            self.kernels["clipping"] = "FusedClipNorm"
-            self._clipper = _bridge("hpex.normalization").FusedClipNorm(parameters, max_norm)
-        return cast(Tensor, self._clipper.clip_norm(parameters))
+    def create_clipper(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Clipper:
+        if self.config.use_fused_clip_norm:
+            mismatch = check_fused_clipping(self.device)
+            if accept(self, "FusedClipNorm", mismatch, fallback="PyTorch's clipping"):
+                self.kernels["clipping"] = "FusedClipNorm"
+                return fused_clipper(parameters, max_norm)
+        return partial(torch.nn.utils.clip_grad_norm_, parameters, max_norm, foreach=False)
 
     def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
         # Gradients that always exist give every batch of every update the same graph, and HPU graphs need them.

@@ -1,0 +1,55 @@
+"""`GaudiTrainingArguments`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, dataclass, fields
+from enum import Enum
+from types import MappingProxyType
+from typing import Any
+
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.errors import UserError, suggestion
+from gaudi_core.flags import flag, refused
+
+_OWN_ATTENTION = "the model's own attention runs; choose it with from_pretrained(attn_implementation=...)"
+
+
+@dataclass(kw_only=True, init=False)
+class GaudiTrainingArguments(TrainingArguments):
+    """The commands' training flags, as keywords. Building it changes nothing in the process."""
+
+    remove_unused_columns: bool = flag(True, "drop the columns that the model's forward() does not take")
+    label_names: list[str] | None = flag(None, "the inputs that are labels (default: found from the model)")
+    do_predict: bool = flag(False, "for the script's own use")
+    attn_implementation: str | None = refused(None, _OWN_ATTENTION)  # type: ignore[assignment]
+    use_flash_attention: bool = refused(False, _OWN_ATTENTION)
+
+    def __init__(self, output_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        names = {name: entry.name for entry in self.flags() for name in (entry.name, *entry.info.aliases)}
+        for entry in fields(self):
+            setattr(self, entry.name, entry.default if entry.default_factory is MISSING else entry.default_factory())
+        for name, value in ({"output_dir": output_dir} | keywords).items():
+            if name not in names:
+                raise UserError(f"GaudiTrainingArguments does not support {name}.{suggestion(name, names)}")
+            if isinstance(value, Enum | os.PathLike):
+                value = value.value if isinstance(value, Enum) else os.fspath(value)
+            if value is not None:
+                setattr(self, names[name], value)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.report_to, str):
+            self.report_to = [self.report_to]
+        super().__post_init__()
+
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """Scripts prepare their data inside this. With one process there is nobody to wait for."""
+        yield
+
+
+# transformers' HfArgumentParser would demand a value for a switch whose default is None.
+for _field in fields(GaudiTrainingArguments):
+    if _field.type == bool | None:
+        _field.metadata = MappingProxyType({**_field.metadata, "nargs": "?", "const": True})

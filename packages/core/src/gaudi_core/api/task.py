@@ -1,0 +1,180 @@
+"""Any transformers model as a `Task`, through its own forward pass."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils.generic import find_labels
+
+from gaudi_core.api.arguments import GaudiTrainingArguments
+from gaudi_core.api.examples import NO_LABEL, CollatedExamples, Collator, ModelInputs
+from gaudi_core.errors import UserError
+from gaudi_core.pretrained import enable_recompute
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.task import Batch, Task
+
+_STATIC_SDPA = "sdpa_always_masked"
+_NOT_PREDICTIONS = ("loss", "past_key_values")
+
+
+class _ModelForward(nn.Module):
+    def __init__(self, model: Any, inputs: ModelInputs, preprocess: Callable[[Any, Any], Any] | None) -> None:
+        super().__init__()
+        self.model = model
+        self._labels = inputs.labels
+        self._preprocess = preprocess
+        self._options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+        self._ignored = {*_NOT_PREDICTIONS, *getattr(model.config, "keys_to_ignore_at_inference", ())}
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        outputs = self.model(**self._options | inputs["model"])
+        labels = [inputs["model"][name] for name in self._labels if name in inputs["model"]]
+        if not isinstance(outputs, Mapping):
+            names = ["loss"] * bool(labels) + [f"output {index}" for index in range(len(outputs))]
+            outputs = dict(zip(names, outputs, strict=False))
+        results = {}
+        if outputs.get("loss") is not None:
+            # The model gives a mean, which is NaN when nothing is scored. Gaudi's autocast would round the product.
+            with torch.autocast(inputs["count"].device.type, enabled=False):
+                results["loss"] = torch.where(inputs["count"] > 0, outputs["loss"].float(), 0) * inputs["count"]
+        elif self.training:
+            raise UserError(f"The model returned no loss from {', '.join(inputs['model'])}. The batches need labels.")
+        if inputs["keeps_outputs"]:
+            kept = [value for name, value in outputs.items() if name not in self._ignored and isinstance(value, Tensor)]
+            if self._preprocess is not None:
+                processed = self._preprocess(_one_or_tuple(kept), _one_or_tuple(labels))
+                kept = [processed] if isinstance(processed, Tensor) else list(processed)
+            results |= {f"prediction {index}": value for index, value in enumerate(kept)}
+        return results
+
+
+class ModelTask(Task):
+    metric_names = None
+    compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        args: GaudiTrainingArguments,
+        runtime: Runtime,
+        preprocess: Callable[[Any, Any], Any] | None,
+    ) -> None:
+        if not isinstance(model, transformers.PreTrainedModel):
+            raise UserError(f"GaudiTrainer does not support {type(model).__name__} as model. Pass a PreTrainedModel.")
+        self.model = model
+        self._processor = processor
+        self._runtime = runtime
+        self._inputs = _describe_inputs(model, processor, args)
+        self.module = _ModelForward(model, self._inputs, preprocess)
+        self.blocks = list(_repeated_blocks(model))
+        self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
+        runtime.kernels["forward"] = "the model's own"
+        if args.gradient_checkpointing:
+            enable_recompute(model)
+        if runtime.max_shapes is not None and model.config._attn_implementation == "sdpa":
+            _always_build_masks(model)
+
+    def examples(self, dataset: Any, name: str, collator: Collator | None, keeps_outputs: bool) -> CollatedExamples:
+        if collator is None:
+            pads = (transformers.PreTrainedTokenizerBase, transformers.SequenceFeatureExtractor)
+            can_pad = isinstance(self._processor, pads)
+            collator = (
+                transformers.DataCollatorWithPadding(self._processor) if can_pad else transformers.default_data_collator
+            )
+        return CollatedExamples(dataset, name, collator, self._inputs, self._runtime, keeps_outputs)
+
+    def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        if not batch.inputs["keeps_outputs"]:
+            return {}
+        inputs = batch.inputs["model"]
+        kept = {name: value for name, value in outputs.items() if name != "loss"}
+        kept |= {f"label {name}": inputs[name] for name in self._inputs.labels if name in inputs}
+        arrays = {
+            name: [(value.float() if value.is_floating_point() else value).numpy()] for name, value in kept.items()
+        }
+        return {"rows": list(batch.rows), **arrays}
+
+    def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
+        if self.compute_metrics is None or not any(name.startswith("label") for name in totals):
+            return {}
+        computed = self.compute_metrics(transformers.EvalPrediction(*gather_predictions(totals)))
+        return {
+            name.removeprefix("eval_"): value.tolist() if hasattr(value, "tolist") else value
+            for name, value in computed.items()
+        }
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._processor is not None:
+            self._processor.save_pretrained(folder)
+
+
+def gather_predictions(totals: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Predictions and labels in the data's order: each one array, a tuple of several, or None."""
+    order = np.argsort(totals["rows"])
+
+    def join(parts: list[Any]) -> Any:
+        largest = np.max([part.shape for part in parts], axis=0)
+        padding = [[(0, 0), *((0, extra) for extra in (largest - part.shape)[1:])] for part in parts]
+        padded = [np.pad(part, pad, constant_values=NO_LABEL) for part, pad in zip(parts, padding, strict=True)]
+        return np.concatenate(padded)[order]
+
+    predictions, labels = (
+        _one_or_tuple([join(parts) for name, parts in totals.items() if name.startswith(kind)])
+        for kind in ("prediction", "label")
+    )
+    return predictions, labels
+
+
+def _one_or_tuple(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def _describe_inputs(model: Any, processor: Any, args: GaudiTrainingArguments) -> ModelInputs:
+    config, kinds = model.config, [kind.__name__ for kind in type(model).__mro__]
+    labels = args.label_names or find_labels(type(model))
+    columns = {*inspect.signature(model.forward).parameters, "label", "label_ids", *labels}
+    is_causal = any(
+        kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or kind.endswith("ForCausalLM") for kind in kinds
+    )
+    pad_id = getattr(config, "pad_token_id", None)
+    pad_values = {"input_ids": pad_id or 0, "attention_mask": 0, "token_type_ids": 0, "labels": NO_LABEL}
+    # A span's softmax covers padding too, and without a pad id a decoder's classifier reads the last position.
+    pads_safely = (
+        not config.is_encoder_decoder
+        and getattr(processor, "padding_side", "right") == "right"
+        and (is_causal or pad_id is not None)
+        and not any(kind.endswith("ForQuestionAnswering") for kind in kinds)
+    )
+    return ModelInputs(
+        columns if args.remove_unused_columns else None,
+        labels,
+        shifts_labels=is_causal and not config.is_encoder_decoder,
+        pad_values=pad_values if pads_safely else None,
+    )
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The entries of the outermost `ModuleList`s."""
+    for child in module.children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        yield from [child] if is_block else _repeated_blocks(child)
+
+
+def _always_build_masks(model: Any) -> None:
+    """transformers reads the padding mask to see if it can be skipped: a host sync, which a replay would freeze.
+
+    This registers the same attention with a mask that is always built. The name is not saved with the model.
+    """
+    stock_mask = transformers.AttentionMaskInterface()["sdpa"]
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    transformers.AttentionInterface.register(_STATIC_SDPA, transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionMaskInterface.register(_STATIC_SDPA, lambda **options: stock_mask(**options | never_skip))
+    model.set_attn_implementation(_STATIC_SDPA)

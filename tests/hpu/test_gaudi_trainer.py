@@ -1,0 +1,67 @@
+"""BERT and GPT-2 through `GaudiTrainer` on the simulated Gaudi."""
+
+import json
+import sys
+
+import pytest
+import transformers
+
+from tests import text_models
+from tests.simulation import Running, simulated, static_faults
+from tests.support import Output
+
+pytestmark = simulated
+
+GRAPHS = {"use_hpu_graphs_for_training": True, "use_hpu_graphs_for_inference": True}
+
+
+def start(folder, lazy, **options):
+    command = [sys.executable, "-m", "tests.text_models", json.dumps({"use_habana": True, **options})]
+    running = Running(folder, command, **({"PT_HPU_LAZY_MODE": "1"} if lazy else {}))
+
+    def finish():
+        simulation = running.result()
+        return json.loads(simulation.stdout.splitlines()[-1]), simulation, Output(folder / "out")
+
+    return finish
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_graphs_and_compile_are_static_and_give_the_cpus_losses(kind, tmp_path):
+    shared = {"kind": kind, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
+    runs = start(tmp_path / "graphs", True, **shared, **GRAPHS), start(tmp_path / "compile", False, **shared)
+    on_cpu = text_models.train(**shared, device="cpu", output_dir=tmp_path / "cpu")
+    for result, simulation, output in (finish() for finish in runs):
+        assert static_faults(simulation) == output.run["fallbacks"] == []
+        assert result["losses"] == pytest.approx(on_cpu["losses"], abs=1e-4)
+        assert result["eval_loss"] == pytest.approx(on_cpu["eval_loss"], abs=1e-4)
+    assert set(simulation.report["compiled_calls"][1:]) == {8}
+    if kind == "gpt2":
+        assert "lm_head.weight" not in output.weights
+        assert transformers.AutoModelForCausalLM.from_pretrained(output.path).config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(("kind", "lazy"), [("bert", False), ("gpt2", True)])
+def test_they_learn_under_default_and_custom_op_lists(kind, lazy, tmp_path):
+    shared = {"kind": kind, "watch": True, "dropout": 0.1, "max_steps": 100, "use_lazy_mode": lazy}
+    config = {"use_fused_adam": True, "use_fused_clip_norm": True, "use_torch_autocast": True}
+    lists = {
+        "autocast_bf16_ops": ["linear", "addmm", "matmul", "scaled_dot_product_attention"],
+        "autocast_fp32_ops": ["layer_norm", "cross_entropy_loss"],
+    }
+    runs = {
+        "torch.bfloat16": start(tmp_path / "default", False, **shared, config=config),
+        "torch.float32": start(tmp_path / "custom", False, **shared, config=config | lists),
+    }
+    for norm_dtype, finish in runs.items():
+        result, simulation, _ = finish()
+        assert simulation.report["mode"] == ("lazy" if lazy else "eager")
+        assert result["dtypes"] == {"Linear": "torch.bfloat16", "LayerNorm": norm_dtype}
+        assert result["eval_accuracy"] > 0.9 if kind == "bert" else result["eval_loss"] < 0.5
+
+
+def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_path):
+    result, simulation, output = start(tmp_path, False, kind="bert", max_steps=2, **GRAPHS)()
+    assert "gaudi_core.configure(lazy=True)" in simulation.stderr
+    assert output.run["fallbacks"][0]["wanted"] == "lazy mode"
+    assert result["eval_samples"] == 26
