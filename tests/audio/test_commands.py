@@ -157,7 +157,7 @@ def broken(sounds, tmp_path):
         ("--metric_for_best_model=wer", "wer is not a metric", "loss, accuracy"),
         ("--max_length_seconds=0.01", "--max_length_seconds", "at least 0.025"),
         ("--do_train=0 --do_eval=0", "nothing to do", "--do_train"),
-        ("--do_train=0", "not a trained classifier", "Fine-tune it first"),
+        ("--do_train=0", "not a trained audio classifier", "Fine-tune it first"),
         ("--overwrite_output_dir=0 --seed=1", "--seed has changed from 42 to 1", "--overwrite_output_dir"),
         ("--overwrite_output_dir=0 --max_train_samples=9", "training data has changed", "--overwrite_output_dir"),
         ("--model_name_or_path={}/out/checkpoint-1", "would delete", "another --output_dir"),

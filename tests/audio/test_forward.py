@@ -7,15 +7,15 @@ from transformers import Wav2Vec2ForSequenceClassification
 
 from gaudi_audio import kernels, selfcheck, wav2vec2
 from gaudi_audio.batches import PackedInputs
+from gaudi_audio.classification.heads import StaticLogits
 from gaudi_audio.clips import ClipReader
-from gaudi_audio.heads import StaticLogits
 from gaudi_core.data.rows import Row
 from gaudi_core.task import Visit
 from tests.support import CLOSE, DROPOUTS, FAMILIES, tiny_config
 
 pytestmark = pytest.mark.model
 
-SAMPLES = (400, 5_000, 719, 9_601, 3_200)
+SAMPLES = (400, 5_000, 719, 57_601, 3_200)  # more than the encoder takes in one piece on a CPU
 READER = ClipReader(16_000, normalizes=False, min_samples=400, max_samples=320_000)
 VARIANTS = FAMILIES | {
     "weighted-sum": FAMILIES["group-norm"] | {"use_weighted_layer_sum": True, "conv_bias": True},
@@ -38,8 +38,8 @@ def make_batch(config, spare=0, visit=None, static=True):
     waveforms = [(rng.standard_normal(size) * rng.uniform(0.2, 3) + 0.5).astype("float32") for size in SAMPLES]
     cells = [{"array": waveform, "sampling_rate": 16_000} for waveform in waveforms]
     clips, _ = READER.scan([Row("clip", cell.copy, "") for cell in cells])
-    audio, rows = PackedInputs(clips, READER, config, static), range(len(clips))
-    inputs, _ = audio.collate(rows, tuple(size + spare for size in audio.needs(rows)), visit)
+    audio, rows = PackedInputs(clips, READER, config, static, on_cpu=True), range(len(clips))
+    inputs, _ = audio.collate(rows, tuple(size + spare * static for size in audio.needs(rows)), visit)
     return [torch.from_numpy(waveform)[None] for waveform in waveforms], inputs, audio.lengths
 
 
@@ -56,7 +56,7 @@ def with_gradients(model, logits):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_gradients_are_stocks(variant, attention, spare):
     model = make_model(**VARIANTS[variant])
-    waveforms, inputs, _ = make_batch(model.config, spare)
+    waveforms, inputs, _ = make_batch(model.config, spare, static=spare > 0)
     ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
     stock = with_gradients(model, torch.cat([model(waveform).logits for waveform in waveforms]))
     assert stock["wav2vec2.feature_extractor.conv_layers.0.layer_norm.weight"].abs().max() > 1e-3
@@ -137,7 +137,7 @@ def test_dropout_has_its_twins_rate_scale_and_gradient(rate):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_self_check_passes_and_leaves_the_generator_alone(variant):
     before = torch.get_rng_state()
-    assert selfcheck.check_static_forward(tiny_config(**VARIANTS[variant])) is None
+    assert selfcheck.check_static_forward(tiny_config(**VARIANTS[variant]), StaticLogits) is None
     assert torch.equal(torch.get_rng_state(), before)
 
 

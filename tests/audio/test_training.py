@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoModelForAudioClassification
 
 from gaudi_audio import cache, encoder, task
+from gaudi_audio.classification.heads import Classifier
 from gaudi_core import trainer
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.batching import TrainingOrder
@@ -114,7 +115,7 @@ def test_cache_on_equals_cache_off(classify, seconds):
 def test_the_frozen_encoder_runs_once_for_each_clip(classify, monkeypatch):
     clips = []
     spy(monkeypatch, encoder.PackedEncoder, "forward", lambda _, inputs: clips.append(count_clips(inputs)))
-    monkeypatch.setattr(task, "check_static_forward", lambda _: None)
+    monkeypatch.setattr(task, "check_static_forward", lambda *_: None)
     classify("--do_train", "--num_train_epochs=4", "--eval_strategy=epoch")
     assert sum(clips) == 24 + 9
 
@@ -138,9 +139,9 @@ def test_planned_shapes_are_few_and_change_nothing(classify, monkeypatch, second
     shapes = set()
 
     def note_shapes(_, inputs):
-        shapes.add(tuple((name, tensor.shape) for name, tensor in inputs.items()))
+        shapes.add(tuple(tensor.shape for tensor in torch.utils._pytree.tree_leaves(inputs)))
 
-    spy(monkeypatch, task.Classifier, "forward", note_shapes)
+    spy(monkeypatch, Classifier, "forward", note_shapes)
     planned = classify(*flags, "--max_shapes=4")
     assert len(shapes) == 4
     assert exact.results["train_padding_fraction"] == 0 < planned.results["train_padding_fraction"] < 0.2

@@ -1,16 +1,19 @@
 """The flags of the audio commands."""
 
 from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from gaudi_core.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.flags import REQUIRED, Arguments, flag, ignored
+from gaudi_core.console import notice
+from gaudi_core.errors import UserError
+from gaudi_core.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
 
 DEFAULT_MAX_SECONDS = 20.0
 
 
 @dataclass(kw_only=True)
 class RegularizationArguments(Arguments):
-    """Regularisation (default: the checkpoint's values)."""
+    """Regularisation (without a default: the checkpoint's value)."""
 
     attention_dropout: float | None = flag(None, "on attention weights", minimum=0, maximum=1)
     activation_dropout: float | None = flag(None, "inside the feed-forward layers", minimum=0, maximum=1)
@@ -22,29 +25,107 @@ class RegularizationArguments(Arguments):
     mask_feature_prob: float | None = flag(None, "share of channels that SpecAugment masks", minimum=0, maximum=1)
     mask_feature_length: int | None = flag(None, "channels in a masked span", minimum=1)
 
-    def config_overrides(self) -> dict[str, float]:
+    def config_overrides(self) -> dict[str, Any]:
         values = {entry.name: getattr(self, entry.name) for entry in fields(RegularizationArguments)}
         return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(kw_only=True)
-class ClassifyArguments(ModelArguments, DataArguments, RegularizationArguments, TrainingArguments):
-    """Audio classification."""
+class RecipeArguments(ModelArguments, DataArguments, RegularizationArguments, TrainingArguments):
+    """Audio."""
 
-    model_name_or_path: str = flag("facebook/wav2vec2-base", "Hub id or folder")
     feature_extractor_name: str | None = flag(None, "another preprocessor than the model's own")
-    ignore_mismatched_sizes: bool = flag(False, "replace a head that has another number of classes")
-    audio_column_name: str | None = flag(None, "default: audio, file_name, file, path or the like")
-    label_column_name: str | None = flag(None, "default: label, class or category")
-    max_length_seconds: float = flag(
-        DEFAULT_MAX_SECONDS, "longer clips are cut: at random in training, else from the start", minimum=0
+    ignore_mismatched_sizes: bool = flag(False, "replace a head of another size")
+    audio_column_name: str | None = flag(
+        None, "default: audio, file_name, file, path or the like", aliases=("speech_file_column",)
     )
     freeze_feature_encoder: bool = flag(
         True, "do not train the convolutional encoder", aliases=("freeze_feature_extractor",)
     )
     encoder_cache: bool = flag(True, "run the frozen encoder once for each clip, and keep its output on disk")
+    preprocessing_num_workers: int | None = flag(None, "threads that check the clips (default: the cores)", minimum=1)
+
+
+@dataclass(kw_only=True)
+class ClassifyArguments(RecipeArguments):
+    """Audio classification."""
+
+    model_name_or_path: str = with_default(ModelArguments, "model_name_or_path", "facebook/wav2vec2-base")
+    label_column_name: str | None = flag(None, "default: label, class or category")
+    max_length_seconds: float = flag(
+        DEFAULT_MAX_SECONDS, "longer clips are cut: at random in training, else from the start", minimum=0
+    )
 
     attention_mask: bool | None = ignored("each clip's true length is always used")
+
+
+@dataclass(kw_only=True)
+class AsrArguments(RecipeArguments):
+    """Speech recognition."""
+
+    do_train: bool = flag(None, "train; also if training data is named and neither this nor --do_eval is typed")
+    do_eval: bool = with_default(TrainingArguments, "do_eval", None)
+    train_split_name: str = with_default(DataArguments, "train_split_name", "train+validation")
+    eval_split_name: str = with_default(DataArguments, "eval_split_name", "test")
+    max_train_samples: int | None = flag(None, "train on the first this many rows", minimum=1)
+    text_column_name: str | None = flag(
+        None, "default: text, sentence or transcription", aliases=("target_text_column",)
+    )
+    chars_to_ignore: list[str] | None = flag(None, "characters to delete from the transcripts; no regular expression")
+    orthography: Literal["librispeech", "timit", "buckwalter"] | None = flag(None, "a corpus's rules of spelling")
+    min_duration_in_seconds: float = flag(0.0, "shorter clips are left out, and listed in skipped.csv", minimum=0)
+    max_duration_in_seconds: float = flag(DEFAULT_MAX_SECONDS, "and so are longer ones", minimum=0)
+    preprocessing_only: bool = flag(False, "check the data and stop")
+    verbose_logging: bool = flag(False, "print each transcript that is changed")
+    eval_metrics: list[str] | None = flag(None, "more names or paths for evaluate; wer and cer are always reported")
+
+    tokenizer_name_or_path: str | None = flag(None, "another vocabulary than the checkpoint's")
+    new_vocabulary: bool = flag(False, "build the vocabulary from the training text, though the checkpoint has one")
+    unk_token: str = flag("[UNK]", "in a new vocabulary")
+    pad_token: str = flag("[PAD]", "in a new vocabulary; it is the CTC blank")
+    word_delimiter_token: str = flag("|", "in a new vocabulary")
+
+    ctc_loss_reduction: Literal["mean", "sum"] = flag(
+        "mean", "mean divides each clip's loss by its transcript's length"
+    )
+    ctc_zero_infinity: bool = flag(False, "a transcript too long for its clip gets no loss, and is no fault")
+    add_adapter: bool | None = flag(None, "add convolutional adapter layers; the stock forward pass then runs")
+    final_dropout: float = flag(0.0, "before the CTC head", minimum=0, maximum=1)
+    attention_dropout: float = with_default(RegularizationArguments, "attention_dropout", 0.0)
+    activation_dropout: float = with_default(RegularizationArguments, "activation_dropout", 0.0)
+    feat_proj_dropout: float = with_default(RegularizationArguments, "feat_proj_dropout", 0.0)
+    hidden_dropout: float = with_default(RegularizationArguments, "hidden_dropout", 0.0)
+    layerdrop: float = with_default(RegularizationArguments, "layerdrop", 0.0)
+    mask_time_prob: float = with_default(RegularizationArguments, "mask_time_prob", 0.05)
+    mask_time_length: int = with_default(RegularizationArguments, "mask_time_length", 10)
+    mask_feature_prob: float = with_default(RegularizationArguments, "mask_feature_prob", 0.0)
+    mask_feature_length: int = with_default(RegularizationArguments, "mask_feature_length", 10)
+
+    target_feature_extractor_sampling_rate: bool | None = ignored("audio is always resampled")
+    overwrite_cache: bool | None = ignored("no preprocessed data is kept between runs")
+    phoneme_language: str | None = refused(None, "vocabularies are of characters")
+
+    def __post_init__(self) -> None:
+        names_data = bool(self.train_dir or self.train_file or self.dataset_name)
+        if names_data and not {"do_train", "do_eval"} & {entry.name for entry in self.changed_flags()}:
+            notice("Neither --do_train nor --do_eval is given, and training data is, so this run trains.")
+            self.do_train = True
+        self.do_train, self.do_eval = bool(self.do_train), bool(self.do_eval)
+        super().__post_init__()
+        if self.new_vocabulary and (self.tokenizer_name_or_path or self.orthography == "buckwalter"):
+            raise UserError("--new_vocabulary contradicts --tokenizer_name_or_path and buckwalter's own. Keep one.")
+        if (
+            len({self.unk_token, self.pad_token, self.word_delimiter_token} - {""}) < 3
+            or len(self.word_delimiter_token) > 1
+        ):
+            raise UserError("--unk_token, --pad_token and --word_delimiter_token must differ, the last one character.")
+
+    def config_overrides(self) -> dict[str, Any]:
+        own = {
+            name: getattr(self, name)
+            for name in ("final_dropout", "ctc_loss_reduction", "ctc_zero_infinity", "add_adapter")
+        }
+        return super().config_overrides() | {name: value for name, value in own.items() if value is not None}
 
 
 @dataclass(kw_only=True)
@@ -52,8 +133,12 @@ class PredictArguments(ModelArguments, DeviceArguments):
     """Prediction."""
 
     files: list[str] = flag(REQUIRED, "audio files", positional=True)
-    max_length_seconds: float | None = flag(None, "score this much of each file (default: as in training)", minimum=0)
-    per_device_eval_batch_size: int = flag(8, "files in a batch", minimum=1)
+    max_length_seconds: float | None = flag(
+        None,
+        "how much of a file a classifier scores (default: as in training), or a CTC model's window (20)",
+        minimum=0,
+    )
+    per_device_eval_batch_size: int = flag(8, "files or windows in a batch", minimum=1)
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,16 @@ import torch
 from gaudi_audio import masking
 from gaudi_audio.cache import FeatureCache
 from gaudi_audio.clips import Clip, ClipReader
-from gaudi_audio.packing import Arrays, ConvStack, pack_frames, pack_waveforms, pad_rows
+from gaudi_audio.packing import (
+    SLOTS_PER_PASS,
+    Arrays,
+    ConvStack,
+    as_tensors,
+    fill_bins,
+    pack_frames,
+    pack_waveforms,
+    pad_rows,
+)
 from gaudi_core.task import Shape, Visit
 
 # Each use of a row's randomness has a stream of its own, so that none shifts another.
@@ -19,12 +28,16 @@ CROP, TIME_MASK, FEATURE_MASK = range(3)
 class PackedInputs:
     """A shape is (tokens, examples, width, slots), where slots measure the audio that is not in the cache."""
 
-    def __init__(self, clips: Sequence[Clip], reader: ClipReader, config: Any, static: bool) -> None:
+    def __init__(
+        self, clips: Sequence[Clip], reader: ClipReader, config: Any, static: bool, on_cpu: bool = False
+    ) -> None:
         self.clips = clips
         self.cache: FeatureCache | None = None
         self._reader = reader
         self._config = config
         self._static = static
+        # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
+        self._in_pieces = on_cpu and not static
         self._conv = ConvStack.of(config)
         self.lengths = [self._conv.frames(reader.samples(clip)) for clip in clips]
 
@@ -36,12 +49,14 @@ class PackedInputs:
     def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> tuple[dict[str, Any], int]:
         """The inputs, and how many positions the token-wise layers get."""
         tokens, examples, width, slots = shape
-        arrays = pack_frames([self.lengths[row] for row in rows], tokens, examples, width)
+        lengths = tuple(self.lengths[row] for row in rows)
+        inputs = as_tensors(pack_frames(lengths, tokens, examples, width))
+        if self._in_pieces:
+            inputs["lengths"] = lengths
         if slots:
-            arrays |= self._waveforms(rows, tokens, slots, visit)
+            inputs |= self._waveforms(rows, tokens, slots, visit)
         if visit is not None and self._config.apply_spec_augment:
-            arrays |= self._masks(rows, tokens, visit)
-        inputs: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            inputs |= as_tensors(self._masks(rows, tokens, visit))
         if self.cache is not None:
             inputs["features"] = self._cached_features(self.cache, rows, tokens)
         if visit is not None and self._config.layerdrop > 0:
@@ -52,16 +67,23 @@ class PackedInputs:
     def _fresh(self, rows: Sequence[int]) -> list[int]:
         return [row for row in rows if self.cache is None or self.clips[row] not in self.cache]
 
-    def _waveforms(self, rows: Sequence[int], tokens: int, slots: int, visit: Visit | None) -> Arrays:
+    def _waveforms(self, rows: Sequence[int], tokens: int, slots: int, visit: Visit | None) -> dict[str, Any]:
+        """The packed waveforms, and where each token is among the frames of them all."""
         fresh = self._fresh(rows)
-        waveforms = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in fresh]
-        arrays, starts = pack_waveforms(waveforms, slots, self._conv)
-        start_of = dict(zip(fresh, starts, strict=True))
+        clips = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in fresh]
+        sizes = [self._conv.slots(len(clip)) for clip in clips]
+        waveforms, start_of, frames_before = [], dict[int, int](), 0
+        for piece in fill_bins(sizes, SLOTS_PER_PASS if self._in_pieces else slots):
+            piece_slots = sum(sizes[index] for index in piece) if self._in_pieces else slots
+            packed, starts = pack_waveforms([clips[index] for index in piece], piece_slots, self._conv)
+            waveforms.append(as_tensors(packed))
+            start_of |= {fresh[index]: frames_before + start for index, start in zip(piece, starts, strict=True)}
+            frames_before += self._conv.frames(len(packed["waveform"]))
         frames = [np.arange(self.lengths[row]) * (row in start_of) + start_of.get(row, 0) for row in rows]
-        arrays["token_frame"] = pad_rows(frames, tokens)
+        arrays = {"token_frame": pad_rows(frames, tokens)}
         if self.cache is not None:
             arrays["token_is_fresh"] = pad_rows([np.full(self.lengths[row], row in start_of) for row in rows], tokens)
-        return arrays
+        return {"waveforms": waveforms, **as_tensors(arrays)}
 
     def _cached_features(self, cache: FeatureCache, rows: Sequence[int], tokens: int) -> torch.Tensor:
         blocks = [

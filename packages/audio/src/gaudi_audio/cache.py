@@ -1,12 +1,11 @@
 """The frozen encoder's output for each clip, computed once and kept on disk for the run."""
 
-import bisect
 import hashlib
 import os
 import shutil
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from gaudi_audio.clips import Clip, ClipReader
 from gaudi_audio.encoder import PackedEncoder
-from gaudi_audio.packing import ConvStack, pack_waveforms
+from gaudi_audio.packing import SLOTS_PER_PASS, ConvStack, as_tensors, fill_bins, pack_waveforms
 from gaudi_core.engine import Inference
 from gaudi_core.evaluation import read_outputs
 from gaudi_core.files import write_text
@@ -24,7 +23,6 @@ from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch
 
-_SLOTS_PER_PASS = 192  # about 4 s of audio, unless a clip is longer
 _MOST_OF_FREE_DISK = 0.5  # checkpoints need the rest
 
 
@@ -64,7 +62,7 @@ class FeatureCache:
                 folder.mkdir(parents=True)
                 if self._size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
                     raise OSError(f"it needs {self._size / 1e9:.1f} GB, which is over half of the free disk")
-                self._fill(path, Inference(encoder, runtime), threads, hidden)
+                self._fill(path, Inference(encoder, runtime), runtime.max_shapes is not None, threads, hidden)
                 write_text(receipt, _checksum(path))
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
@@ -81,16 +79,16 @@ class FeatureCache:
         key.update(b"".join(self._offsets))
         return key.hexdigest()
 
-    def _fill(self, path: Path, encode: Inference, threads: int, hidden: bool) -> None:
-        """Every pass has the same shape, so it compiles once."""
+    def _fill(self, path: Path, encode: Inference, one_shape: bool, threads: int, hidden: bool) -> None:
         sizes = [self._conv.slots(clip.samples) for clip in self._clips]
-        capacity = max(*sizes, _SLOTS_PER_PASS)
-        groups = list(_fill_bins(sizes, capacity))
+        capacity = max(*sizes, SLOTS_PER_PASS) if one_shape else SLOTS_PER_PASS
+        groups = list(fill_bins(sizes, capacity))
 
         def collate(rows: list[int]) -> Batch:
-            arrays, _ = pack_waveforms([self._reader.read(self._clips[row]) for row in rows], capacity, self._conv)
-            inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            return Batch(inputs, rows, count=0, tokens=sum(sizes[row] for row in rows), positions=capacity)
+            used = sum(sizes[row] for row in rows)
+            slots = max(used, capacity)
+            arrays, _ = pack_waveforms([self._reader.read(self._clips[row]) for row in rows], slots, self._conv)
+            return Batch(as_tensors(arrays), rows, count=0, tokens=used, positions=slots)
 
         results = read_outputs(prefetch(collate, groups, max(threads, 1)), encode)
         with path.open("wb") as file:
@@ -101,17 +99,6 @@ class FeatureCache:
                     file.seek(self._offsets[clip.digest])
                     file.write(features[start : start + self._conv.frames(clip.samples)].tobytes())
                     start += sizes[row]
-
-
-def _fill_bins(sizes: Sequence[int], capacity: int) -> Iterator[list[int]]:
-    """Groups of indices, each filled with the largest items that still fit."""
-    waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
-    while waiting:
-        group, room = [], capacity
-        while fitting := bisect.bisect_right(waiting, room, key=sizes.__getitem__):
-            group.append(waiting.pop(fitting - 1))
-            room -= sizes[group[-1]]
-        yield group
 
 
 def _checksum(path: Path) -> str:

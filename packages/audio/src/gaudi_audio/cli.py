@@ -5,21 +5,26 @@ Each command imports its recipe late: torch must not load before `start_runtime`
 
 from collections.abc import Sequence
 
-from gaudi_audio.arguments import ClassifyArguments, DemoArguments, PredictArguments
+from gaudi_audio.arguments import AsrArguments, ClassifyArguments, DemoArguments, PredictArguments
 from gaudi_core.cli import Command, run_program
-from gaudi_core.errors import UserError
 from gaudi_core.output import check_output
 from gaudi_core.runtime import start_runtime
 
 
 def _classify(args: ClassifyArguments) -> None:
-    if not (args.do_train or args.do_eval):
-        raise UserError("There is nothing to do. Add --do_train, --do_eval or both.")
     checkpoint = check_output(args)
     runtime = start_runtime(args)
-    from gaudi_audio.classify import classify
+    from gaudi_audio.classification.recipe import classify
 
     classify(args, runtime, checkpoint)
+
+
+def _asr(args: AsrArguments) -> None:
+    checkpoint = check_output(args)
+    runtime = start_runtime(args)
+    from gaudi_audio.recognition.recipe import recognize
+
+    recognize(args, runtime, checkpoint)
 
 
 def _predict(args: PredictArguments) -> None:
@@ -38,8 +43,9 @@ def _demo(args: DemoArguments) -> None:
 
 COMMANDS = {
     "classify": Command("Fine-tune or evaluate an audio classifier.", ClassifyArguments, _classify),
+    "asr": Command("Fine-tune or evaluate a CTC speech recogniser.", AsrArguments, _asr),
     "predict": Command(
-        "Print one JSON line for each audio file, with its label and score.", PredictArguments, _predict
+        "Print one JSON line for each audio file, with its label or its text.", PredictArguments, _predict
     ),
     "demo": Command("Train a tiny model on synthetic sounds. Needs no download.", DemoArguments, _demo),
 }

@@ -4,11 +4,12 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from gaudi_audio.decoding import ClipError, Waveform, decode
-from gaudi_core.data.rows import Fault, Row
+from gaudi_audio.decoding import ClipError, Waveform, decode, stream
+from gaudi_core.data.rows import Fault, Row, list_faults
 from gaudi_core.errors import UserError
 from gaudi_core.prefetch import prefetch
 from gaudi_core.progress import track
@@ -34,25 +35,41 @@ class ClipReader:
         if self.max_samples < self.min_samples:
             raise UserError(f"--max_length_seconds must be at least {self.min_samples / self.rate:g} for this model.")
 
-    def scan(self, rows: Sequence[Row], hidden: bool = False) -> tuple[list[Clip], list[Fault]]:
+    def scan(
+        self, rows: Sequence[Row], threads: int | None = None, hidden: bool = False
+    ) -> tuple[list[Clip], list[Fault]]:
         """Decode each row once, since only that shows damage. The audio is not kept."""
-        outcomes = prefetch(self._inspect, rows, min(16, os.cpu_count() or 1))
+        outcomes = prefetch(self._inspect, rows, threads or min(16, os.cpu_count() or 1))
         checked = list(track(outcomes, "Checking clips", len(rows), hidden=hidden))
-        return [each for each in checked if isinstance(each, Clip)], [
-            each for each in checked if isinstance(each, Fault)
-        ]
+        clips = [each for each in checked if isinstance(each, Clip)]
+        return clips, [each for each in checked if isinstance(each, Fault)]
+
+    def scan_files(self, files: Sequence[str]) -> list[Clip]:
+        """One clip for each file, or an error that names every faulty one."""
+        clips, faults = self.scan([Row.of_file(Path(file), name=file) for file in files])
+        if faults:
+            raise UserError(f"Some files cannot be used:\n  {list_faults(faults)}\nMend them or leave them out.")
+        return clips
 
     def _inspect(self, row: Row) -> Clip | Fault:
         if row.fault:
             return Fault(row.name, row.fault)
+        samples, digest = 0, hashlib.sha256()
         try:
-            waveform = decode(row.load(), self.rate)
+            for block in stream(row.load(), self.rate):
+                samples += len(block)
+                digest.update(block.tobytes())
         except ClipError as error:
             return Fault(row.name, str(error))
-        if len(waveform) < self.min_samples:
-            found, least = (f"{1000 * samples / self.rate:.3g} ms" for samples in (len(waveform), self.min_samples))
-            return Fault(row.name, f"it lasts {found}, and the model needs at least {least}")
-        return Clip(row, len(waveform), hashlib.sha256(waveform.tobytes()).digest())
+        reason = self.shortness(samples)
+        return Fault(row.name, reason) if reason else Clip(row, samples, digest.digest())
+
+    def shortness(self, samples: int) -> str | None:
+        """Why a clip of this length is too short for the encoder, if it is."""
+        if samples >= self.min_samples:
+            return None
+        found, least = (f"{1000 * each / self.rate:.3g} ms" for each in (samples, self.min_samples))
+        return f"it lasts {found}, and the model needs at least {least}"
 
     def is_cropped(self, clip: Clip) -> bool:
         return clip.samples > self.max_samples

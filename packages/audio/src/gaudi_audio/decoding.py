@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -31,22 +31,32 @@ class ClipError(Exception):
 
 
 def decode(media: Media, rate: int) -> Waveform:
-    samples, source_rate = _from_array(media) if isinstance(media, Mapping) else _from_file(media)
-    if not np.isfinite(samples).all():
-        raise ClipError("it holds samples that are NaN or infinite")
-    return samples if source_rate == rate else np.asarray(soxr.resample(samples, source_rate, rate), np.float32)
+    return np.concatenate([np.zeros(0, np.float32), *stream(media, rate)])
 
 
-def _from_file(media: Path | bytes) -> tuple[Waveform, int]:
+def stream(media: Media, rate: int) -> Iterator[Waveform]:
+    """The samples in blocks, so that a long recording need not be in memory."""
+    resampler = None
+    for block, source_rate in [_from_array(media)] if isinstance(media, Mapping) else _from_file(media):
+        if not np.isfinite(block).all():
+            raise ClipError("it holds samples that are NaN or infinite")
+        if source_rate != rate:
+            resampler = resampler or soxr.ResampleStream(source_rate, rate, 1)
+        yield block if resampler is None else resampler.resample_chunk(block)
+    if resampler is not None:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _from_file(media: Path | bytes) -> Iterator[tuple[Waveform, int]]:
     try:
-        content = media if isinstance(media, bytes) else media.read_bytes()
-        with soundfile.SoundFile(io.BytesIO(content)) as sound:
+        with (
+            io.BytesIO(media) if isinstance(media, bytes) else media.open("rb") as file,
+            soundfile.SoundFile(file) as sound,
+        ):
             _check_whole(sound.extra_info)
-            # In blocks, because a damaged header may claim any length.
-            blocks = [np.zeros(0, np.float32)]
+            # Until the end and not for `sound.frames`, because a damaged header may claim any length.
             while len(block := sound.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
-            return np.concatenate(blocks), sound.samplerate
+                yield block.mean(axis=1), sound.samplerate
     except OSError as error:
         raise ClipError(f"it cannot be opened ({error.strerror})") from error
     except (soundfile.LibsndfileError, TypeError, ValueError) as error:

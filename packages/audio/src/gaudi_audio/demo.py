@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model, set_seed
 
 from gaudi_audio.arguments import ClassifyArguments, DemoArguments, PredictArguments
-from gaudi_audio.classify import classify
+from gaudi_audio.classification.recipe import classify
 from gaudi_audio.predict import predict
 from gaudi_core.arguments import DeviceArguments
 from gaudi_core.console import say

@@ -6,14 +6,14 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from gaudi_core.console import notice
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept, find_mismatch
 
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 """Takes q, k and v as `[examples, heads, width, size]`, an additive key mask and the dropout rate."""
 
 MASKED = -1e9  # not -inf, which would turn a spare example's row into NaN
@@ -33,21 +33,25 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     return hidden * kept.to(hidden.dtype).mul_(2**16 / (2**16 - threshold))
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+def dropout_like(stock: nn.Dropout, hidden: Tensor) -> Tensor:
+    return dropout(hidden, stock.p if stock.training else 0.0)
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)
-    return dropout((scores + mask).softmax(dim=-1), rate) @ value
+    return dropout((scores if mask is None else scores + mask).softmax(dim=-1), rate) @ value
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, mask, rate)
 
 
-def cpu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     # PyTorch's fused CPU kernel has no dropout, and the path that it takes instead widens to fp32.
     return (plain_attention if rate else torch_attention)(query, key, value, mask, rate)
 
 
-def gaudi_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+def gaudi_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
     # Positional only. After the rate: not causal, the default scale, the exact softmax, and recompute.

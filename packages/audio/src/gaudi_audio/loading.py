@@ -1,53 +1,68 @@
-"""Loading an audio classifier with stock transformers, and saying what did not come from the checkpoint."""
+"""Loading an audio model with stock transformers, and saying what did not come from the checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING,
-    AutoConfig,
-    AutoFeatureExtractor,
-    AutoModelForAudioClassification,
-)
+import transformers
 
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, listing
 from gaudi_core.pretrained import load_pretrained
 
-_HEAD = ("classifier.", "projector.", "layer_weights")
+
+@dataclass(frozen=True)
+class ModelKind:
+    auto_class: Any
+    configs: Any
+    head: tuple[str, ...]
+    """How the names of the head's weights begin."""
+    noun: str
+    command: str
+
+    def covers(self, config: Any) -> bool:
+        return type(config) in self.configs or self.auto_class.__name__ in getattr(config, "auto_map", {})
 
 
-def load_config(args: ModelArguments) -> Any:
+CLASSIFIER = ModelKind(
+    transformers.AutoModelForAudioClassification,
+    transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING,
+    ("classifier.", "projector.", "layer_weights"),
+    "audio classifier",
+    "classify",
+)
+RECOGNIZER = ModelKind(
+    transformers.AutoModelForCTC, transformers.MODEL_FOR_CTC_MAPPING, ("lm_head.",), "CTC speech recogniser", "asr"
+)
+
+
+def load_config(args: ModelArguments, *kinds: ModelKind) -> Any:
     name = args.config_name or args.model_name_or_path
-    config = load_pretrained(AutoConfig, "config", name, args)
-    brings_own_code = AutoModelForAudioClassification.__name__ in getattr(config, "auto_map", {})
-    if type(config) not in MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING and not brings_own_code:
+    config = load_pretrained(transformers.AutoConfig, "config", name, args)
+    if not any(kind.covers(config) for kind in kinds):
         raise UserError(
-            f"{name} is a {config.model_type} model, which cannot classify audio. "
+            f"{name} is a {config.model_type} model, which makes no {' or '.join(kind.noun for kind in kinds)}. "
             "Give --model_name_or_path a Wav2Vec2 checkpoint, such as facebook/wav2vec2-base."
         )
     return config
 
 
+def has_ctc_head(config: Any) -> bool:
+    return any(name.endswith("ForCTC") for name in config.architectures or ())
+
+
 def load_extractor(args: ModelArguments, name: str | None = None) -> Any:
-    return load_pretrained(AutoFeatureExtractor, "preprocessor", name or args.model_name_or_path, args)
+    return load_pretrained(transformers.AutoFeatureExtractor, "preprocessor", name or args.model_name_or_path, args)
 
 
-def label_names(config: Any) -> list[str]:
-    return [config.id2label[index] for index in range(config.num_labels)]
-
-
-def set_labels(config: Any, labels: Sequence[str]) -> None:
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: index for index, label in enumerate(labels)}
-
-
-def load_classifier(args: ModelArguments, config: Any, *, trains: bool, replaces_mismatched: bool = False) -> Any:
+def load_model(
+    args: ModelArguments, config: Any, kind: ModelKind, *, trains: bool, replaces_mismatched: bool = False
+) -> Any:
     name = args.model_name_or_path
     model, report = load_pretrained(
-        AutoModelForAudioClassification,
+        kind.auto_class,
         "weights",
         name,
         args,
@@ -60,8 +75,8 @@ def load_classifier(args: ModelArguments, config: Any, *, trains: bool, replaces
     resized = sorted(entry[0] for entry in report["mismatched_keys"])
     if resized and not replaces_mismatched:
         raise UserError(
-            f"{name} has weights of another size than this run with {config.num_labels} classes needs: "
-            f"{listing(resized, 3)}. To train new ones, add --do_train --ignore_mismatched_sizes."
+            f"{name} has weights of another size than this run needs: {listing(resized, 3)}. "
+            "To train new ones, add --do_train --ignore_mismatched_sizes."
         )
     missing = sorted(report["missing_keys"])
     _initialise_mask_embedding(model, missing)
@@ -73,12 +88,12 @@ def load_classifier(args: ModelArguments, config: Any, *, trains: bool, replaces
         )
     if new and not trains:
         raise UserError(
-            f"{name} is not a trained classifier: it lacks {listing(new, 3)}. "
-            "Fine-tune it first, with `gaudi-audio classify --do_train`."
+            f"{name} is not a trained {kind.noun}: it lacks {listing(new, 3)}. "
+            f"Fine-tune it first, with `gaudi-audio {kind.command} --do_train`."
         )
-    if any(key.startswith(_HEAD) for key in new):
-        notice(f"The head for {config.num_labels} classes is new.")
-    if others := [key for key in new if not key.startswith(_HEAD)]:
+    if any(key.startswith(kind.head) for key in new):
+        notice("The model's head is new, and starts at random.")
+    if others := [key for key in new if not key.startswith(kind.head)]:
         notice(f"Not in the checkpoint, and so starting at random: {listing(others, 5)}.")
     return model
 

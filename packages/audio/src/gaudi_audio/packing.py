@@ -3,17 +3,22 @@
 This runs on the host, in loader threads, and so in NumPy.
 """
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from gaudi_audio.decoding import Waveform
 
 Arrays = dict[str, NDArray[Any]]
+
+SLOTS_PER_PASS = 192
+"""About 4 s of audio. The first convolution's output for much more outgrows a CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,22 @@ def pack_waveforms(waveforms: Sequence[Waveform], slots: int, conv: ConvStack) -
         "slot_counts": counts,
     }
     return arrays, starts
+
+
+def fill_bins(sizes: Sequence[int], capacity: int) -> Iterator[list[int]]:
+    """Groups of indices, each filled with the largest items that still fit. One that never fits goes alone."""
+    waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
+    while waiting:
+        group = [waiting.pop()]
+        room = capacity - sizes[group[0]]
+        while fitting := bisect.bisect_right(waiting, room, key=sizes.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            room -= sizes[group[-1]]
+        yield group
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Any]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def pack_frames(lengths: Sequence[int], tokens: int, examples: int, width: int) -> Arrays:

@@ -1,64 +1,57 @@
-"""The static forward pass against the stock one, on a small random copy of the run's architecture."""
+"""A static forward pass against the stock one, on a small random copy of the run's architecture."""
 
 import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Wav2Vec2Config, Wav2Vec2ForSequenceClassification
 
-from gaudi_audio.heads import StaticLogits
-from gaudi_audio.kernels import check_kernels, plain_attention
-from gaudi_audio.packing import ConvStack, pack_frames, pack_waveforms, pad_rows
-from gaudi_core.runtime.base import Runtime
+from gaudi_audio.batches import PackedInputs
+from gaudi_audio.clips import Clip, ClipReader
+from gaudi_audio.kernels import plain_attention
+from gaudi_audio.packing import ConvStack
+from gaudi_audio.wav2vec2 import StaticHead
+from gaudi_core.data.rows import Row
 from gaudi_core.selfcheck import find_mismatch
 
+_NARROW = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_conv_pos_embedding_groups": 2,
+    "classifier_proj_size": 16,
+    "initializer_range": 0.2,  # large enough for every layer to matter
+}
 
-def check_all(runtime: Runtime) -> dict[str, str | None]:
-    """This package's part of `gaudi-core doctor`."""
-    families = {
-        "static Wav2Vec2 (group norm)": Wav2Vec2Config(),
-        "static Wav2Vec2 (layer norm)": Wav2Vec2Config(feat_extract_norm="layer", do_stable_layer_norm=True),
-    }
-    return check_kernels(runtime) | {name: check_static_forward(config) for name, config in families.items()}
 
-
-def check_static_forward(config: Any) -> str | None:
+def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
     """How logits or gradients differ, on the CPU in fp32. Leaves the random generators as they were."""
     narrow = copy.deepcopy(config)
-    narrow.update(
-        {
-            "num_hidden_layers": 2,
-            "hidden_size": 32,
-            "intermediate_size": 48,
-            "num_attention_heads": 2,
-            "num_conv_pos_embedding_groups": 2,
-            "classifier_proj_size": 16,
-            "conv_dim": [16] * len(config.conv_dim),
-            "initializer_range": 0.2,  # large enough for every layer to matter
-        }
-    )
+    narrow.update(_NARROW | {"conv_dim": [16] * len(config.conv_dim)})
     conv = ConvStack.of(narrow)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = Wav2Vec2ForSequenceClassification(narrow).eval()
-        clips = [torch.randn(conv.samples(frames) + conv.hop // 2) for frames in (9, 4)]
+        model = head.stock_class(narrow).eval()
+        waveforms = [torch.randn(conv.samples(frames) + conv.hop // 2) for frames in (9, 4)]
+        expected = [model(waveform[None]).logits[0] for waveform in waveforms]
 
-        def with_gradients(logits: Tensor) -> dict[str, Tensor]:
-            weights = dict(model.named_parameters())
-            gradients = torch.autograd.grad(logits.square().sum(), list(weights.values()), materialize_grads=True)
-            return {"logits": logits, "gradient": torch.cat([gradient.flatten() for gradient in gradients])}
+        def with_gradient(logits: list[Tensor]) -> dict[str, Tensor]:
+            joined = torch.cat(logits)
+            gradients = torch.autograd.grad(joined.square().sum(), list(model.parameters()), materialize_grads=True)
+            return {"logits": joined, "gradient": torch.cat([gradient.flatten() for gradient in gradients])}
 
         def static() -> dict[str, Tensor]:
-            lengths = [conv.frames(len(clip)) for clip in clips]
-            slots = sum(conv.slots(len(clip)) for clip in clips) + 1
-            arrays, starts = pack_waveforms([clip.numpy() for clip in clips], slots, conv)
-            arrays |= pack_frames(lengths, tokens=16, examples=3, width=10)
-            frames = [
-                torch.arange(start, start + length).numpy() for start, length in zip(starts, lengths, strict=True)
-            ]
-            arrays["token_frame"] = pad_rows(frames, 16)
-            inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            return with_gradients(StaticLogits(model, plain_attention, torch.float32).eval()(inputs)[: len(clips)])
+            logits = head(model, plain_attention, torch.float32).eval()(_padded_inputs(waveforms, narrow))
+            return with_gradient([found[: len(wanted)] for found, wanted in zip(logits, expected, strict=False)])
 
-        return find_mismatch(static, lambda: with_gradients(torch.cat([model(clip[None]).logits for clip in clips])))
+        return find_mismatch(static, lambda: with_gradient(expected))
+
+
+def _padded_inputs(waveforms: list[Tensor], config: Any) -> dict[str, Any]:
+    """A batch with room to spare in every size."""
+    reader = ClipReader(rate=1, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
+    cells = [{"array": waveform.numpy(), "sampling_rate": reader.rate} for waveform in waveforms]
+    clips = [Clip(Row("", cell.copy, ""), len(waveform), b"") for cell, waveform in zip(cells, waveforms, strict=True)]
+    audio, rows = PackedInputs(clips, reader, config, static=True), range(len(clips))
+    return audio.collate(rows, tuple(size + 2 for size in audio.needs(rows)), None)[0]

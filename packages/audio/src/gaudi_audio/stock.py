@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from gaudi_audio.batches import CROP
 from gaudi_audio.clips import Clip, ClipReader
@@ -62,7 +63,9 @@ class StockLogits(nn.Module):
         self.model = model
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
-        return torch.cat([self.model(**group).logits for group in inputs["groups"]])
+        groups = [self.model(**group).logits for group in inputs["groups"]]
+        # Clips that ran one by one may each have their own number of frames.
+        return groups[0] if len(groups) == 1 else pad_sequence([each[0] for each in groups], batch_first=True)
 
 
 def fit_minimum_masks(config: Any, shortest_frames: int) -> None:

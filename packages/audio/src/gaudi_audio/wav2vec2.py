@@ -4,15 +4,15 @@ Token-wise layers run on frames packed end to end. Attention and the positional 
 them to a right-padded grid. Whatever varies from batch to batch arrives in `inputs`.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gaudi_audio.encoder import PackedEncoder
-from gaudi_audio.kernels import MASKED, Attention, dropout
+from gaudi_audio.kernels import MASKED, Attention, dropout_like
 
 
 class Grid(NamedTuple):
@@ -21,10 +21,12 @@ class Grid(NamedTuple):
     mask: Tensor
     grid_token: Tensor
     token_cell: Tensor
+    lengths: tuple[int, ...] | None
+    """Given where small ops are cheap and shapes are free, so that attention needs no grid."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Grid":
-        return cls(inputs["grid_mask"], inputs["grid_token"], inputs["token_cell"])
+        return cls(inputs["grid_mask"], inputs["grid_token"], inputs["token_cell"], inputs.get("lengths"))
 
     def spread(self, packed: Tensor) -> Tensor:
         """Spare cells hold copies of a real frame."""
@@ -62,18 +64,25 @@ class Block(nn.Module):
 
     def _attend(self, hidden: Tensor, grid: Grid, key_mask: Tensor) -> Tensor:
         stock = self.layer.attention
+        rate = stock.dropout if self.training else 0.0
         # Autocast does not reach fused kernels, so their inputs are cast here.
-        query, key, value = (
-            grid.spread(projection(hidden).to(self.dtype)).unflatten(-1, (stock.num_heads, -1)).transpose(1, 2)
-            for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
-        )
-        mixed = self.attention(query, key, value, key_mask, stock.dropout if self.training else 0.0)
-        return _drop(self.layer.dropout, stock.out_proj(grid.pack(mixed.transpose(1, 2))))
+        packed = [projection(hidden).to(self.dtype) for projection in (stock.q_proj, stock.k_proj, stock.v_proj)]
+
+        def mix(inputs: Iterable[Tensor], mask: Tensor | None) -> Tensor:
+            query, key, value = (each.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2) for each in inputs)
+            return self.attention(query, key, value, mask, rate).transpose(1, 2)
+
+        if grid.lengths is None:
+            mixed = grid.pack(mix(map(grid.spread, packed), key_mask))
+        else:
+            clips = zip(*(each[None].split(grid.lengths, dim=1) for each in packed), strict=True)
+            mixed = torch.cat([mix(clip, None) for clip in clips], dim=1).reshape(hidden.shape)
+        return dropout_like(self.layer.dropout, stock.out_proj(mixed))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
         stock = self.layer.feed_forward
-        hidden = _drop(stock.intermediate_dropout, stock.intermediate_act_fn(stock.intermediate_dense(hidden)))
-        return _drop(stock.output_dropout, stock.output_dense(hidden))
+        hidden = dropout_like(stock.intermediate_dropout, stock.intermediate_act_fn(stock.intermediate_dense(hidden)))
+        return dropout_like(stock.output_dropout, stock.output_dense(hidden))
 
 
 class StaticWav2Vec2(nn.Module):
@@ -93,7 +102,7 @@ class StaticWav2Vec2(nn.Module):
         convolution = encoder.pos_conv_embed
         # In the weights' dtype, in case a custom autocast list lacks conv1d.
         hidden = hidden + grid.pack(convolution(grid.spread_with_zeros(hidden).to(convolution.conv.bias.dtype)))
-        hidden = _drop(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
+        hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
         key_mask = torch.where(grid.mask, 0, MASKED).to(self.dtype)[:, None, None, :]
         # Gates are tensors where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
@@ -115,14 +124,15 @@ class StaticWav2Vec2(nn.Module):
     def _features(self, inputs: Mapping[str, Any]) -> Tensor:
         """From the cache, from the waveform, or each token from one of the two."""
         cached: Tensor | None = inputs.get("features")
-        if cached is not None and "waveform" not in inputs:
+        if cached is not None and "waveforms" not in inputs:
             return cached
-        fresh: Tensor = self._run(self.encoder, inputs)["features"].index_select(0, inputs["token_frame"])
+        encoded = [self._run(self.encoder, waveform)["features"] for waveform in inputs["waveforms"]]
+        fresh = torch.cat(encoded).index_select(0, inputs["token_frame"])
         return fresh if cached is None else torch.where(inputs["token_is_fresh"].unsqueeze(-1), fresh, cached)
 
     def _project(self, features: Tensor) -> Tensor:
         stock = self.stock.feature_projection
-        return _drop(stock.dropout, stock.projection(stock.layer_norm(features)))
+        return dropout_like(stock.dropout, stock.projection(stock.layer_norm(features)))
 
     def _mask(self, hidden: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         if "time_mask" in inputs:
@@ -133,5 +143,19 @@ class StaticWav2Vec2(nn.Module):
         return hidden
 
 
-def _drop(stock: nn.Dropout, hidden: Tensor) -> Tensor:
-    return dropout(hidden, stock.p if stock.training else 0.0)
+class StaticHead(nn.Module):
+    """The logits of a stock model with a head, each clip's as if it ran alone."""
+
+    stock_class: ClassVar[Any]
+
+    def __init__(self, model: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.backbone = StaticWav2Vec2(model.wav2vec2, attention, dtype, recompute)
+
+    @classmethod
+    def obstacle(cls, model: Any) -> str | None:
+        """Why `model` has no static forward pass, if it has none."""
+        if type(model) is not cls.stock_class:
+            return f"{type(model).__name__} has none"
+        return "a model with --add_adapter has none" if model.config.add_adapter else None

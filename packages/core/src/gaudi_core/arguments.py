@@ -34,6 +34,7 @@ class DataArguments(Arguments):
 
     dataset_name: str | None = flag(None, "Hub id or local folder of a data set with splits")
     dataset_config_name: str | None = flag(None, "the data set's configuration")
+    dataset_dir: str | None = flag(None, "a folder within the data set")
     train_split_name: str = flag("train", "split to train on; a+b and slices work")
     eval_split_name: str = flag("validation", "split to evaluate on", aliases=("validation_split_name",))
     train_dir: str | None = flag(None, "a folder per class, or a folder with a metadata file")

@@ -1,8 +1,10 @@
 """Reading and writing files so that a reader never meets half of one."""
 
+import csv
+import io
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,16 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=4, sort_keys=True, default=_plain) + "\n")
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def as_text(cell: object) -> object:
+        # The apostrophe keeps a spreadsheet from running a user's text as a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
+
+    table = io.StringIO()
+    csv.writer(table).writerows([columns, *(map(as_text, row) for row in rows)])
+    write_text(path, table.getvalue())
 
 
 def _plain(value: Any) -> Any:

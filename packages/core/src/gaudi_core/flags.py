@@ -36,6 +36,11 @@ def flag(default: Any, help: str, **info: Any) -> Any:
     return field(default=default, metadata={"help": text})
 
 
+def with_default(owner: type["Arguments"], name: str, default: Any) -> Any:
+    """The flag `name` of `owner`, for a subclass in which it has another default."""
+    return field(default=default, metadata=owner.__dataclass_fields__[name].metadata)
+
+
 def ignored(reason: str, **info: Any) -> Any:
     """A flag that is accepted for old commands' sake, and announced as having no effect."""
     return flag(None, reason, kind="ignored", **info)

@@ -13,7 +13,10 @@ STATE_NAME = "trainer_state.json"
 SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
 
-_RESULT_NAMES = ("train_results.json", "eval_results.json", "all_results.json", "eval_run.json", "skipped.csv")
+PREDICTIONS_NAME = "eval_predictions.csv"
+EVALUATION_NAMES = ("eval_results.json", "eval_run.json", PREDICTIONS_NAME)
+
+_RESULT_NAMES = ("train_results.json", "all_results.json", "skipped.csv", *EVALUATION_NAMES)
 # What a run leaves before its first checkpoint, and so no reason to refuse the next one.
 _LEFTOVERS = (SCRATCH_NAME, "runs", "profile", "skipped.csv", ".DS_Store")
 
@@ -33,6 +36,8 @@ def check_writable(output: Path) -> None:
 
 def check_output(args: TrainingArguments) -> Path | None:
     """Refuse a folder where the run would destroy something. Returns the checkpoint to resume, if any."""
+    if not (args.do_train or args.do_eval):
+        raise UserError("There is nothing to do. Add --do_train, --do_eval or both.")
     output = Path(args.output_dir)
     check_writable(output)
     if not args.do_train:

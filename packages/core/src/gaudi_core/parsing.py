@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -57,6 +58,8 @@ def _build_parser(flags: list[Flag], program: str, description: str) -> _Parser:
             continue
         if entry.type is bool:
             options |= {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+        elif entry.is_list:  # see _spell_out
+            options |= {"type": json.loads, "nargs": None, "metavar": "TEXT..."}
         else:
             options["metavar"] = "|".join(entry.choices) or {int: "N", float: "X"}.get(entry.type, "TEXT")
         groups[title].add_argument(f"--{entry.name}", required=entry.default is REQUIRED, **options)
@@ -78,19 +81,29 @@ def _spell_out(words: Sequence[str], flags: list[Flag], program: str) -> list[st
     names = {name: entry for entry in named for name in (entry.name, *entry.info.aliases)}
     negated = {f"no_{name}": entry for name, entry in names.items() if entry.type is bool}
     spelled: list[str] = []
-    for position, word in enumerate(words):
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
         if word == "--":
-            return [*spelled, *words[position:]]
+            return [*spelled, word, *rest]
         if not word.startswith("--") or word == "--help":
             spelled.append(word)
             continue
         typed, equals, value = word[2:].partition("=")
         name = _full_name(typed.replace("-", "_"), negated | names, program)
-        following = words[position + 1].lower() if position + 1 < len(words) else ""
+        following = rest[0].lower() if rest else ""
         if name not in names:
             if equals:
                 raise UserError(f"--{name} takes no value. Write --{negated[name].name} true or false.")
             spelled.append(f"--{negated[name].name}=false")
+        elif names[name].is_list:
+            # As one word, because argparse would take an item such as "-;" for a flag.
+            items = [value] if equals else []
+            while rest and not re.match(r"--\w", rest[0]):
+                items.append(rest.pop(0))
+            if not items:
+                raise UserError(f"--{name} needs at least one value.")
+            spelled.append(f"--{names[name].name}={json.dumps(items)}")
         elif names[name].type is bool and not equals and len(named) < len(flags) and following not in _BOOLEANS:
             spelled.append(f"--{names[name].name}=true")  # the next word is an operand, not this switch's value
         else:

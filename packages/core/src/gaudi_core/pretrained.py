@@ -17,14 +17,8 @@ def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **o
     """Call `loader.from_pretrained`. `what` names the thing in an error, such as "config"."""
     try:
         with quiet_transformers():
-            return loader.from_pretrained(
-                name,
-                revision=args.model_revision if name == args.model_name_or_path else "main",
-                cache_dir=args.cache_dir,
-                token=args.token,
-                trust_remote_code=args.trust_remote_code,
-                **options,
-            )
+            options |= hub_options(name, args)
+            return loader.from_pretrained(name, trust_remote_code=args.trust_remote_code, **options)
     except (OSError, ValueError, SafetensorError) as error:
         cure = (
             "The folder must hold what save_pretrained writes."
@@ -33,6 +27,11 @@ def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **o
             "a gated or private model needs --token."
         )
         raise UserError(f"Cannot load the {what} of {name}: {first_line(error)}.\n{cure}") from error
+
+
+def hub_options(name: str, args: ModelArguments) -> dict[str, Any]:
+    revision = args.model_revision if name == args.model_name_or_path else "main"
+    return {"revision": revision, "cache_dir": args.cache_dir, "token": args.token}
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault
 from gaudi_core.engine import place
 from gaudi_core.evaluation import Evaluator
-from gaudi_core.files import read_json_object, replacing_files, write_json
-from gaudi_core.output import SCRATCH_NAME, STATE_NAME, clear_earlier_run
+from gaudi_core.files import read_json_object, replacing_files, write_json, write_table
+from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, STATE_NAME, clear_earlier_run
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Task
@@ -44,7 +44,7 @@ def run_task(
     if trainer and checkpoint is None:
         clear_earlier_run(output)
     if skipped:
-        results.save_skipped(output, skipped)
+        write_table(output / "skipped.csv", ["row", "reason"], skipped)
 
     metrics: dict[str, float] = {}
     # An evaluation or a repeat of a finished run must not replace the record of how the model was trained.
@@ -52,7 +52,9 @@ def run_task(
     if trainer:
         metrics |= _train(trainer, output, len(skipped))
     if args.do_eval and task.eval_data is not None:
-        scores = evaluator.evaluate(task.eval_data, final=True).metrics | memory_metrics(runtime)
+        scores, totals = evaluator.evaluate(task.eval_data, final=True)
+        task.save_evaluation(output, totals)
+        scores |= memory_metrics(runtime)
         scores["skipped_samples"] = len(skipped)
         if trainer:
             scores["epoch"] = trainer.state.epoch
@@ -86,7 +88,8 @@ def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
     with replacing_files(output) as staging:
         save_model(trainer.task, trainer.runtime, staging)
         write_json(staging / STATE_NAME, asdict(trainer.state))
-    (output / "eval_results.json").unlink(missing_ok=True)  # they scored the weights that were just replaced
+    for name in EVALUATION_NAMES:  # they scored the weights that were just replaced
+        (output / name).unlink(missing_ok=True)
     results.print_metrics("train", metrics)
     results.save_metrics(output, "train", metrics)
     return metrics

@@ -1,13 +1,10 @@
 """What a run reports when it ends: metric blocks, results files, `run.json` and the model card."""
 
-import csv
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gaudi_core.arguments import ModelArguments, TrainingArguments
-from gaudi_core.data.rows import Fault
 from gaudi_core.files import read_json_object, write_json, write_text
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.versions import package_versions
@@ -38,15 +35,6 @@ def save_metrics(
     write_json(folder / f"{split}_results.json", metrics)
     if paths := [path for name in combine if (path := folder / f"{name}_results.json").exists()]:
         write_json(folder / "all_results.json", {k: v for path in paths for k, v in read_json_object(path).items()})
-
-
-def save_skipped(folder: Path, skipped: Sequence[Fault]) -> None:
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(["row", "reason"])
-    # The apostrophe keeps a spreadsheet from running a file name as a formula.
-    writer.writerows([f"'{cell}" if cell.startswith(tuple("=+-@")) else cell for cell in fault] for fault in skipped)
-    write_text(folder / "skipped.csv", table.getvalue())
 
 
 def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,9 @@ class Task(ABC):
     def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
         """The metrics of `metric_names`, from the summed statistics."""
 
+    def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:  # noqa: B027 - optional
+        """Write the final evaluation's details beside its metrics."""
+
     def save(self, folder: Path) -> None:
         """Write what the stock libraries need to load the model."""
         self.model.save_pretrained(folder, state_dict=cpu_state_dict(self.model))

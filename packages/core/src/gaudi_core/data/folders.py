@@ -23,6 +23,9 @@ def read_folder(folder: Path, layout: Layout, cache_dir: str | None) -> Split:
         if entry.stem.lower() == "metadata" and entry.suffix.lower() in EXTENSIONS:
             return read_manifest(entry, layout, cache_dir)
 
+    if not layout.has_classes:
+        column = layout.target.names[0]
+        raise UserError(f"{folder} has no metadata.csv. Add one with the columns file_name and {column}.")
     classes = [entry for entry in entries if entry.is_dir()]
     if not classes:
         raise UserError(f"{folder} has no class folders. Put each class in a folder of its own, or add a metadata.csv.")

@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 from huggingface_hub import snapshot_download
 
+from gaudi_core.arguments import DataArguments
 from gaudi_core.data.folders import read_folder
 from gaudi_core.data.manifests import read_arrow, read_manifest
 from gaudi_core.data.rows import Layout, Row, Split
@@ -19,9 +20,12 @@ _TABLE_BUILDERS = ("csv", "json")
 
 
 class NamedDataset:
-    def __init__(self, name: str, config: str | None, layout: Layout, cache_dir: str | None, token: str | None) -> None:
+    def __init__(
+        self, name: str, args: DataArguments, layout: Layout, cache_dir: str | None, token: str | None
+    ) -> None:
         self._name = name
-        self._config = config
+        self._config = args.dataset_config_name
+        self._data_dir = args.dataset_dir
         self._layout = layout
         self._cache_dir = cache_dir
         self._token = token
@@ -81,7 +85,9 @@ class NamedDataset:
         return list(map(str, files)), download
 
     def _builder(self, name: str) -> Any:
-        return datasets.load_dataset_builder(name, self._config, cache_dir=self._cache_dir, token=self._token)
+        return datasets.load_dataset_builder(
+            name, self._config, data_dir=self._data_dir, cache_dir=self._cache_dir, token=self._token
+        )
 
     def _from_arrow(self, dataset: Any, split: str) -> Split:
         return read_arrow(dataset, f"{self._name}, split {split}", Path(self._name), self._layout)

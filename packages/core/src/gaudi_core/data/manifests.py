@@ -1,6 +1,7 @@
 """Tables whose rows name or hold media: text manifests and Parquet."""
 
 import unicodedata
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,9 @@ def read_manifest(path: Path, layout: Layout, cache_dir: str | None) -> Split:
     rows = []
     for record in table.records:
         value, target = record.values.get(media_column), record.values.get(target_column)
-        name = _row_name(f"{path}, {record.place}", value.get("path") if isinstance(value, dict) else value)
+        file = value.get("path") if isinstance(value, dict) else value
         fault = record.fault or _fault(value, target, layout)
-        rows.append(Row(name, partial(_media, value, path.parent), as_text(target), fault))
+        rows.append(_row(f"{path}, {record.place}", file, partial(_media, value, path.parent), target, fault))
     return Split(rows)
 
 
@@ -65,15 +66,15 @@ def read_arrow(dataset: Any, source: str, folder: Path, layout: Layout) -> Split
 
     cells = zip(names, media.is_valid().to_pylist(), targets, strict=True)
     rows = [
-        Row(_row_name(f"{source}, row {index + 1}", name), partial(load, index), as_text(target), fault)
+        _row(f"{source}, row {index + 1}", name, partial(load, index), target, _fault(present, target, layout))
         for index, (name, present, target) in enumerate(cells)
-        for fault in [_fault(present, target, layout)]
     ]
     return Split(rows, class_names)
 
 
-def _row_name(place: str, file: object) -> str:
-    return f"{place} ({file})" if file and isinstance(file, str) else place
+def _row(place: str, file: object, load: Callable[[], Media], target: object, fault: str | None) -> Row:
+    path = file if file and isinstance(file, str) else None
+    return Row(f"{place} ({path})" if path else place, load, as_text(target), fault, path)
 
 
 def _fault(media: object, target: object, layout: Layout) -> str | None:

@@ -21,6 +21,12 @@ class Row:
     target: str
     fault: str | None = None
     """What is known to be wrong before the media is opened."""
+    path: str | None = None
+    """The media's path as a table gives it."""
+
+    @property
+    def file(self) -> str:
+        return self.path or self.name
 
     @classmethod
     def of_file(cls, path: Path, target: str = "", name: str | None = None, fault: str | None = None) -> "Row":
@@ -74,6 +80,8 @@ class Layout:
     extensions: frozenset[str]
     media: Column
     target: Column
+    has_classes: bool = True
+    """Whether a folder's name can be a target."""
 
 
 def _fold(name: str) -> str:
@@ -89,11 +97,15 @@ def as_text(value: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", " ").split())
 
 
+def list_faults(faults: Sequence[Fault]) -> str:
+    return listing([f"{fault.row}: {fault.reason}" for fault in faults], 20, "\n  ")
+
+
 def report_faults(faults: Sequence[Fault], skip: bool) -> None:
     """Name all faulty rows together, and stop unless the user chose to go on without them."""
     if not faults:
         return
-    lines = listing([f"{fault.row}: {fault.reason}" for fault in faults], 20, "\n  ")
+    lines = list_faults(faults)
     count = "1 row" if len(faults) == 1 else f"{len(faults)} rows"
     if not skip:
         raise UserError(f"{count} cannot be used:\n  {lines}\nMend or remove them, or add --skip_bad_samples.")

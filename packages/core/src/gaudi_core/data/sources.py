@@ -32,7 +32,7 @@ def read_split(
     elif args.dataset_name:
         from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
 
-        dataset = NamedDataset(args.dataset_name, args.dataset_config_name, layout, cache_dir, token)
+        dataset = NamedDataset(args.dataset_name, args, layout, cache_dir, token)
         split = dataset.read(expression, f"--{purpose}_split_name")
     else:
         activity = "Training" if purpose == "train" else "Evaluation"

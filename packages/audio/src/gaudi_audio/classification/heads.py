@@ -6,20 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import Wav2Vec2ForSequenceClassification
 
-from gaudi_audio.kernels import Attention
-from gaudi_audio.wav2vec2 import Grid, StaticWav2Vec2
+from gaudi_audio.wav2vec2 import Grid, StaticHead
 
 NO_LABEL = -100
 
 
-class StaticLogits(nn.Module):
-    """The logits of a stock `Wav2Vec2ForSequenceClassification`, each as if its clip ran alone."""
+class StaticLogits(StaticHead):
+    """`[examples, classes]`."""
 
-    def __init__(self, model: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
-        super().__init__()
-        self.model = model
-        self.backbone = StaticWav2Vec2(model.wav2vec2, attention, dtype, recompute)
+    stock_class = Wav2Vec2ForSequenceClassification
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
         grid = Grid.of(inputs)
