@@ -35,16 +35,34 @@ def tiny_model(tmp_path_factory):
     return support.write_model(tmp_path_factory.mktemp("tiny-model"))
 
 
-@pytest.fixture
-def classify(tiny_model, sounds, tmp_path):
-    """Runs `gaudi-audio classify` in this process. Later flags win over the defaults here."""
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """`train/` with 32 clips in a three-letter Cyrillic alphabet, and `test/` with 9."""
+    folder = tmp_path_factory.mktemp("speech")
+    support.write_speech(folder / "train", rows=32, seed=0)
+    support.write_speech(folder / "test", rows=9, seed=1)
+    return folder
+
+
+def _runner(command, model, folder, tmp_path):
+    """Runs a recipe in this process. Later flags win over the defaults here."""
     from gaudi_audio.cli import main
 
     def run(*flags, out="out", code=0, data=True):
-        folders = ["--train_dir", sounds / "train", "--validation_dir", sounds / "test"] if data else []
-        words = ["classify", "--model_name_or_path", tiny_model, *folders, "--output_dir", tmp_path / out]
+        folders = ["--train_dir", folder / "train", "--validation_dir", folder / "test"] if data else []
+        words = [command, "--model_name_or_path", model, *folders, "--output_dir", tmp_path / out]
         words += ["--device", "cpu", "--report_to", "none", "--learning_rate", "1e-3", *flags]
         assert main([str(word) for word in words]) == code
         return support.Output(tmp_path / out)
 
     return run
+
+
+@pytest.fixture
+def classify(tiny_model, sounds, tmp_path):
+    return _runner("classify", tiny_model, sounds, tmp_path)
+
+
+@pytest.fixture
+def asr(tiny_model, speech, tmp_path):
+    return _runner("asr", tiny_model, speech, tmp_path)

@@ -13,6 +13,13 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 LOGGING_STEPS = 20
+MODES = {
+    "lazy": ["--use_lazy_mode", "--pipelining_fwd_bwd", "--non_blocking_data_copy"],
+    "graphs": ["--use_hpu_graphs_for_training", "--use_hpu_graphs_for_inference"],
+    "eager": ["--use_lazy_mode=False"],
+    "compile": [],
+}
+SIXTY_STEPS = ["--do_train", "--do_eval", "--max_steps=60", f"--logging_steps={LOGGING_STEPS}"]
 
 simulated = [
     pytest.mark.slow,

@@ -1,10 +1,12 @@
 """Tiny models, synthetic sounds, and a view of an output folder."""
 
+import csv
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file
@@ -64,12 +66,48 @@ def write_sounds(folder, per_class, seed, durations=None):
     return folder
 
 
+def write_speech(folder, rows, seed, alphabet="дом", pauses=None):
+    """A folder with a metadata.csv, in which each letter is a pitch and each space is noise."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir(parents=True)
+    lines = ["file_name,text"]
+    for number in range(rows):
+        words = ["".join(rng.permutation(list(alphabet))[: rng.integers(1, 4)]) for _ in range(2)]
+        pitches = dict(zip(alphabet, PITCHES.values(), strict=True))
+        parts = [tone(pitches[each], 0.08) if each != " " else rng.normal(0, 0.3, 1280) for each in " ".join(words)]
+        pause = np.zeros(round(16_000 * (rng.uniform(0.02, 0.1) if pauses is None else rng.choice(pauses))))
+        soundfile.write(folder / f"{number}.wav", np.concatenate([*parts, pause]), 16_000)
+        lines.append(f"{number}.wav,{' '.join(words)}")
+    (folder / "metadata.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return folder
+
+
+def write_recognizer(folder, letters="ABCDEFGHIJKLMNOPQRSTUVWXYZ'", config=None):
+    """A CTC model with random weights and a vocabulary laid out like wav2vec2-base-960h's."""
+    import transformers
+
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", *letters]
+    config = config or tiny_config()
+    config.update({"vocab_size": len(tokens), "initializer_range": 0.2})
+    write_model(folder, config)
+    transformers.AutoModelForCTC.from_config(config).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
+    return folder
+
+
 def stock_inputs(path):
     """A clip as the stock preprocessor hands it to the model."""
     from transformers import Wav2Vec2FeatureExtractor
 
     samples, rate = soundfile.read(path, dtype="float32")
     return Wav2Vec2FeatureExtractor()(samples, sampling_rate=rate, return_tensors="pt")["input_values"]
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(first.weights, second.weights, **CLOSE[torch.float32])
+    for name in {"train_loss", "eval_loss", "eval_accuracy", "eval_cer"} & first.results.keys():
+        assert first.results[name] == pytest.approx(second.results[name], abs=1e-5)
 
 
 def snapshot(folder):
@@ -98,6 +136,10 @@ class Output:
     @property
     def checkpoints(self):
         return sorted(int(path.name.split("-")[1]) for path in self.path.glob("checkpoint-*"))
+
+    def table(self, name):
+        with (self.path / name).open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file))
 
     def logged(self, key):
         return [entry[key] for entry in self.json("trainer_state.json")["log_history"] if key in entry]

@@ -62,6 +62,16 @@ def train(kind, config=None, watch=False, dropout=0.0, **arguments):
     return {"losses": losses, "dtypes": dtypes, **metrics}
 
 
+def train_with_one_bad_gradient(factor, config=None, **arguments):
+    """Four steps of BERT, with every gradient of the third multiplied by `factor`."""
+    args = gaudi_core.GaudiTrainingArguments(max_steps=4, report_to="none", save_strategy="no", **arguments)
+    trainer = gaudi_core.GaudiTrainer(gaudi_config=config, args=args, **job("bert"))
+    for weight in trainer.model.parameters():
+        weight.register_hook(lambda gradient: gradient * factor if trainer.state.global_step == 2 else gradient)
+    trainer.train()
+    return trainer
+
+
 if __name__ == "__main__":
     options = json.loads(sys.argv[1])
     if "config" in options:

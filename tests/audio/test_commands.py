@@ -134,8 +134,9 @@ def test_the_demo_learns_and_keeps_off_other_peoples_files(tmp_path):
 
 
 @pytest.fixture
-def broken(sounds, tmp_path):
-    """Copies of the training data with one fault each, and a text model."""
+def broken(sounds, tiny_model, tmp_path):
+    """Copies of the training data with one fault each, a text model, and a second audio model."""
+    shutil.copytree(tiny_model, tmp_path / "twin")
     (shutil.copytree(sounds / "train", tmp_path / "empty") / "hum").mkdir()
     (shutil.copytree(sounds / "train", tmp_path / "corrupt") / "low" / "3.wav").write_bytes(b"RIFF0000WAVEjunk")
     shutil.copytree(sounds / "test" / "low", tmp_path / "other" / "hum")
@@ -160,6 +161,10 @@ def broken(sounds, tmp_path):
         ("--do_train=0", "not a trained audio classifier", "Fine-tune it first"),
         ("--overwrite_output_dir=0 --seed=1", "--seed has changed from 42 to 1", "--overwrite_output_dir"),
         ("--overwrite_output_dir=0 --max_train_samples=9", "training data has changed", "--overwrite_output_dir"),
+        ("--overwrite_output_dir=0 --layerdrop=0.7", "model's layerdrop has changed", "--overwrite_output_dir"),
+        ("--overwrite_output_dir=0 --model_name_or_path={}/twin", "to twin", "--overwrite_output_dir"),
+        ("--overwrite_output_dir=0 --do_train=0", "holds another model", "another --output_dir"),
+        ("--report_to=tensorboard --logging_dir={}/bert/config.json", "not a writable", "--logging_dir"),
         ("--model_name_or_path={}/out/checkpoint-1", "would delete", "another --output_dir"),
         ("--output_dir={}/bert --overwrite_output_dir=0", "is not empty", "--overwrite_output_dir"),
         ("--output_dir={}/bert/config.json/out", "not a writable folder", "another --output_dir"),
@@ -211,3 +216,12 @@ def test_a_checkpoint_that_cannot_resume_is_named(classify, capsys, name, conten
     (output.path / "checkpoint-1" / name).write_bytes(content)
     classify("--do_train", "--max_steps=2", code=2)
     assert message in capsys.readouterr().err
+
+
+def test_a_checkpoint_predicts_on_as_much_as_it_was_trained_on(classify, sounds, capsys):
+    output = classify("--do_train", "--max_steps=1", "--max_length_seconds=0.1")
+    assert (
+        main(["predict", "--model_name_or_path", str(output.path / "checkpoint-1"), str(sounds / "test/low/0.wav")])
+        == 0
+    )
+    assert "Only the first 0.1 s" in capsys.readouterr().err

@@ -16,15 +16,19 @@ from gaudi_core.arguments import TrainingArguments
 from gaudi_core.batching import TrainingOrder
 from gaudi_core.engine import Engine
 from gaudi_core.runtime.cpu import CpuRuntime
-from tests.support import CLOSE, FAMILIES, NO_DROPOUT, NO_RANDOMNESS, Output, stock_inputs, tiny_config, write_model
+from tests.support import (
+    CLOSE,
+    FAMILIES,
+    NO_DROPOUT,
+    NO_RANDOMNESS,
+    Output,
+    assert_same_run,
+    stock_inputs,
+    tiny_config,
+    write_model,
+)
 
 pytestmark = pytest.mark.model
-
-
-def assert_same_run(first, second):
-    torch.testing.assert_close(first.weights, second.weights, **CLOSE[torch.float32])
-    for name in {"train_loss", "eval_loss", "eval_accuracy"} & first.results.keys():
-        assert first.results[name] == pytest.approx(second.results[name], abs=1e-5)
 
 
 def spy(monkeypatch, owner, name, before):
@@ -219,9 +223,9 @@ def test_a_resumed_run_ends_bit_identical(classify, monkeypatch, tmp_path, damag
 
 def test_repeating_a_finished_run_keeps_its_results(classify, capsys):
     first = classify("--do_train")
-    results, run = first.results, first.run
-    again = classify("--do_train", "--logging_steps=1")
-    assert (again.results, again.run) == (results, run)
+    results, run, card = first.results, first.run, (first.path / "README.md").read_text()
+    again = classify("--do_train", "--learning_rate=0.5")
+    assert (again.results, again.run, (again.path / "README.md").read_text()) == (results, run, card)
     assert "nothing is left to train" in capsys.readouterr().err
 
 

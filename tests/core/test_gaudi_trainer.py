@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from gaudi_core import GaudiConfig, GaudiTrainer, GaudiTrainingArguments, UserError
-from tests.support import CLOSE, Output
-from tests.text_models import job
+from tests.support import CLOSE, Output, tiny_config
+from tests.text_models import job, train_with_one_bad_gradient
 
 pytestmark = pytest.mark.model
 
@@ -106,6 +106,8 @@ def test_a_resume_is_bit_identical(make, tmp_path):
         (lambda make: make(job("bert") | {"model": torch.nn.Linear(1, 1)}), "Linear"),
         (lambda make: make(job("bert"), label_smoothing_factor=0.1), "label_smoothing_factor"),
         (lambda make: make(job("bert"), lerning_rate=0.1), "Did you mean learning_rate"),
+        (lambda make: make(job("bert"), bf16="False"), "bf16 must be of type bool"),
+        (lambda make: make(job("bert"), learning_rate="5e-5"), "learning_rate must be of type float"),
         (lambda make: make(job("bert"), fsdp="auto_wrap"), "fsdp"),
         (lambda make: make(job("bert")).train(trial=1), "trial"),
         (lambda make: make(job("bert")).train(resume_from_checkpoint=True), "no checkpoint"),
@@ -146,3 +148,53 @@ def test_transformers_argument_parser_takes_the_arguments_and_a_subclass():
 def test_the_public_names_come_without_torch():
     source = "import sys; from gaudi_core import *; GaudiTrainingArguments('o'); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("max_grad_norm", [0, 1])
+@pytest.mark.parametrize("factor", [float("nan"), float("inf")])
+def test_a_gradient_that_is_not_finite_counts_as_zero_and_is_reported(tmp_path, capsys, factor, max_grad_norm):
+    options = {"output_dir": tmp_path, "device": "cpu", "logging_steps": 2, "max_grad_norm": max_grad_norm}
+    spoilt, zeroed = (train_with_one_bad_gradient(value, **options) for value in (factor, 0))
+    torch.testing.assert_close(spoilt.model.state_dict(), zeroed.model.state_dict(), rtol=0, atol=0)
+    assert [entry.get("discarded_steps") for entry in spoilt.state.log_history[:2]] == [None, 1]
+    assert "not finite in 1 of the latest updates up to step 4" in capsys.readouterr().err
+
+
+def test_a_model_that_padding_would_change_is_not_padded(make, capsys):
+    keywords = job("bert")
+    sizes = {"hidden_size": 32, "embedding_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
+    config = transformers.ConvBertConfig(vocab_size=31, num_hidden_layers=3, initializer_range=0.5, **sizes)
+    keywords["model"] = transformers.ConvBertForSequenceClassification(config)
+    exact, planned = (make(keywords, per_device_eval_batch_size=1, max_shapes=most) for most in (None, 2))
+    rows = keywords["eval_dataset"]
+    np.testing.assert_allclose(planned.predict(rows).predictions, exact.predict(rows).predictions, atol=1e-5)
+    assert "cannot safely be padded" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_ctc_models_loss_does_not_depend_on_the_batch_size(make, reduction):
+    model = transformers.Wav2Vec2ForCTC(tiny_config(ctc_loss_reduction=reduction))
+    labels = [[5, 6, 7], [8, -100, -100], [9, 9, -100], [4, 5, 4]]
+    rows = [{"input_values": torch.randn(4000), "labels": torch.tensor(each)} for each in labels]
+    one, four = (make({"model": model}, per_device_eval_batch_size=size).evaluate(rows)["eval_loss"] for size in (1, 4))
+    assert one == pytest.approx(four, rel=1e-5)
+
+
+def test_an_earlier_runs_checkpoints_are_set_aside_and_other_data_does_not_resume(make, tmp_path):
+    make(job("bert"), max_steps=6, save_steps=3).train()
+    make(job("bert"), max_steps=2, save_steps=1, save_total_limit=2).train()
+    assert Output(tmp_path / "out").checkpoints == [1, 2]
+    assert Output(next(tmp_path.glob("out/superseded-*"))).checkpoints == [3, 6]
+    keywords = job("bert")
+    keywords["train_dataset"] = keywords["train_dataset"].map(lambda row: {"label": 1 - row["label"]})
+    with pytest.raises(UserError, match="training data has changed"):
+        make(keywords).train(resume_from_checkpoint=True)
+
+
+def test_overwriting_waits_for_the_first_checkpoint(make, tmp_path):
+    make(job("gpt2"), max_steps=3).train()
+    with pytest.raises(UserError, match="no loss"):
+        make(job("gpt2") | {"data_collator": None}, overwrite_output_dir=True).train()
+    assert Output(tmp_path / "out").checkpoints == [3]
+    make(job("gpt2"), max_steps=1, overwrite_output_dir=True).train()
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["checkpoint-1"]

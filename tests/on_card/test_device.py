@@ -162,3 +162,24 @@ def test_memory_follows_live_tensors():
     assert torch.hpu.memory_allocated() - before == 4000
     del tensor
     assert torch.hpu.memory_stats()["InUse"] == before
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_on_packed_sequences(kind):
+    torch.manual_seed(0)
+    layer, inputs = kind(3, 4), torch.randn(5, 2, 3)
+
+    def run(device):
+        moved = copy.deepcopy(layer).to(device)
+        output = moved(nn.utils.rnn.pack_padded_sequence(inputs.to(device), [5, 2]))[0].data
+        return [each.cpu() for each in (output, *torch.autograd.grad(output.sum(), list(moved.parameters())))]
+
+    torch.testing.assert_close(run("hpu"), run("cpu"))
+
+
+def test_a_saved_state_dict_loads_whole(tmp_path):
+    state = nn.BatchNorm1d(2).to("hpu").state_dict()
+    torch.save({"model": state}, tmp_path / "a.pt")
+    loaded = torch.load(tmp_path / "a.pt", weights_only=False)["model"]
+    assert loaded._metadata == state._metadata
+    assert loaded["weight"].is_cpu == LAZY

@@ -1,59 +1,96 @@
-"""The peer: Wav2Vec2 classification with the stock `Trainer` at its defaults, padded to each batch's longest clip.
+"""The peer: Wav2Vec2 with the stock `Trainer` at its defaults, padded to each batch's longest clip.
 
 Clips are decoded and normalised before its clock starts.
 """
 
+import csv
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
+import jiwer
 import soundfile
 import soxr
+import torch
 import transformers
 
-from bench.jobs import Job
+from bench.jobs import CTC_REGULARISERS, Job
 
 
-def read_clips(folder: Path, labels: list[str], extractor: Any) -> list[dict[str, Any]]:
-    clips = []
-    for path in sorted(folder.glob("*/*.wav")):
-        samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        samples = soxr.resample(samples.mean(axis=1), rate, extractor.sampling_rate)
-        values = extractor(samples, sampling_rate=extractor.sampling_rate)["input_values"][0]
-        clips.append({"input_values": values, "labels": labels.index(path.parent.name)})
-    return clips
+def read_clip(path: Path, extractor: Any) -> Any:
+    samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    samples = soxr.resample(samples.mean(axis=1), rate, extractor.sampling_rate)
+    return extractor(samples, sampling_rate=extractor.sampling_rate)["input_values"][0]
 
 
-def accuracy(result: Any) -> dict[str, float]:
-    return {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()}
+def classification(job: Job, extractor: Any) -> dict[str, Any]:
+    labels = sorted(path.name for path in Path(job.train_dir).iterdir() if path.is_dir())
+
+    def rows(folder: str) -> list[dict[str, Any]]:
+        paths = sorted(Path(folder).glob("*/*.wav"))
+        return [
+            {"input_values": read_clip(path, extractor), "labels": labels.index(path.parent.name)} for path in paths
+        ]
+
+    return {
+        "model": transformers.AutoModelForAudioClassification.from_pretrained(job.model, num_labels=len(labels)),
+        "train_dataset": rows(job.train_dir),
+        "eval_dataset": rows(job.validation_dir),
+        "compute_metrics": lambda result: {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()},
+    }
+
+
+def recognition(job: Job, extractor: Any) -> dict[str, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    known = {*tokenizer.get_vocab(), " "}
+
+    def rows(folder: str) -> list[dict[str, Any]]:
+        with Path(folder, "metadata.csv").open(encoding="utf-8", newline="") as file:
+            table = list(csv.DictReader(file))
+        texts = [" ".join("".join(filter(known.__contains__, row["text"].upper())).split()) for row in table]
+        return [
+            {"input_values": read_clip(Path(folder, row["file_name"]), extractor), "labels": tokenizer(text).input_ids}
+            for row, text in zip(table, texts, strict=True)
+        ]
+
+    def collate(batch: list[dict[str, Any]]) -> dict[str, Any]:
+        inputs = extractor.pad([{"input_values": row["input_values"]} for row in batch], return_tensors="pt")
+        labels = [torch.tensor(row["labels"]) for row in batch]
+        return {**inputs, "labels": torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=-100)}
+
+    def word_error_rate(result: Any) -> dict[str, float]:
+        references = [tokenizer.decode(ids[ids >= 0], group_tokens=False) for ids in result.label_ids]
+        return {"wer": jiwer.wer(references, [tokenizer.decode(ids) for ids in result.predictions.argmax(-1)])}
+
+    return {
+        "model": transformers.AutoModelForCTC.from_pretrained(job.model, ctc_loss_reduction="mean", **CTC_REGULARISERS),
+        "train_dataset": rows(job.train_dir),
+        "eval_dataset": rows(job.validation_dir),
+        "data_collator": collate,
+        "compute_metrics": word_error_rate,
+    }
 
 
 def main(job: Job, precision: str, output_dir: Path) -> None:
     transformers.set_seed(42)
-    labels = sorted(path.name for path in Path(job.data, "train").iterdir() if path.is_dir())
     extractor = transformers.AutoFeatureExtractor.from_pretrained(job.model)
-    model = transformers.AutoModelForAudioClassification.from_pretrained(job.model, num_labels=len(labels))
-    model.freeze_feature_encoder()
-    trainer = transformers.Trainer(
-        model=model,
-        args=transformers.TrainingArguments(
-            output_dir=str(output_dir),
-            use_cpu=True,
-            bf16=precision == "bf16",
-            num_train_epochs=job.epochs,
-            per_device_train_batch_size=job.batch_size,
-            learning_rate=job.learning_rate,
-            warmup_steps=job.warmup_ratio,  # a share, as it is below 1
-            adam_epsilon=job.adam_epsilon,
-            save_strategy="no",
-            report_to="none",
-        ),
-        train_dataset=read_clips(Path(job.data, "train"), labels, extractor),
-        eval_dataset=read_clips(Path(job.data, "test"), labels, extractor),
-        processing_class=extractor,
-        compute_metrics=accuracy,
+    parts = (classification if job.command == "classify" else recognition)(job, extractor)
+    parts["model"].freeze_feature_encoder()
+    args = transformers.TrainingArguments(
+        output_dir=str(output_dir),
+        use_cpu=True,
+        bf16=precision == "bf16",
+        num_train_epochs=job.epochs,
+        per_device_train_batch_size=job.batch_size,
+        per_device_eval_batch_size=job.batch_size,
+        learning_rate=job.learning_rate,
+        warmup_steps=job.warmup_ratio,  # a share, as it is below 1
+        adam_epsilon=job.adam_epsilon,
+        save_strategy="no",
+        report_to="none",
     )
+    trainer = transformers.Trainer(args=args, processing_class=extractor, **parts)
     metrics = trainer.train().metrics | trainer.evaluate()
     (output_dir / "all_results.json").write_text(json.dumps(metrics))
 

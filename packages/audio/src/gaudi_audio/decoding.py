@@ -21,7 +21,7 @@ _NEEDS_CONVERTING = frozenset([".m4a", ".aac", ".mp4", ".wma", ".webm", ".amr"])
 EXTENSIONS = _READABLE | _NEEDS_CONVERTING
 """Those that we cannot read count too, so that such a file is named and not passed over."""
 
-_BLOCK_FRAMES = 1 << 20
+_BLOCK_FRAMES = 1 << 18
 _SLACK_BYTES = 128  # some recorders count the header as audio
 _STREAMED_SIZE = 0x7F000000  # one that writes to a pipe claims about 2 or 4 GB
 

@@ -213,7 +213,7 @@ class ReportArguments(Arguments):
     profiling_record_shapes: bool = flag(True, "record tensor shapes in the profile")
     profiling_with_stack: bool = flag(False, "record source lines in the profile")
 
-    logging_nan_inf_filter: bool | None = ignored("a loss that is not finite ends the run at the next log line")
+    logging_nan_inf_filter: bool | None = ignored("an update that is not finite is always discarded, on the device")
     run_name: str | None = ignored("--logging_dir names a run in TensorBoard")
     log_level: str | None = ignored("there is one level of messages")
 

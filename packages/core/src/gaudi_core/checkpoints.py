@@ -1,6 +1,8 @@
 """Writing, rotating and restoring `checkpoint-N` folders. docs/training.md describes the format."""
 
+import json
 import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,11 +12,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from gaudi_core.arguments import TrainingArguments
+from gaudi_core.arguments import ModelArguments, TrainingArguments
+from gaudi_core.console import notice
 from gaudi_core.engine import Engine
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.files import read_json_object, staging_folder, write_json
-from gaudi_core.output import STATE_NAME, list_checkpoints
+from gaudi_core.output import STATE_NAME, checkpoint_step, list_checkpoints
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Totals, TrainerState
@@ -34,6 +37,7 @@ _ORDER_FLAGS = (
     "group_by_length",
     "dataloader_drop_last",
 )
+_INCIDENTAL_CONFIG_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 _START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"
 
 
@@ -47,6 +51,11 @@ class Checkpoints:
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
         trained = [weight.numel() for weight in task.model.parameters() if weight.requires_grad]
         self._settings["the number of trained weights"] = sum(trained)
+        # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.
+        if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, _MANIFEST).exists():
+            self._settings["--model_name_or_path"] = Path(args.model_name_or_path).name
+        self._first_step: int | None = 0
+        """Where this process began, until its first checkpoint."""
 
     def folder(self, step: int) -> Path:
         return Path(self._args.output_dir, f"checkpoint-{step}")
@@ -63,9 +72,26 @@ class Checkpoints:
                 save_file(self._engine.moments(), staging / _OPTIMIZER)
                 generators = {"cpu": torch.get_rng_state(), self._runtime.device.type: self._runtime.rng_state()}
                 save_file(generators, staging / _RNG)
-            shutil.rmtree(target, ignore_errors=True)  # left by the run that this one went back into
+            self._supersede_later_checkpoints()
+            shutil.rmtree(target, ignore_errors=True)  # a folder of that name that was no whole checkpoint
             staging.rename(target)
         self._rotate(keep={target, self.folder(state.best_global_step or state.global_step)})
+
+    def _supersede_later_checkpoints(self) -> None:
+        """Those of another run, past the step where this one began, would win the rotation and the next resume."""
+        if self._first_step is None:
+            return
+        output, source = Path(self._args.output_dir), Path(getattr(self._task.model, "name_or_path", "")).resolve()
+        later = [folder for folder in list_checkpoints(output) if checkpoint_step(folder) > self._first_step]
+        self._first_step = None
+        if self._args.overwrite_output_dir and source not in map(Path.resolve, later):
+            for folder in later:
+                shutil.rmtree(folder)
+        elif later:
+            aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=output))
+            for folder in later:
+                folder.rename(aside / folder.name)
+            notice(f"The checkpoints of an earlier run are moved to {aside}.")
 
     def _rotate(self, keep: set[Path]) -> None:
         if limit := self._args.save_total_limit:
@@ -94,7 +120,8 @@ class Checkpoints:
         torch.set_rng_state(generators["cpu"])
         if self._runtime.device.type in generators:
             self._runtime.set_rng_state(generators[self._runtime.device.type])
-        self._engine.set_loss_sum(totals.unlogged_loss)
+        self._engine.set_counters(totals.unlogged)
+        self._first_step = state.global_step
         return state, totals
 
     def load_weights(self, folder: Path) -> None:
@@ -112,6 +139,12 @@ class Checkpoints:
             f"{name} has changed" + (f" from {old} to {self._settings[name]}" if name.startswith("--") else "")
             for name, old in manifest.get("settings", {}).items()
             if self._settings.get(name, old) != old
+        ]
+        saved, current = read_json_object(folder / "config.json"), json.loads(self._task.model.config.to_json_string())
+        changes += [
+            f"the model's {key} has changed"
+            for key in sorted(saved.keys() & current.keys() - _INCIDENTAL_CONFIG_KEYS)
+            if saved[key] != current[key] and not isinstance(saved[key], dict)
         ]
         if changes:
             raise UserError(f"Cannot resume from {folder}: {'; '.join(changes)}. Undo that, {_START_AFRESH}.")

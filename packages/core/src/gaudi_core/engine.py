@@ -1,5 +1,6 @@
 """The model on its device with its optimizer: one update, or one forward pass, at a time."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gaudi_core.arguments import TrainingArguments
 from gaudi_core.console import notice
 from gaudi_core.pretrained import recomputes
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.state import Counters
 from gaudi_core.task import Batch, Task
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -18,13 +20,16 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class _Forward(nn.Module):
     """A handle on a module. HPU graphs take over a `forward` for good, so training and inference each get one."""
 
-    def __init__(self, module: nn.Module, loss_only: bool = False) -> None:
+    def __init__(self, module: nn.Module, runtime: Runtime, loss_only: bool = False) -> None:
         super().__init__()
         self.module = module
+        self.autocast = runtime.autocast
         self.loss_only = loss_only
 
     def forward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
-        outputs: dict[str, Tensor] = self.module(inputs)
+        # In here, because a graph captures the backward pass within this call, and autocast must not reach that.
+        with self.autocast():
+            outputs: dict[str, Tensor] = self.module(inputs)
         return {"loss": outputs["loss"]} if self.loss_only else outputs
 
 
@@ -40,9 +45,9 @@ class Inference:
         """Launch a forward pass. The outputs stay on the device."""
         if self._module.training:
             self._module.eval()
-        with torch.no_grad(), self._runtime.autocast():
+        with torch.no_grad():
             if self._forward is None:
-                self._forward = self._runtime.for_inference(_Forward(self._module), batch.inputs)
+                self._forward = self._runtime.for_inference(_Forward(self._module, self._runtime), batch.inputs)
             outputs = self._forward(self._runtime.to_device(batch.inputs))
             kept = {name: value.clone() for name, value in outputs.items()}  # a replay reuses its output buffers
         self._runtime.mark_step()
@@ -65,12 +70,14 @@ def place(task: Task, runtime: Runtime) -> None:
 class Engine:
     """Trains a placed task in this one process."""
 
+    _counters: Tensor
+
     def __init__(self, task: Task, args: TrainingArguments, runtime: Runtime) -> None:
         self._module = task.module
         self._runtime = runtime
         self._named = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
         self._parameters = list(self._named.values())
-        self._forward: nn.Module = _Forward(task.module, loss_only=True)
+        self._forward: nn.Module = _Forward(task.module, runtime, loss_only=True)
         self._accumulates = args.gradient_accumulation_steps > 1
         self._recomputes = args.gradient_checkpointing or recomputes(task.model)
         self._optimizer = runtime.create_optimizer(
@@ -79,11 +86,10 @@ class Engine:
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
         )
-        max_norm = args.max_grad_norm
-        self._clip = runtime.create_clipper(self._optimizer, self._parameters, max_norm) if max_norm > 0 else None
-        self.grad_norm: Tensor | None = None
+        self._clip = runtime.create_clipper(self._optimizer, self._parameters, args.max_grad_norm or math.inf)
+        self.grad_norm = torch.zeros(())
         """Of the last update, before clipping. On the device."""
-        self.set_loss_sum(0.0)
+        self.set_counters(Counters())
         runtime.clear_gradients(self._parameters)
         runtime.mark_step()
 
@@ -100,27 +106,38 @@ class Engine:
             self._module.train()
         # A tensor, because a Python number that changes would be baked into a new graph.
         count = runtime.to_device(torch.tensor(float(max(1, sum(batch.count for batch in batches)))))
+        total = runtime.to_device(torch.zeros(()))
         for index, batch in enumerate(batches):
             runtime.begin_micro_batch(self._forward, index)
-            with runtime.autocast():
-                outputs = self._forward(runtime.to_device(batch.inputs))
-            loss = outputs["loss"] / count
+            loss = self._forward(runtime.to_device(batch.inputs))["loss"] / count
             runtime.backward(loss)
-            self.loss_sum += loss.detach()
+            total += loss.detach()
             runtime.mark_step()
         for parameter in self._parameters:
             if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
                 parameter.grad = torch.zeros_like(parameter)
-        if self._clip is not None:
-            self.grad_norm = self._clip()
+        self.grad_norm = self._clip()
+        self._count_or_discard(total)
         runtime.set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
         runtime.clear_gradients(self._parameters)
         runtime.mark_step()
 
-    def set_loss_sum(self, value: float) -> None:
-        """Restart `loss_sum`, the device's running sum of each update's mean loss."""
-        self.loss_sum: Tensor = self._runtime.to_device(torch.tensor(value, dtype=torch.float32))
+    def _count_or_discard(self, loss: Tensor) -> None:
+        """An update that is not finite gets a zero gradient. The device decides, so that the host need not ask."""
+        is_bad = ~(self.grad_norm.reshape(()) + loss).isfinite()
+        self._runtime.discard_gradients(self._parameters, is_bad)
+        loss_sum, discarded, in_a_row = self._counters
+        counters = loss_sum + torch.where(is_bad, 0, loss), discarded + is_bad, torch.where(is_bad, in_a_row + 1, 0)
+        self._counters = torch.stack(counters)
+
+    def read_counters(self) -> Counters:
+        """Waits for the device."""
+        loss_sum, discarded, in_a_row = self._counters.tolist()
+        return Counters(loss_sum, int(discarded), int(in_a_row))
+
+    def set_counters(self, counters: Counters) -> None:
+        self._counters = self._runtime.to_device(torch.tensor(counters, dtype=torch.float32))
 
     def moments(self) -> dict[str, Tensor]:
         """AdamW's moments on the host, by parameter name, which is the same for every device's optimizer."""

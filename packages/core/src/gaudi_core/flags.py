@@ -3,12 +3,14 @@
 import math
 import types
 from dataclasses import MISSING, dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError
 
 REQUIRED: Any = MISSING
+_ACCEPTED_TYPES: dict[type, type] = {bool: bool, int: Integral, float: Real, str: str}
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Flag:
         if self.info.kind == "refused":
             if value != "" and value != [""]:
                 raise UserError(f"--{self.name} is not supported: {self.info.help}. Remove the flag.")
+        elif not self.is_list and not isinstance(value, _ACCEPTED_TYPES.get(self.type, object)):
+            raise UserError(f"--{self.name} must be of type {self.type.__name__}, got {value!r}.")
         elif self.choices and value not in self.choices:
             raise UserError(f"--{self.name} must be one of {', '.join(self.choices)}, got {value!r}.")
         elif self.type is float and not math.isfinite(value):

@@ -25,13 +25,17 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     """Oldest first."""
     folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     whole = [folder for folder in folders if (folder / STATE_NAME).exists()]
-    return sorted(whole, key=lambda folder: int(folder.name.partition("-")[2]))
+    return sorted(whole, key=checkpoint_step)
 
 
-def check_writable(output: Path) -> None:
+def checkpoint_step(folder: Path) -> int:
+    return int(folder.name.partition("-")[2])
+
+
+def check_writable(output: Path, flag: str = "--output_dir") -> None:
     existing = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"Cannot write to {output}: {existing} is not a writable folder. Choose another --output_dir.")
+        raise UserError(f"Cannot write to {output}: {existing} is not a writable folder. Choose another {flag}.")
 
 
 def check_output(args: TrainingArguments) -> Path | None:
@@ -40,7 +44,13 @@ def check_output(args: TrainingArguments) -> Path | None:
         raise UserError("There is nothing to do. Add --do_train, --do_eval or both.")
     output = Path(args.output_dir)
     check_writable(output)
+    model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None
     if not args.do_train:
+        if (output / "config.json").exists() and model != output.resolve() and not args.overwrite_output_dir:
+            raise UserError(
+                f"{output} holds another model, whose results this evaluation would replace. "
+                "Choose another --output_dir, or add --overwrite_output_dir."
+            )
         return None
     checkpoints = list_checkpoints(output)
     contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
@@ -58,10 +68,9 @@ def check_output(args: TrainingArguments) -> Path | None:
         return Path(args.resume_from_checkpoint)
     if not args.overwrite_output_dir:
         return checkpoints[-1] if checkpoints else None
-    if isinstance(args, ModelArguments) and Path(args.model_name_or_path).resolve() in map(Path.resolve, checkpoints):
+    if model in [folder.resolve() for folder in checkpoints]:
         raise UserError(
-            f"--overwrite_output_dir would delete {args.model_name_or_path}, which is the starting model. "
-            "Choose another --output_dir."
+            f"--overwrite_output_dir would delete {model}, which is the starting model. Choose another --output_dir."
         )
     return None
 

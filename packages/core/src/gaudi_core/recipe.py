@@ -12,6 +12,7 @@ from gaudi_core.checkpoints import save_model
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault
 from gaudi_core.engine import place
+from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
 from gaudi_core.files import read_json_object, replacing_files, write_json, write_table
 from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, STATE_NAME, clear_earlier_run
@@ -47,8 +48,7 @@ def run_task(
         write_table(output / "skipped.csv", ["row", "reason"], skipped)
 
     metrics: dict[str, float] = {}
-    # An evaluation or a repeat of a finished run must not replace the record of how the model was trained.
-    was_trained_before = not (trainer and trainer.steps_left) and (output / "train_results.json").exists()
+    trains_now = bool(trainer and trainer.steps_left)
     if trainer:
         metrics |= _train(trainer, output, len(skipped))
     if args.do_eval and task.eval_data is not None:
@@ -68,11 +68,21 @@ def run_task(
 
     shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
     run = results.describe_run(args, runtime, package, shapes)
-    write_json(output / ("eval_run.json" if was_trained_before else "run.json"), run)
-    if trainer:
+    # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
+    keeps_record = not trains_now and _holds_another_record(output / "run.json")
+    write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
+    if trainer and not keeps_record:
         results.save_model_card(output, args, run, pipeline_tag, metrics)
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
     return metrics
+
+
+def _holds_another_record(path: Path) -> bool:
+    """Whether the file is there, and is anything but the `run.json` of an evaluation."""
+    try:
+        return read_json_object(path)["arguments"]["do_train"] is not False
+    except (UserError, KeyError, TypeError):
+        return path.exists()
 
 
 def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.console import notice, say
 from gaudi_core.errors import UserError
+from gaudi_core.output import check_writable
 from gaudi_core.runtime.base import Runtime
 
 _SHOWN_ELSEWHERE = ("step", "(GB)", "_per_second", "_runtime", "_samples", "_duration")
@@ -28,6 +29,8 @@ class Reporter:
             notice(f"--report_to {' '.join(sorted(others))} has no effect: TensorBoard is the only target.")
         self._uses_tensorboard = installed and bool(wanted & {"all", "tensorboard"})
         self._folder = Path(args.logging_dir or Path(args.output_dir, "runs"))
+        if self._uses_tensorboard:
+            check_writable(self._folder, "--logging_dir")
         self._writer: Any = None
 
     def open(self, steps_done: int) -> None:

@@ -1,7 +1,7 @@
 """How far a run has come."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass
@@ -30,6 +30,16 @@ class TrainerState:
     stateful_callbacks: dict[str, Any] = field(default_factory=dict)
 
 
+class Counters(NamedTuple):
+    """What the device keeps count of between log lines."""
+
+    loss_sum: float = 0.0
+    """Of the updates that were not discarded."""
+    discarded: int = 0
+    """Updates whose gradient or loss was not finite."""
+    discarded_in_a_row: int = 0
+
+
 @dataclass
 class Totals:
     """The sums behind the final metrics that `TrainerState` has no key for."""
@@ -38,5 +48,9 @@ class Totals:
     logged_step: int = 0
     logged_loss: float = 0.0
     """The sum of the losses up to `logged_step`."""
-    unlogged_loss: float = 0.0
-    """The sum since then, as last read from the device."""
+    logged_discarded: int = 0
+    unlogged: Counters = Counters()
+    """What came since, as last read from the device."""
+
+    def __post_init__(self) -> None:
+        self.unlogged = Counters(*self.unlogged)  # JSON makes a list of it

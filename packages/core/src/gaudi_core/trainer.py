@@ -21,9 +21,11 @@ from gaudi_core.reporting import Reporter, memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.schedule import Schedule
 from gaudi_core.shapes import ShapePlan, plan_shapes
-from gaudi_core.state import Totals, TrainerState
+from gaudi_core.state import Counters, Totals, TrainerState
 from gaudi_core.task import Batch, Task
 from gaudi_core.throughput import Stopwatch
+
+_MOST_DISCARDED_IN_A_ROW = 5
 
 
 class Trainer:
@@ -133,7 +135,7 @@ class Trainer:
         if not (logs or evaluates or saves):
             return
         with stopwatch.paused():
-            self._read_loss()
+            self._read_counters()
             if logs:
                 self._log_loss(stopwatch)
             if evaluates and self.task.eval_data is not None:
@@ -143,25 +145,35 @@ class Trainer:
             if saves:
                 self.checkpoints.save(self.state, self.totals)
 
-    def _read_loss(self) -> None:
-        self.totals.unlogged_loss = self.engine.loss_sum.item()
-        if not math.isfinite(self.totals.unlogged_loss):
+    def _read_counters(self) -> None:
+        earlier, counters = self.totals.unlogged, self.engine.read_counters()
+        self.totals.unlogged, step = counters, self.state.global_step
+        if counters.discarded_in_a_row >= min(_MOST_DISCARDED_IN_A_ROW, self.state.max_steps):
             raise UserError(
-                f"The loss became {self.totals.unlogged_loss} by step {self.state.global_step}, so these weights are "
-                "not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
+                f"The gradient was not finite in the last {counters.discarded_in_a_row} updates up to step {step}, so "
+                "the run stops and these weights are not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
+            )
+        if new := counters.discarded - earlier.discarded:
+            notice(
+                f"The gradient was not finite in {new} of the latest updates up to step {step}, and counted as zero."
             )
 
     def _log_loss(self, stopwatch: Stopwatch) -> None:
         step, totals, whole = self.state.global_step, self.totals, stopwatch.whole
-        entry = {"loss": totals.unlogged_loss / (step - totals.logged_step)}
-        if self.engine.grad_norm is not None:
+        loss_sum, discarded, in_a_row = totals.unlogged
+        entry = {"loss": loss_sum / kept} if (kept := step - totals.logged_step - discarded) else {}
+        if not in_a_row:
             entry["grad_norm"] = self.engine.grad_norm.item()
+        if discarded:
+            entry["discarded_steps"] = discarded
         entry["learning_rate"] = self.schedule.learning_rate(step - 1)
         steps, seconds = whole.work["steps"], whole.seconds - whole.paused_seconds
         entry["step_time"] = round((seconds - self._last_log[1]) / (steps - self._last_log[0]), 4)
         self._last_log = steps, seconds
-        self.totals = Totals(totals.positions, step, totals.logged_loss + totals.unlogged_loss)
-        self.engine.set_loss_sum(0.0)
+        totals.logged_step, totals.unlogged = step, Counters(discarded_in_a_row=in_a_row)
+        totals.logged_loss += loss_sum
+        totals.logged_discarded += discarded
+        self.engine.set_counters(totals.unlogged)
         self._log(entry)
 
     def _log(self, values: dict[str, float]) -> None:
@@ -174,12 +186,14 @@ class Trainer:
         rates = stopwatch.metrics("train", without_pauses=args.adjust_throughput, tokens=args.include_tokens_per_second)
         if stopwatch.warmup_covers_run:
             notice("--throughput_warmup_steps covers every step, so the rates are those of the whole run.")
-        self._read_loss()
+        self._read_counters()
+        totals = self.totals
+        kept_steps = state.global_step - totals.logged_discarded - totals.unlogged.discarded
         return {
             "epoch": state.epoch,
-            "train_loss": (self.totals.logged_loss + self.totals.unlogged_loss) / state.global_step,
+            "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / max(kept_steps, 1),
             "train_samples": len(self.data),
-            "train_padding_fraction": round(1 - state.num_input_tokens_seen / self.totals.positions, 4),
+            "train_padding_fraction": round(1 - state.num_input_tokens_seen / totals.positions, 4),
             "total_flos": state.total_flos,
             **rates,
             **memory_metrics(self.runtime),

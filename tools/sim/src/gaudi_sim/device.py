@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
+from gaudi_sim import recurrent
 from gaudi_sim.execution import DeviceOp
 from gaudi_sim.storage import CPU_KEYS, rebind, to_host
 
@@ -31,6 +32,15 @@ _METADATA_OPS = (
     _aten.set_.source_Tensor,
     _aten.set_.source_Storage_storage_offset,
 )
+# Views that are not marked as such, and ops that are built from others and deal in host tensors too.
+_LEFT_TO_TORCH = (
+    "_unsafe_view",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+    "is_pinned",
+    "_pin_memory",
+    "_pack_padded_sequence",
+)
 _KERNEL_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
@@ -44,6 +54,8 @@ def register(hpu: ModuleType) -> None:
         for op in _METADATA_OPS:
             _library.impl(op, partial(op.redispatch, CPU_KEYS), KEY)
         _library.impl("resize_", _resize, KEY)
+        _library.impl("_thnn_fused_lstm_cell", recurrent.lstm_cell, f"Autograd{KEY}")
+        _library.impl("_thnn_fused_gru_cell", recurrent.gru_cell, f"Autograd{KEY}")
         for qualified_name in torch._C._dispatch_get_all_op_names():
             if op := _op_to_simulate(qualified_name):
                 is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -62,8 +74,7 @@ def _op_to_simulate(qualified_name: str) -> Any:
     name, _, overload = full_name.partition(".")
     op = getattr(getattr(_aten, name), overload or "default")
     # Views come down to the metadata ops, and must share the device's storage.
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in ("_unsafe_view", "unsafe_split")
-    return None if is_view or name in ("unsafe_split_with_sizes", "is_pinned", "_pin_memory") else op
+    return None if op.is_view or torch.Tag.inplace_view in op.tags or name in _LEFT_TO_TORCH else op
 
 
 def _resize(tensor: Tensor, size: list[int], memory_format: torch.memory_format | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """What the bridge changes in torch itself when it loads."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from gaudi_sim import settings
 from gaudi_sim.graphs import SUBMODULES
@@ -40,9 +40,20 @@ def _saving_from_the_host(original: Callable[..., None]) -> Callable[..., None]:
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if len(args) < 2:
             kwargs.setdefault("pickle_protocol", 4)  # which stock torch.load(weights_only=True) rejects
-        original(tree_map_only(Tensor, Tensor.cpu, obj), f, *args, **kwargs)
+        original(_on_host(obj), f, *args, **kwargs)
 
     return save
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # which keeps a state dict's _metadata
+        for key, item in value.items():
+            moved[key] = _on_host(item)
+        return moved
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_host, value))
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _keeping_ties(original: Callable[..., nn.Module]) -> Any:

@@ -1,7 +1,6 @@
 """`predict` with a classifier."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
@@ -12,7 +11,6 @@ from gaudi_core.console import notice
 from gaudi_core.engine import Inference, place
 from gaudi_core.errors import listing
 from gaudi_core.evaluation import Pass, read_outputs
-from gaudi_core.files import read_json_object
 from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime
 
@@ -20,9 +18,8 @@ from gaudi_core.runtime.base import Runtime
 def predict_labels(args: PredictArguments, config: Any, runtime: Runtime) -> Iterator[dict[str, Any]]:
     """A label and a score for each file, in order."""
     extractor = load_extractor(args)
-    seconds = (
-        _trained_seconds(Path(args.model_name_or_path)) if args.max_length_seconds is None else args.max_length_seconds
-    )
+    trained_seconds = getattr(extractor, "max_length_seconds", DEFAULT_MAX_SECONDS)
+    seconds = trained_seconds if args.max_length_seconds is None else args.max_length_seconds
     reader = make_reader(config, extractor, seconds)
     clips = reader.scan_files(args.files)
     if cropped := [clip.row.name for clip in clips if reader.is_cropped(clip)]:
@@ -37,9 +34,3 @@ def predict_labels(args: PredictArguments, config: Any, runtime: Runtime) -> Ite
         for row, score, index in zip(batch.rows, scores.tolist(), indices.tolist(), strict=False):
             results[row] = {"label": labels[index], "score": round(score, 6)}
     return (results[row] for row in range(len(clips)))
-
-
-def _trained_seconds(model: Path) -> float:
-    """The run's own limit, so that a prediction sees what evaluation saw."""
-    arguments = read_json_object(model / "run.json").get("arguments", {}) if (model / "run.json").exists() else {}
-    return float(arguments.get("max_length_seconds", DEFAULT_MAX_SECONDS))

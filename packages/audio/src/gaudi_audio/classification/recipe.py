@@ -25,6 +25,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     config = load_config(args, CLASSIFIER)
     config.update(args.config_overrides())
     extractor = load_extractor(args, args.feature_extractor_name)
+    extractor.max_length_seconds = args.max_length_seconds  # saved with it, so that predict crops as evaluation did
     if args.do_train:
         labels = class_names(splits["train"])
         if set(labels) != set(label_names(config)):  # a head for the same classes keeps its order

@@ -76,10 +76,12 @@ def check_split(
         if not args.min_duration_in_seconds <= seconds <= args.max_duration_in_seconds:
             limit = "max" if seconds > args.max_duration_in_seconds else "min"
             checked.outside_limits.append(Fault(name, f"it lasts {seconds:.4g} s, past --{limit}_duration_in_seconds"))
-        elif (reason := reader.shortness(clip.samples)) or ((reason := _overflow(target, frames(clip.samples))) and not args.ctc_zero_infinity):
+            continue
+        overflow = _overflow(target, frames(clip.samples))
+        if reason := reader.shortness(clip.samples) or (None if args.ctc_zero_infinity else overflow):
             checked.faults.append(Fault(name, reason))
         else:
-            unalignable += [name] * bool(reason)
+            unalignable += [name] * bool(overflow)
             checked.utterances.append(Utterance(clip, target))
     if unalignable:
         notice(f"Too long for their clips, so --ctc_zero_infinity gives them no loss: {listing(unalignable, 5)}.")

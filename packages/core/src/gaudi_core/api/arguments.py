@@ -1,5 +1,6 @@
 """`GaudiTrainingArguments`."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,21 @@ class GaudiTrainingArguments(TrainingArguments):
         if isinstance(self.report_to, str):
             self.report_to = [self.report_to]
         super().__post_init__()
+
+    # What scripts written for transformers' arguments read.
+    should_log = should_save = True
+    process_index = local_process_index = 0
+
+    @property
+    def train_batch_size(self) -> int:
+        return self.per_device_train_batch_size
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.per_device_eval_batch_size
+
+    def get_process_log_level(self) -> int:
+        return logging.WARNING
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:

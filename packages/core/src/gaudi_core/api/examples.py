@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Examples, Shape, Visit
 
 NO_LABEL = -100
+_SAMPLED_ROWS = 32
 
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 
@@ -26,16 +27,31 @@ class ModelInputs:
     columns: Collection[str] | None
     """Those to keep, or None for all."""
     labels: Sequence[str]
-    shifts_labels: bool
-    pad_values: Mapping[str, int] | None
-    """The inputs that may be padded on the right, and with what. None if padding could change the result."""
+    loss_terms: Literal["labels", "shifted labels", "rows"]
+    pad_values: Mapping[str, int]
+    """The inputs that may be padded on the right, and with what."""
+    agree: Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
+    """Whether the model gives the same results for a batch and for its padded form."""
 
     def count(self, inputs: Mapping[str, Any], rows: int) -> int:
-        """The number of terms that the model's loss is the mean of."""
+        """The number of terms in the model's loss."""
         labels = inputs.get("labels")
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dim() == 0:
+        if (
+            self.loss_terms == "rows"
+            or not isinstance(labels, Tensor)
+            or labels.is_floating_point()
+            or not labels.dim()
+        ):
             return rows
-        return int(((labels[..., 1:] if self.shifts_labels else labels) != NO_LABEL).sum())
+        return int(((labels[..., 1:] if self.loss_terms == "shifted labels" else labels) != NO_LABEL).sum())
+
+    def pad(self, inputs: Mapping[str, Any], width: int) -> dict[str, Any]:
+        return {
+            key: functional.pad(value, (0, max(0, width - value.shape[1])), value=self.pad_values[key])
+            if key in self.pad_values and value.dim() == 2
+            else value
+            for key, value in inputs.items()
+        }
 
 
 class CollatedExamples(Examples):
@@ -55,7 +71,7 @@ class CollatedExamples(Examples):
                 f"No column of {name} is an input of the model. Tokenise it first, or set remove_unused_columns=False."
             )
         self.lengths = self._measure()
-        self.fingerprint = hashlib.sha256(self.lengths.tobytes()).hexdigest()
+        self.fingerprint = hashlib.sha256(self.lengths.tobytes() + self._sample_content()).hexdigest()
         self._widths: dict[int, int] | None = None
         if runtime.max_shapes is not None and len(set(self.lengths)) > 1:
             self._widths = self._collated_widths()
@@ -65,6 +81,17 @@ class CollatedExamples(Examples):
     def _row(self, index: int) -> Any:
         row, columns = self._dataset[index], self._model.columns
         return {key: row[key] for key in row if key in columns} if columns and isinstance(row, Mapping) else row
+
+    def _sample_content(self) -> bytes:
+        """The tokens and labels of some rows, or nothing if the data set changes them on each read."""
+
+        def read() -> bytes:
+            rows = map(self._row, np.unique(np.linspace(0, len(self._dataset) - 1, _SAMPLED_ROWS, dtype=int)).tolist())
+            keys = ("input_ids", "label", "labels")
+            cells = [row[key] for row in rows if isinstance(row, Mapping) for key in keys if key in row]
+            return repr([cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]).encode()
+
+        return content if (content := read()) == read() else b""
 
     def _measure(self) -> Any:
         first = self._row(0)
@@ -86,12 +113,14 @@ class CollatedExamples(Examples):
             for length, row in zip(lengths.tolist(), rows.tolist(), strict=True):
                 inputs = self._collator([self._row(row)])
                 wide = {key: value.shape for key, value in inputs.items() if np.ndim(value) > 1}
-                if "attention_mask" not in wide or not set(wide) <= set(self._model.pad_values or ()):
+                if "attention_mask" not in wide or not set(wide) <= set(self._model.pad_values):
                     return None
                 if set(wide.values()) != {(1, wide["attention_mask"][1])}:
                     return None
                 widths[length] = wide["attention_mask"][1]
-        return widths
+            # Some models read the last position or mix positions past the mask, and only a trial shows it.
+            shortest = self._collator([self._row(int(rows[0]))])
+            return widths if self._model.agree(shortest, self._model.pad(shortest, max(widths.values()))) else None
 
     def loader_threads(self, workers: int) -> int:
         # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
@@ -102,11 +131,8 @@ class CollatedExamples(Examples):
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
         inputs = dict(self._collator([self._row(row) for row in rows]))
-        if self._widths and self._model.pad_values:
-            width = min(shape[0], max(self._widths.values()))  # a rounded width may pass the model's last position
-            for key, filler in self._model.pad_values.items():
-                if key in inputs and inputs[key].dim() == 2:
-                    inputs[key] = functional.pad(inputs[key], (0, max(0, width - inputs[key].shape[1])), value=filler)
+        if self._widths:  # a planned width is rounded up, and may pass the model's last position
+            inputs = self._model.pad(inputs, min(shape[0], max(self._widths.values())))
         count = self._model.count(inputs, len(rows))
         positions = inputs["input_ids"].numel() if "input_ids" in inputs else len(rows)
         tokens = int(inputs["attention_mask"].sum()) if {"input_ids", "attention_mask"} <= set(inputs) else positions

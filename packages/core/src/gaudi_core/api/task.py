@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gaudi_core.api.examples import NO_LABEL, CollatedExamples, Collator, ModelI
 from gaudi_core.errors import UserError
 from gaudi_core.pretrained import enable_recompute
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.selfcheck import find_mismatch
 from gaudi_core.task import Batch, Task
 
 _STATIC_SDPA = "sdpa_always_masked"
@@ -29,6 +31,7 @@ class _ModelForward(nn.Module):
         self.model = model
         self._labels = inputs.labels
         self._preprocess = preprocess
+        self._gives_sum = _is_a(model, "ForCTC") and model.config.ctc_loss_reduction == "sum"
         self._options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
         self._ignored = {*_NOT_PREDICTIONS, *getattr(model.config, "keys_to_ignore_at_inference", ())}
 
@@ -39,7 +42,9 @@ class _ModelForward(nn.Module):
             names = ["loss"] * bool(labels) + [f"output {index}" for index in range(len(outputs))]
             outputs = dict(zip(names, outputs, strict=False))
         results = {}
-        if outputs.get("loss") is not None:
+        if outputs.get("loss") is not None and self._gives_sum:
+            results["loss"] = outputs["loss"].float()
+        elif outputs.get("loss") is not None:
             # The model gives a mean, which is NaN when nothing is scored. Gaudi's autocast would round the product.
             with torch.autocast(inputs["count"].device.type, enabled=False):
                 results["loss"] = torch.where(inputs["count"] > 0, outputs["loss"].float(), 0) * inputs["count"]
@@ -71,7 +76,7 @@ class ModelTask(Task):
         self.model = model
         self._processor = processor
         self._runtime = runtime
-        self._inputs = _describe_inputs(model, processor, args)
+        self._inputs = _describe_inputs(model, args, runtime)
         self.module = _ModelForward(model, self._inputs, preprocess)
         self.blocks = list(_repeated_blocks(model))
         self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
@@ -137,28 +142,44 @@ def _one_or_tuple(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 
 
-def _describe_inputs(model: Any, processor: Any, args: GaudiTrainingArguments) -> ModelInputs:
-    config, kinds = model.config, [kind.__name__ for kind in type(model).__mro__]
+def _is_a(model: Any, suffix: str) -> bool:
+    return any(kind.__name__.endswith(suffix) for kind in type(model).__mro__)
+
+
+def _describe_inputs(model: Any, args: GaudiTrainingArguments, runtime: Runtime) -> ModelInputs:
+    config = model.config
     labels = args.label_names or find_labels(type(model))
     columns = {*inspect.signature(model.forward).parameters, "label", "label_ids", *labels}
-    is_causal = any(
-        kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or kind.endswith("ForCausalLM") for kind in kinds
-    )
-    pad_id = getattr(config, "pad_token_id", None)
-    pad_values = {"input_ids": pad_id or 0, "attention_mask": 0, "token_type_ids": 0, "labels": NO_LABEL}
-    # A span's softmax covers padding too, and without a pad id a decoder's classifier reads the last position.
-    pads_safely = (
-        not config.is_encoder_decoder
-        and getattr(processor, "padding_side", "right") == "right"
-        and (is_causal or pad_id is not None)
-        and not any(kind.endswith("ForQuestionAnswering") for kind in kinds)
-    )
+    is_causal = any(_is_a(model, name) for name in ("ForCausalLM", *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()))
+    shifts = is_causal and not config.is_encoder_decoder
+    pad_id = getattr(config, "pad_token_id", None) or 0
+    pad_values = {"input_ids": pad_id, "attention_mask": 0, "token_type_ids": 0, "labels": NO_LABEL}
     return ModelInputs(
         columns if args.remove_unused_columns else None,
         labels,
-        shifts_labels=is_causal and not config.is_encoder_decoder,
-        pad_values=pad_values if pads_safely else None,
+        loss_terms="rows" if _is_a(model, "ForCTC") else "shifted labels" if shifts else "labels",
+        pad_values={} if config.is_encoder_decoder else pad_values,  # whose labels have a width of their own
+        agree=partial(_agree, model, runtime),
     )
+
+
+def _agree(model: Any, runtime: Runtime, inputs: Mapping[str, Any], padded: Mapping[str, Any]) -> bool:
+    def results(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        with torch.no_grad():
+            outputs = model(**runtime.to_device(batch), return_dict=True)
+        return {name: value.cpu().nan_to_num() for name, value in outputs.items() if isinstance(value, Tensor)}
+
+    def cut_to_size() -> dict[str, Tensor]:
+        return {name: value[tuple(map(slice, expected[name].shape))] for name, value in results(padded).items()}
+
+    was_training = model.training
+    model.eval()
+    expected = results(inputs)
+    mismatch = find_mismatch(
+        cut_to_size, lambda: expected, torch.float32 if model.dtype == torch.float32 else torch.bfloat16
+    )
+    model.train(was_training)
+    return mismatch is None
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -10,7 +10,7 @@ from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError
 from gaudi_core.files import replacing_files, write_json
-from gaudi_core.output import STATE_NAME, check_writable, clear_earlier_run, list_checkpoints
+from gaudi_core.output import STATE_NAME, check_writable, list_checkpoints
 from gaudi_core.runtime import start_runtime
 from gaudi_core.state import TrainerState
 
@@ -99,9 +99,7 @@ class GaudiTrainer:
         evaluates = self.args.eval_strategy != "no"
         self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
         trainer = Trainer(self._task, self.args, self._runtime, self._evaluator, checkpoint)
-        if checkpoint is None and self.args.overwrite_output_dir:
-            clear_earlier_run(output)
-        elif checkpoint is None and list_checkpoints(output):
+        if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
         self.state = trainer.state
         metrics = trainer.train()

@@ -177,13 +177,21 @@ class Runtime(ABC):
             state["step"] = torch.tensor(float(step)).to(self.device)
 
     def create_clipper(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Clipper:
+        """With an infinite `max_norm` it only measures."""
+
         def clip() -> Tensor:
             norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
             # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
-            optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1.0)  # type: ignore[attr-defined]
+            optimizer.grad_scale = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)  # type: ignore[attr-defined]
             return norm
 
         return clip
+
+    def discard_gradients(self, parameters: list[nn.Parameter], condition: Tensor) -> None:
+        """Zero them if `condition` holds, without reading it."""
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.masked_fill_(condition, 0)
 
     def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
         for parameter in parameters:

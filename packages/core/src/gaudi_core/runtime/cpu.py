@@ -8,7 +8,7 @@ import time
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gaudi_core.arguments import DeviceArguments
 from gaudi_core.config import GaudiConfig
@@ -51,6 +51,10 @@ class CpuRuntime(Runtime):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         in_use = psutil.Process().memory_info().rss
         return Memory(in_use, max(peak, in_use), psutil.virtual_memory().total)
+
+    def discard_gradients(self, parameters: list[nn.Parameter], condition: Tensor) -> None:
+        if condition.numpy():  # it is on the host already, and looking saves a pass over the gradients
+            super().discard_gradients(parameters, condition)
 
     def rng_state(self) -> Tensor:
         return torch.get_rng_state()

@@ -1,6 +1,7 @@
 """The Gaudi runtime: lazy mode with or without HPU graphs, eager mode, and compile mode."""
 
 import importlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -110,7 +111,7 @@ class HpuRuntime(Runtime):
     def for_training(self, module: nn.Module, samples: Iterable[Any], accumulates: bool, recomputes: bool) -> nn.Module:
         if self.mode != "lazy" or not self.args.use_hpu_graphs_for_training:
             return module
-        with self._leaving_no_trace(module), self.autocast():
+        with self._leaving_no_trace(module):
             batches = list(samples)
             obstacle = _RECOMPUTE_OBSTACLE if recomputes else find_obstacle(module, self.to_device(batches[0]))
             if obstacle is not None:
@@ -184,6 +185,10 @@ class HpuRuntime(Runtime):
         (set_fused_step if self._fuses_adam else super().set_optimizer_step)(optimizer, step)
 
     def create_clipper(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Clipper:
+        if math.isinf(max_norm):
+            return lambda: torch.nn.utils.get_total_norm(
+                [p.grad for p in parameters if p.grad is not None], foreach=False
+            )
         if self.config.use_fused_clip_norm:
             mismatch = check_fused_clipping(self.device)
             if accept(self, "FusedClipNorm", mismatch, fallback="PyTorch's clipping"):
