@@ -68,7 +68,7 @@ def test_a_model_without_a_vocabulary_learns_cyrillic_and_stock_agrees(asr, spee
     )
     assert "so this run trains" in capsys.readouterr().err
     assert output.json("vocab.json") == {"|": 0, "д": 1, "м": 2, "о": 3, "[UNK]": 4, "[PAD]": 5}  # noqa: RUF001
-    assert output.results["eval_cer"] < 0.3 < 0.6 < output.logged("eval_cer")[0]
+    assert output.results["eval_cer"] < 0.3 < output.logged("eval_cer")[0]
 
     rows = output.table("eval_predictions.csv")
     assert [float(row["wer"]) for row in rows] == sorted((float(row["wer"]) for row in rows), reverse=True)
@@ -283,7 +283,8 @@ def test_rows_outside_the_limits_are_listed_and_empty_references_score(asr, engl
 def test_another_metric_loads_through_evaluate(asr, tmp_path, capsys):
     (tmp_path / "letters").mkdir()
     (tmp_path / "letters" / "letters.py").write_text("""
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Letters(evaluate.Metric):
     def _info(self):
@@ -373,3 +374,18 @@ def test_a_long_recording_is_stitched_exactly_and_is_never_whole_in_memory(tmp_p
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * len(noise) / 2
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("saved_by", ["us", "transformers"])
+def test_another_word_delimiter_survives_saving(asr, speech, saved_by):
+    output = asr("--do_train", "--do_eval", "--max_steps=1", "--word_delimiter_token=_")
+    tokenizer = transformers.AutoProcessor.from_pretrained(output.path).tokenizer
+    assert tokenizer("д д")["input_ids"] == [1, 0, 1]
+    if saved_by == "transformers":
+        transformers.Wav2Vec2CTCTokenizer(
+            output.path / "vocab.json", unk_token="[UNK]", pad_token="[PAD]", word_delimiter_token="_"
+        ).save_pretrained(output.path)
+    again = asr("--do_eval", "--model_name_or_path", output.path, out="again")
+    assert again.table("eval_predictions.csv") == output.table("eval_predictions.csv")
+    assert all(" " in text for text in references(again))

@@ -74,6 +74,11 @@ def test_the_plan_pads_as_little_as_any(tokens, most):
     assert sum(plan.fit((need,))[0] for need in tokens) == least
 
 
+def test_cheap_sizes_that_are_close_become_one():
+    plan = plan_shapes([(8, 10, 10), (16, 29, 29), (24, 32, 32)], 3, cheap=[1])
+    assert plan.shapes == ((8, 10, 10), (16, 32, 29), (24, 32, 32))
+
+
 def test_many_distinct_needs_still_get_few_shapes():
     plan = plan_shapes([(tokens,) for tokens in range(1, 40_001)], 4)
     assert [shape[0] for shape in plan.shapes] == pytest.approx([10_000, 20_000, 30_000, 40_000], rel=0.02)

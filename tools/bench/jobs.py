@@ -1,6 +1,7 @@
 """The jobs, as the settings that both sides share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ JOBS = {
 }
 
 # wav2vec2-base-960h's own values. `asr` would set them to 0.
-CTC_REGULARISERS = dict.fromkeys(
+CTC_REGULARISERS: dict[str, Any] = dict.fromkeys(
     ["attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout", "layerdrop"],
     0.1,
 )

@@ -42,7 +42,7 @@ def classification(job: Job, extractor: Any) -> dict[str, Any]:
 
 
 def recognition(job: Job, extractor: Any) -> dict[str, Any]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.model)
     known = {*tokenizer.get_vocab(), " "}
 
     def rows(folder: str) -> list[dict[str, Any]]:

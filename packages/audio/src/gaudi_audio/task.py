@@ -36,6 +36,7 @@ def make_reader(config: Any, extractor: Any, max_seconds: float | None = None) -
 class AudioExamples(Examples):
     def __init__(self, audio: PackedInputs | PaddedInputs, targets: object) -> None:
         self.audio = audio
+        self.cheap_sizes = [2] if isinstance(audio, PackedInputs) else []  # the width, which only attention sees
         self.lengths = np.array(audio.lengths, np.int64)
         content = b"".join(clip.digest for clip in audio.clips) + repr(targets).encode() + self.lengths.tobytes()
         self.fingerprint = hashlib.sha256(content).hexdigest()

@@ -1,7 +1,7 @@
 """Planning the few shapes that a run's batches are padded to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ import numpy as np
 from gaudi_core.task import Shape
 
 _TOKEN_MULTIPLE = 8
+_CLOSE_SHARE = 0.75
 _MOST_CUTS = 256  # bounds the planning time, whatever the size of the data
 
 
@@ -25,8 +26,11 @@ class ShapePlan:
         return next(shape for shape in self.shapes if all(map(int.__ge__, shape, need)))
 
 
-def plan_shapes(needs: Iterable[Shape], most: int | None) -> ShapePlan:
-    """At most `most` shapes that hold all `needs` with the fewest padded tokens. None plans nothing."""
+def plan_shapes(needs: Iterable[Shape], most: int | None, cheap: Sequence[int] = ()) -> ShapePlan:
+    """At most `most` shapes that hold all `needs` with the fewest padded tokens. None plans nothing.
+
+    The sizes at the indices `cheap` are made equal where they are close, so that the shapes share compiled ops.
+    """
     if most is None:
         return ShapePlan()
     counts = Counter((-(-need[0] // _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE, *need[1:]) for need in needs)
@@ -49,4 +53,8 @@ def plan_shapes(needs: Iterable[Shape], most: int | None) -> ShapePlan:
     chosen = [len(cuts) - 1]
     for start in reversed(starts):
         chosen.insert(0, start[chosen[0]])
-    return ShapePlan(tuple(tuple(sizes[low:high].max(axis=0).tolist()) for low, high in pairwise(cuts[chosen])))
+    shapes = np.array([sizes[low:high].max(axis=0) for low, high in pairwise(cuts[chosen])])
+    for index in cheap:
+        largest = shapes[:, index].max()
+        shapes[shapes[:, index] >= _CLOSE_SHARE * largest, index] = largest
+    return ShapePlan(tuple(map(tuple, shapes.tolist())))

@@ -53,6 +53,8 @@ class Examples(ABC):
     """Each row's tokens."""
     fingerprint: str
     """Changes when the rows do."""
+    cheap_sizes: Sequence[int] = ()
+    """The indices in a shape where a little more padding costs next to nothing."""
 
     def __len__(self) -> int:
         return len(self.lengths)

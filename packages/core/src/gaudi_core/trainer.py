@@ -104,7 +104,7 @@ class Trainer:
         if most is not None and self.task.eval_data is not None:
             most = max(1, most - 1)  # evaluation takes one
         needs = (self.data.needs(rows) for update in self.order.updates() for rows in update.batches)
-        self.plan = plan_shapes(needs, most)
+        self.plan = plan_shapes(needs, most, self.data.cheap_sizes)
         self.engine.start(self._batch_of_each_shape())
 
     def _batch_of_each_shape(self) -> Iterator[Batch]:

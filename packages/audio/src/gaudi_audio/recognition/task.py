@@ -16,7 +16,7 @@ from gaudi_audio.recognition.heads import Recognizer, StaticFrameLogits
 from gaudi_audio.recognition.kernels import choose_ctc
 from gaudi_audio.recognition.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
 from gaudi_audio.recognition.utterances import Utterance
-from gaudi_audio.recognition.vocabulary import Vocabulary
+from gaudi_audio.recognition.vocabulary import Vocabulary, keep_delimiter
 from gaudi_audio.task import AudioExamples, AudioTask
 from gaudi_core.errors import UserError
 from gaudi_core.files import write_table
@@ -41,6 +41,7 @@ class TranscribedClips(AudioExamples):
     def __init__(self, task: "Recognition", utterances: Sequence[Utterance]) -> None:
         self.utterances = utterances
         super().__init__(task.audio_inputs([each.clip for each in utterances]), [each.target for each in utterances])
+        self.cheap_sizes = [*self.cheap_sizes, -1]
         frames_of = output_frames(task.model.config).frames
         self.frames = [frames_of(each.clip.samples) for each in utterances]
         self._per_character = task.model.config.ctc_loss_reduction == "mean"
@@ -111,3 +112,4 @@ class Recognition(AudioTask):
         Wav2Vec2Processor(feature_extractor=self.extractor, tokenizer=self._vocabulary.tokenizer).save_pretrained(
             folder
         )
+        keep_delimiter(folder)

@@ -17,6 +17,7 @@ from gaudi_audio.loading import has_ctc_head
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError
+from gaudi_core.files import read_json_object, write_json
 from gaudi_core.pretrained import hub_options, load_pretrained
 
 # Buckwalter's transliteration of Arabic, in the order of its published ids. The bar is a letter, so "/" parts words.
@@ -79,7 +80,17 @@ def load_tokenizer(name: str, args: ModelArguments, required: bool = True) -> An
             f"{name} has a {type(tokenizer).__name__}, and only vocabularies of characters are supported. "
             "Add --new_vocabulary to build one from the training text."
         )
+    # transformers 5 reads a saved delimiter into the map, and then works with "|" all the same.
+    tokenizer._word_delimiter_token = tokenizer.special_tokens_map.get("word_delimiter_token", "|")
     return tokenizer
+
+
+def keep_delimiter(folder: Path) -> None:
+    """Make stock transformers load a saved delimiter other than "|". It does so only for one in its long form."""
+    config = read_json_object(folder / "tokenizer_config.json")
+    if isinstance(delimiter := config.get("word_delimiter_token"), str) and delimiter != "|":
+        config["word_delimiter_token"] = {"__type": "AddedToken", "content": delimiter, "normalized": False}
+        write_json(folder / "tokenizer_config.json", config)
 
 
 def choose_vocabulary(args: AsrArguments, config: Any, training_texts: Iterable[str]) -> tuple[Vocabulary, bool]:
