@@ -22,7 +22,7 @@ def track(
     if hidden:
         yield from items
     elif _console.is_terminal:
-        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "so far,", TimeRemainingColumn(), "left")
         with Progress(
             TextColumn(label, markup=False),
             *columns,
