@@ -135,7 +135,7 @@ def test_a_single_epoch_fills_no_cache_and_a_full_disk_is_announced(classify, mo
     assert "free disk" in classify("--do_train").run["fallbacks"][0]["reason"]
 
 
-@pytest.mark.parametrize("seconds", [20, 0.4], ids=["whole clips", "some cropped"])
+@pytest.mark.parametrize("seconds", [20, 0.56, 0.4], ids=["whole clips", "cropped in some batches", "some cropped"])
 def test_planned_shapes_are_few_and_change_nothing(classify, monkeypatch, seconds):
     flags = ["--do_train", "--do_eval", "--per_device_train_batch_size=5", "--layerdrop=0.5", "--weight_decay=0.1"]
     flags += [*NO_DROPOUT, f"--max_length_seconds={seconds}"]

@@ -73,7 +73,8 @@ class PackedInputs:
         clips = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in fresh]
         sizes = [self._conv.slots(len(clip)) for clip in clips]
         waveforms, start_of, frames_before = [], dict[int, int](), 0
-        for piece in fill_bins(sizes, SLOTS_PER_PASS if self._in_pieces else slots):
+        # A planned shape has its one waveform even when all of a batch's clips are in the cache.
+        for piece in fill_bins(sizes, SLOTS_PER_PASS) if self._in_pieces else [list(range(len(fresh)))]:
             piece_slots = sum(sizes[index] for index in piece) if self._in_pieces else slots
             packed, starts = pack_waveforms([clips[index] for index in piece], piece_slots, self._conv)
             waveforms.append(as_tensors(packed))
