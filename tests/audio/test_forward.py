@@ -5,11 +5,14 @@ import pytest
 import torch
 from transformers import Wav2Vec2ForSequenceClassification
 
-from gaudi_audio import kernels, selfcheck, wav2vec2
+from gaudi_audio import selfcheck, wav2vec2
 from gaudi_audio.batches import PackedInputs
 from gaudi_audio.classification.heads import StaticLogits
 from gaudi_audio.clips import ClipReader
+from gaudi_audio.positional import spectral_positions
 from gaudi_core.data.rows import Row
+from gaudi_core.kernels import attention as kernels
+from gaudi_core.kernels.dropout import dropout
 from gaudi_core.task import Visit
 from tests.support import CLOSE, DROPOUTS, FAMILIES, tiny_config
 
@@ -126,7 +129,7 @@ def test_each_dropout_acts_in_training_only(name):
 def test_dropout_has_its_twins_rate_scale_and_gradient(rate):
     torch.manual_seed(0)
     hidden = (torch.rand(999, 401) + 1).requires_grad_()
-    output = kernels.dropout(hidden, rate)
+    output = dropout(hidden, rate)
     kept = output != 0
     assert kept.float().mean() == pytest.approx(1 - rate, abs=0.003)
     assert (kept[:, 1:] & kept[:, :-1]).float().mean() == pytest.approx((1 - rate) ** 2, abs=0.003)
@@ -147,3 +150,19 @@ def test_a_wrong_forward_pass_falls_back_out_loud(classify, monkeypatch, capsys)
     assert output.run["kernels"]["forward"] == "stock"
     assert "self-check" in output.run["fallbacks"][0]["reason"]
     assert "Using the stock model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("taps", [1, 7, 8, 128])
+@pytest.mark.parametrize("lengths", [(1,), (9,), (300, 1, 129, 40)])
+def test_the_spectral_convolution_is_the_stock_one(taps, lengths):
+    stock = make_model(num_conv_pos_embeddings=taps).wav2vec2.encoder.pos_conv_embed
+    packed, upstream = torch.randn(2, sum(lengths), 32).unbind()
+    packed.requires_grad_()
+
+    def results(output):
+        return output, torch.autograd.grad(output, [packed, *stock.parameters()], upstream / len(packed) ** 0.5)
+
+    expected = torch.cat([stock(clip[None])[0] for clip in packed.split(lengths)])
+    torch.testing.assert_close(
+        results(spectral_positions(stock, packed, lengths)), results(expected), **CLOSE[torch.float32]
+    )

@@ -66,4 +66,11 @@ def test_long_recordings_are_transcribed_as_on_the_cpu_in_few_graphs(tmp_path, c
     simulation = running.result()
     assert simulation.stdout == capsys.readouterr().out
     assert all(json.loads(line)["text"] for line in simulation.stdout.splitlines())
-    assert sum(site["count"] for site in simulation.report["graph_sites"] if "kernels.py" not in site["where"]) <= 4
+    assert (
+        sum(
+            site["count"]
+            for site in simulation.report["graph_sites"]
+            if "selfcheck.py" not in site["where"] and "kernels" not in site["where"]
+        )
+        <= 4
+    )

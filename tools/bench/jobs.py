@@ -1,32 +1,66 @@
 """The jobs, as the settings that both sides share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    package: str
+    """`gaudi_<package>` is ours, and `bench.stock_<package>` the peer."""
     command: str
-    train_dir: str
-    validation_dir: str
-    """Both are relative to the data folder."""
-    epochs: float
+    model: str
+    data: dict[str, str]
+    """Flags that name a path, relative to the data folder."""
+    quality: str
     batch_size: int
     learning_rate: float
-    model: str = "facebook/wav2vec2-base-960h"
+    epochs: float = 1
+    steps: int = -1
+    """If positive, it wins over `epochs`."""
     warmup_ratio: float = 0.1
     adam_epsilon: float = 1e-6
+    flags: dict[str, Any] = field(default_factory=dict)
+    """The recipe's own settings, which its peer reads too."""
 
+    def trainer_flags(self) -> dict[str, Any]:
+        """Those that have the same name here and in transformers."""
+        return {
+            "num_train_epochs": self.epochs,
+            "max_steps": self.steps,
+            "per_device_train_batch_size": self.batch_size,
+            "per_device_eval_batch_size": self.batch_size,
+            "learning_rate": self.learning_rate,
+            "warmup_steps": self.warmup_ratio,  # a share, as it is below 1
+            "adam_epsilon": self.adam_epsilon,
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+
+
+_WAV2VEC2 = "facebook/wav2vec2-base-960h"
+_DROPOUTS = ("attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout")
 
 JOBS = {
     "classify": Job(
-        "classify", "spoken-digits/train", "spoken-digits/test", epochs=6, batch_size=16, learning_rate=5e-5
+        package="audio",
+        command="classify",
+        model=_WAV2VEC2,
+        data={"train_dir": "spoken-digits/train", "validation_dir": "spoken-digits/test"},
+        quality="eval_accuracy",
+        epochs=6,
+        batch_size=16,
+        learning_rate=5e-5,
     ),
-    "asr": Job("asr", "read-speech", "read-speech", epochs=3, batch_size=4, learning_rate=2e-5),
+    "asr": Job(
+        package="audio",
+        command="asr",
+        model=_WAV2VEC2,
+        data={"train_dir": "read-speech", "validation_dir": "read-speech"},
+        quality="eval_wer",
+        epochs=3,
+        batch_size=4,
+        learning_rate=2e-5,
+        flags=dict.fromkeys([*_DROPOUTS, "layerdrop"], 0.1),  # the checkpoint's own, which `asr` would set to 0
+    ),
 }
-
-# wav2vec2-base-960h's own values. `asr` would set them to 0.
-CTC_REGULARISERS: dict[str, Any] = dict.fromkeys(
-    ["attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout", "layerdrop"],
-    0.1,
-)

@@ -1,11 +1,9 @@
-"""The peer: Wav2Vec2 with the stock `Trainer` at its defaults, padded to each batch's longest clip.
+"""The peer's Wav2Vec2 jobs, padded to each batch's longest clip.
 
 Clips are decoded and normalised before its clock starts.
 """
 
 import csv
-import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import soxr
 import torch
 import transformers
 
-from bench.jobs import CTC_REGULARISERS, Job
+from bench.jobs import Job
 
 
 def read_clip(path: Path, extractor: Any) -> Any:
@@ -25,7 +23,7 @@ def read_clip(path: Path, extractor: Any) -> Any:
 
 
 def classification(job: Job, extractor: Any) -> dict[str, Any]:
-    labels = sorted(path.name for path in Path(job.train_dir).iterdir() if path.is_dir())
+    labels = sorted(path.name for path in Path(job.data["train_dir"]).iterdir() if path.is_dir())
 
     def rows(folder: str) -> list[dict[str, Any]]:
         paths = sorted(Path(folder).glob("*/*.wav"))
@@ -35,8 +33,8 @@ def classification(job: Job, extractor: Any) -> dict[str, Any]:
 
     return {
         "model": transformers.AutoModelForAudioClassification.from_pretrained(job.model, num_labels=len(labels)),
-        "train_dataset": rows(job.train_dir),
-        "eval_dataset": rows(job.validation_dir),
+        "train_dataset": rows(job.data["train_dir"]),
+        "eval_dataset": rows(job.data["validation_dir"]),
         "compute_metrics": lambda result: {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()},
     }
 
@@ -64,36 +62,16 @@ def recognition(job: Job, extractor: Any) -> dict[str, Any]:
         return {"wer": jiwer.wer(references, [tokenizer.decode(ids) for ids in result.predictions.argmax(-1)])}
 
     return {
-        "model": transformers.AutoModelForCTC.from_pretrained(job.model, ctc_loss_reduction="mean", **CTC_REGULARISERS),
-        "train_dataset": rows(job.train_dir),
-        "eval_dataset": rows(job.validation_dir),
+        "model": transformers.AutoModelForCTC.from_pretrained(job.model, ctc_loss_reduction="mean", **job.flags),
+        "train_dataset": rows(job.data["train_dir"]),
+        "eval_dataset": rows(job.data["validation_dir"]),
         "data_collator": collate,
         "compute_metrics": word_error_rate,
     }
 
 
-def main(job: Job, precision: str, output_dir: Path) -> None:
-    transformers.set_seed(42)
+def trainer_parts(job: Job, precision: str) -> dict[str, Any]:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(job.model)
     parts = (classification if job.command == "classify" else recognition)(job, extractor)
     parts["model"].freeze_feature_encoder()
-    args = transformers.TrainingArguments(
-        output_dir=str(output_dir),
-        use_cpu=True,
-        bf16=precision == "bf16",
-        num_train_epochs=job.epochs,
-        per_device_train_batch_size=job.batch_size,
-        per_device_eval_batch_size=job.batch_size,
-        learning_rate=job.learning_rate,
-        warmup_steps=job.warmup_ratio,  # a share, as it is below 1
-        adam_epsilon=job.adam_epsilon,
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = transformers.Trainer(args=args, processing_class=extractor, **parts)
-    metrics = trainer.train().metrics | trainer.evaluate()
-    (output_dir / "all_results.json").write_text(json.dumps(metrics))
-
-
-if __name__ == "__main__":
-    main(Job(**json.loads(sys.argv[1])), sys.argv[2], Path(sys.argv[3]))
+    return parts | {"processing_class": extractor}

@@ -4,11 +4,11 @@ from itertools import product
 
 from transformers import Wav2Vec2Config
 
-from gaudi_audio import kernels
 from gaudi_audio.classification.heads import StaticLogits
 from gaudi_audio.recognition import kernels as ctc_kernels
 from gaudi_audio.recognition.heads import StaticFrameLogits
 from gaudi_audio.selfcheck import check_static_forward
+from gaudi_core.kernels.attention import check_attention
 from gaudi_core.runtime.base import Runtime
 
 
@@ -17,7 +17,7 @@ def check_all(runtime: Runtime) -> dict[str, str | None]:
         "group norm": Wav2Vec2Config(),
         "layer norm": Wav2Vec2Config(feat_extract_norm="layer", do_stable_layer_norm=True),
     }
-    verdicts = kernels.check_kernels(runtime) | ctc_kernels.check_kernels(runtime)
+    verdicts = check_attention(runtime) | ctc_kernels.check_kernels(runtime)
     for head, (family, config) in product((StaticLogits, StaticFrameLogits), families.items()):
         verdicts[f"static {head.stock_class.__name__} ({family})"] = check_static_forward(config, head)
     return verdicts

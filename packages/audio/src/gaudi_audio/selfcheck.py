@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gaudi_audio.batches import PackedInputs
 from gaudi_audio.clips import Clip, ClipReader
-from gaudi_audio.kernels import plain_attention
 from gaudi_audio.packing import ConvStack
 from gaudi_audio.wav2vec2 import StaticHead
 from gaudi_core.data.rows import Row
+from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.selfcheck import find_mismatch
 
 _NARROW = {

@@ -11,12 +11,12 @@ from torch import nn
 from gaudi_audio.batches import PackedInputs
 from gaudi_audio.cache import FeatureCache
 from gaudi_audio.clips import Clip, ClipReader
-from gaudi_audio.kernels import choose_attention
 from gaudi_audio.packing import ConvStack
 from gaudi_audio.selfcheck import check_static_forward
 from gaudi_audio.stock import PaddedInputs, StockLogits, fit_minimum_masks, frames_of
 from gaudi_audio.wav2vec2 import StaticHead
 from gaudi_core.arguments import TrainingArguments
+from gaudi_core.kernels.attention import choose_attention
 from gaudi_core.output import SCRATCH_NAME
 from gaudi_core.pretrained import enable_recompute
 from gaudi_core.runtime.base import Runtime

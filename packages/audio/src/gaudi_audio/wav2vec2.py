@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gaudi_audio.encoder import PackedEncoder
-from gaudi_audio.kernels import MASKED, Attention, dropout_like
+from gaudi_audio.positional import spectral_positions
+from gaudi_core.kernels.attention import MASKED, Attention
+from gaudi_core.kernels.dropout import dropout_like
 
 
 class Grid(NamedTuple):
@@ -99,9 +101,7 @@ class StaticWav2Vec2(nn.Module):
         """The last hidden state, `[tokens, hidden]`. `states` collects each layer's input and the last one's output."""
         grid, encoder = Grid.of(inputs), self.stock.encoder
         hidden = self._mask(self._project(self._features(inputs)), inputs)
-        convolution = encoder.pos_conv_embed
-        # In the weights' dtype, in case a custom autocast list lacks conv1d.
-        hidden = hidden + grid.pack(convolution(grid.spread_with_zeros(hidden).to(convolution.conv.bias.dtype)))
+        hidden = hidden + self._positions(hidden, grid)
         hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
         key_mask = torch.where(grid.mask, 0, MASKED).to(self.dtype)[:, None, None, :]
@@ -133,6 +133,13 @@ class StaticWav2Vec2(nn.Module):
     def _project(self, features: Tensor) -> Tensor:
         stock = self.stock.feature_projection
         return dropout_like(stock.dropout, stock.projection(stock.layer_norm(features)))
+
+    def _positions(self, hidden: Tensor, grid: Grid) -> Tensor:
+        stock = self.stock.encoder.pos_conv_embed
+        if grid.lengths is not None and self.dtype == torch.float32:
+            return spectral_positions(stock, hidden, grid.lengths)
+        # In the weights' dtype, in case a custom autocast list lacks conv1d.
+        return grid.pack(stock(grid.spread_with_zeros(hidden).to(stock.conv.bias.dtype)))
 
     def _mask(self, hidden: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         if "time_mask" in inputs:

@@ -1,6 +1,7 @@
 """Comparing a rewritten forward pass or a fused kernel with its plain twin before it is trusted."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +30,30 @@ def find_mismatch(candidate: Results, twin: Results, dtype: torch.dtype = torch.
         if not deviation <= TOLERANCES[dtype]:  # also true of NaN
             return f"in the self-check, its {name} is off by {deviation:.1%}"
     return None
+
+
+def check_kernel(
+    kernel: Callable[..., Tensor],
+    twin: Callable[..., Tensor],
+    runtime: Runtime,
+    inputs: Mapping[str, Tensor],
+    *others: object,
+    precision: torch.dtype | None = None,
+) -> str | None:
+    """How the output or the gradients of `inputs` differ, on the device and in the run's precision.
+
+    Both are called with `inputs`, which start on the host, and then `others`. `precision` picks another tolerance.
+    """
+
+    def run(function: Callable[..., Tensor]) -> dict[str, Tensor]:
+        leaves = [runtime.to_device(each.to(runtime.dtype)).detach().requires_grad_() for each in inputs.values()]
+        output = function(*leaves, *others)
+        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
+        gradients = torch.autograd.grad(output, leaves, runtime.to_device(upstream))
+        runtime.mark_step()
+        return {"output": output} | {f"{name} gradient": each for name, each in zip(inputs, gradients, strict=True)}
+
+    return find_mismatch(partial(run, kernel), partial(run, twin), precision or runtime.dtype)
 
 
 def accept(runtime: Runtime, name: str, mismatch: str | None, *, fallback: str, demanded_by: str | None = None) -> bool:

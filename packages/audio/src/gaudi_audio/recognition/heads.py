@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Wav2Vec2ForCTC
 
-from gaudi_audio.kernels import dropout_like
 from gaudi_audio.recognition.kernels import CtcLoss
 from gaudi_audio.wav2vec2 import Grid, StaticHead
+from gaudi_core.kernels.dropout import dropout_like
 
 
 class StaticFrameLogits(StaticHead):

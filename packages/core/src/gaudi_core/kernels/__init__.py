@@ -1,0 +1,1 @@
+"""Kernels that several packages use, each beside its plain twin."""
