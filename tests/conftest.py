@@ -1,3 +1,4 @@
+import importlib
 import os
 
 # The tests make their own models and data.
@@ -6,7 +7,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import hypothesis
 import pytest
 
-from tests import support
+from tests import llamas, support
 
 # These need the simulated card. tests/sim/test_bridge.py runs them under gaudi-sim, once for each mode.
 collect_ignore = [] if "GAUDI_SIM_CARD" in os.environ else ["on_card"]
@@ -44,25 +45,50 @@ def speech(tmp_path_factory):
     return folder
 
 
-def _runner(command, model, folder, tmp_path):
+def _runner(package, start, sources, tmp_path):
     """Runs a recipe in this process. Later flags win over the defaults here."""
-    from gaudi_audio.cli import main
+    main = importlib.import_module(f"gaudi_{package}.cli").main
 
     def run(*flags, out="out", code=0, data=True):
-        folders = ["--train_dir", folder / "train", "--validation_dir", folder / "test"] if data else []
-        words = [command, "--model_name_or_path", model, *folders, "--output_dir", tmp_path / out]
-        words += ["--device", "cpu", "--report_to", "none", "--learning_rate", "1e-3", *flags]
+        words = [*start, *(sources if data else []), "--output_dir", tmp_path / out]
+        words += ["--device", "cpu", "--report_to", "none", *flags]
         assert main([str(word) for word in words]) == code
         return support.Output(tmp_path / out)
 
     return run
 
 
+def _folder_runner(package, command, model, folder, tmp_path):
+    sources = ["--train_dir", folder / "train", "--validation_dir", folder / "test"]
+    return _runner(package, [command, "--model_name_or_path", model, "--learning_rate=1e-3"], sources, tmp_path)
+
+
 @pytest.fixture
 def classify(tiny_model, sounds, tmp_path):
-    return _runner("classify", tiny_model, sounds, tmp_path)
+    return _folder_runner("audio", "classify", tiny_model, sounds, tmp_path)
 
 
 @pytest.fixture
 def asr(tiny_model, speech, tmp_path):
-    return _runner("asr", tiny_model, speech, tmp_path)
+    return _folder_runner("audio", "asr", tiny_model, speech, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Its tokenizer adds no BOS, has a chat template, and pads with EOS."""
+    return llamas.write_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def instructions(tmp_path_factory):
+    """`train.json` with 32 Alpaca rows, and `test.json` with 9."""
+    folder = tmp_path_factory.mktemp("instructions")
+    llamas.write_rows(folder / "train.json", llamas.make_rows(32, seed=0))
+    llamas.write_rows(folder / "test.json", llamas.make_rows(9, seed=1))
+    return folder
+
+
+@pytest.fixture
+def lora(tiny_llama, instructions, tmp_path):
+    sources = ["--train_file", instructions / "train.json", "--validation_file", instructions / "test.json"]
+    return _runner("llm", ["lora", "--model_name_or_path", tiny_llama, "--learning_rate=1e-2"], sources, tmp_path)

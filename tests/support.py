@@ -131,7 +131,8 @@ class Output:
 
     @property
     def weights(self):
-        return load_file(self.path / "model.safetensors")
+        (file,) = self.path.glob("*model.safetensors")  # or an adapter's
+        return load_file(file)
 
     @property
     def checkpoints(self):

@@ -9,6 +9,7 @@ import pytest
 from gaudi_core import UserError
 from gaudi_core.arguments import DataArguments
 from gaudi_core.data.labels import class_names
+from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
 from gaudi_core.data.sources import read_split, sample
 
@@ -24,7 +25,8 @@ OBJECTS = [{"audio": path, "label": label} for path, label in EXPECTED]
 
 
 def read(**flags):
-    return read_split("train", DataArguments(**{name: str(value) for name, value in flags.items()}), LAYOUT, None, None)
+    args = DataArguments(**{name: str(value) for name, value in flags.items()})
+    return read_split("train", args, MediaReader(LAYOUT), None, None)
 
 
 def found(split, folder):

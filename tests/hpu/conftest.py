@@ -8,10 +8,10 @@ from tests.support import Output
 # Runs the command with some code of a test's own first. That code may import torch only inside `after_start`.
 DRIVER = """
 import sys
-from gaudi_audio import cli
+from gaudi_{package} import cli
 
 def after_start(): pass
-{}
+{patch}
 def start_runtime(args, start=cli.start_runtime):
     runtime = start(args)
     after_start()
@@ -22,15 +22,30 @@ sys.exit(cli.main(sys.argv[1:]))
 """
 
 
+def _start(package, words, folder, patch, **variables):
+    """Starts a run, and returns the function that waits for its simulation and output."""
+    driver = [sys.executable, "-c", DRIVER.format(package=package, patch=patch)]
+    command, *flags = words
+    words = [command, "--use_habana", "--output_dir=out", "--report_to=none", "--learning_rate=1e-3", *flags]
+    running = Running(folder, [*(driver if patch else [f"gaudi-{package}"]), *words], **variables)
+    return lambda code=0: (running.result(code), Output(folder / "out"))
+
+
 @pytest.fixture
 def on_hpu(tiny_model, sounds, tmp_path):
-    """Starts a run, and returns the function that waits for its simulation and output."""
-
     def start(name, *flags, command="classify", data=sounds, patch=None, **variables):
-        program = ["gaudi-audio"] if patch is None else [sys.executable, "-c", DRIVER.format(patch)]
-        words = [command, "--use_habana", "--model_name_or_path", tiny_model, "--output_dir=out", "--report_to=none"]
-        words += ["--train_dir", data / "train", "--validation_dir", data / "test", "--learning_rate=1e-3", *flags]
-        running = Running(tmp_path / name, [*program, *words], **variables)
-        return lambda code=0: (running.result(code), Output(tmp_path / name / "out"))
+        words = [command, "--model_name_or_path", tiny_model]
+        words += ["--train_dir", data / "train", "--validation_dir", data / "test", *flags]
+        return _start("audio", words, tmp_path / name, patch, **variables)
+
+    return start
+
+
+@pytest.fixture
+def lora_on_hpu(tiny_llama, instructions, tmp_path):
+    def start(name, *flags, data=instructions, patch=None, **variables):
+        words = ["lora", "--model_name_or_path", tiny_llama]
+        words += ["--train_file", data / "train.json", "--validation_file", data / "test.json", *flags]
+        return _start("llm", words, tmp_path / name, patch, **variables)
 
     return start

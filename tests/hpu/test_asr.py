@@ -1,6 +1,7 @@
 """`gaudi-audio asr` on the simulated Gaudi."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.support import write_recognizer, write_speech
 
 pytestmark = simulated
 
+SELF_CHECKS = r"(selfcheck|kernels)\.py"
 MASKING = ["--layerdrop=0.1", "--mask_time_prob=0.1", "--mask_feature_prob=0.1"]
 
 
@@ -66,11 +68,5 @@ def test_long_recordings_are_transcribed_as_on_the_cpu_in_few_graphs(tmp_path, c
     simulation = running.result()
     assert simulation.stdout == capsys.readouterr().out
     assert all(json.loads(line)["text"] for line in simulation.stdout.splitlines())
-    assert (
-        sum(
-            site["count"]
-            for site in simulation.report["graph_sites"]
-            if "selfcheck.py" not in site["where"] and "kernels" not in site["where"]
-        )
-        <= 4
-    )
+    sites = [site for site in simulation.report["graph_sites"] if not re.search(SELF_CHECKS, site["where"])]
+    assert sum(site["count"] for site in sites) <= 4

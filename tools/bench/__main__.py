@@ -39,7 +39,17 @@ def our_arguments(job: Job, device: str, precision: str, output_dir: Path) -> li
     return words
 
 
+def hold_out(job: Job, folder: Path) -> Job:
+    rows = json.loads(Path(job.data["train_file"]).read_text(encoding="utf-8"))
+    parts = {"train_file": rows[: -job.held_out], "validation_file": rows[-job.held_out :]}
+    folder.mkdir(parents=True, exist_ok=True)
+    for flag, part in parts.items():
+        (folder / f"{flag}.json").write_text(json.dumps(part))
+    return replace(job, data={flag: str(folder / f"{flag}.json") for flag in parts})
+
+
 def compare(name: str, job: Job, device: str, precision: str, folder: Path) -> None:
+    job = hold_out(job, folder) if job.held_out else job
     our_dir, stock_dir = folder / "ours", folder / "stock"
     ours = measure(job, our_arguments(job, device, precision, our_dir), device, our_dir)
     # The peer gets the precision that really ran, so that a fallback to fp32 cannot pass for speed.

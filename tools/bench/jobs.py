@@ -18,6 +18,8 @@ class Job:
     epochs: float = 1
     steps: int = -1
     """If positive, it wins over `epochs`."""
+    held_out: int = 0
+    """How many of the last rows of `train_file`, a JSON array, are evaluated on and not trained on."""
     warmup_ratio: float = 0.1
     adam_epsilon: float = 1e-6
     flags: dict[str, Any] = field(default_factory=dict)
@@ -62,5 +64,25 @@ JOBS = {
         batch_size=4,
         learning_rate=2e-5,
         flags=dict.fromkeys([*_DROPOUTS, "layerdrop"], 0.1),  # the checkpoint's own, which `asr` would set to 0
+    ),
+    "lora": Job(
+        package="llm",
+        command="lora",
+        model="HuggingFaceTB/SmolLM2-135M",
+        data={"train_file": "code-alpaca-2k.json"},
+        held_out=80,
+        quality="eval_loss",
+        steps=20,
+        batch_size=8,
+        learning_rate=1e-3,
+        flags={
+            "lora_rank": 8,
+            "lora_alpha": 16,
+            "lora_dropout": 0.05,
+            "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+            "max_seq_length": 512,
+            "train_on_inputs": False,
+            "save_last_ckpt": False,
+        },
     ),
 }

@@ -13,12 +13,13 @@ from bench.jobs import Job
 
 def main(job: Job, device: str, precision: str, output_dir: Path) -> None:
     transformers.set_seed(42)
-    parts = importlib.import_module(f"bench.stock_{job.package}").trainer_parts(job, precision)
+    peer = importlib.import_module(f"bench.stock_{job.package}")
+    parts = peer.trainer_parts(job, precision)
     args = transformers.TrainingArguments(
         output_dir=str(output_dir), use_cpu=device == "cpu", bf16=precision == "bf16", **job.trainer_flags()
     )
     trainer = transformers.Trainer(args=args, **parts)
-    metrics = trainer.train().metrics | trainer.evaluate()
+    metrics = trainer.train().metrics | getattr(peer, "evaluate", transformers.Trainer.evaluate)(trainer)
     if device == "cuda":
         metrics["max_memory_allocated (GB)"] = torch.cuda.max_memory_allocated() / 2**30
     trainer.save_model()

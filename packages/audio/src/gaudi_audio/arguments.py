@@ -139,10 +139,3 @@ class PredictArguments(ModelArguments, DeviceArguments):
         minimum=0,
     )
     per_device_eval_batch_size: int = flag(8, "files or windows in a batch", minimum=1)
-
-
-@dataclass(kw_only=True)
-class DemoArguments(DeviceArguments):
-    """Demo."""
-
-    output_dir: str = flag("demo-output", "where the sounds and the models go")

@@ -5,8 +5,9 @@ Each command imports its recipe late: torch must not load before `start_runtime`
 
 from collections.abc import Sequence
 
-from gaudi_audio.arguments import AsrArguments, ClassifyArguments, DemoArguments, PredictArguments
+from gaudi_audio.arguments import AsrArguments, ClassifyArguments, PredictArguments
 from gaudi_core.cli import Command, run_program
+from gaudi_core.demo import DemoArguments
 from gaudi_core.output import check_output
 from gaudi_core.runtime import start_runtime
 

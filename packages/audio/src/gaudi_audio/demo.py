@@ -1,7 +1,6 @@
 """The `demo` command: the whole `classify` path on synthetic sounds and a tiny model."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +8,11 @@ import soundfile
 from numpy.typing import NDArray
 from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model, set_seed
 
-from gaudi_audio.arguments import ClassifyArguments, DemoArguments, PredictArguments
+from gaudi_audio.arguments import ClassifyArguments, PredictArguments
 from gaudi_audio.classification.recipe import classify
 from gaudi_audio.predict import predict
-from gaudi_core.arguments import DeviceArguments
 from gaudi_core.console import say
-from gaudi_core.errors import UserError
+from gaudi_core.demo import DemoArguments
 from gaudi_core.output import check_output
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
@@ -23,7 +21,6 @@ Signal = NDArray[np.float64]
 
 _RATE = 16_000
 _CLIPS_PER_CLASS = {"train": 60, "test": 20}
-_MARKER = ".gaudi-audio-demo"
 
 _NEXT_STEP = """
 To train on your own clips, put each class in a folder of its own and run:
@@ -50,10 +47,7 @@ _SOUNDS: dict[str, Callable[[Signal, float, np.random.Generator], Signal]] = {
 
 
 def demo(args: DemoArguments, runtime: Runtime) -> None:
-    folder = Path(args.output_dir)
-    if folder.exists() and not (folder / _MARKER).exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} holds files that the demo did not write. Choose another --output_dir.")
-    device_flags = {entry.name: getattr(args, entry.name) for entry in fields(DeviceArguments)}
+    folder, device_flags = args.claim_folder("gaudi-audio"), args.device_flags()
     training = ClassifyArguments(
         model_name_or_path=str(folder / "untrained"),
         train_dir=str(folder / "sounds" / "train"),
@@ -71,8 +65,6 @@ def demo(args: DemoArguments, runtime: Runtime) -> None:
         **device_flags,
     )
     check_output(training)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
 
     say(f"Making {len(_SOUNDS)} kinds of sound and a tiny, untrained Wav2Vec2 in {folder}")
     _write_sounds(folder / "sounds")

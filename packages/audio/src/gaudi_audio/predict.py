@@ -4,8 +4,9 @@ import json
 
 from gaudi_audio.arguments import PredictArguments
 from gaudi_audio.classification.predict import predict_labels
-from gaudi_audio.loading import CLASSIFIER, RECOGNIZER, has_ctc_head, load_config
+from gaudi_audio.loading import CLASSIFIER, RECOGNIZER, has_ctc_head
 from gaudi_audio.recognition.predict import transcribe
+from gaudi_core.models import load_config
 from gaudi_core.runtime.base import Runtime
 
 

@@ -189,6 +189,7 @@ class CheckpointArguments(Arguments):
     load_best_model_at_end: bool = flag(False, "end with the weights that evaluated best")
     metric_for_best_model: str = flag("loss", "the metric that decides which is best")
     greater_is_better: bool | None = flag(None, "default: false for losses, WER and CER, else true")
+    save_last_ckpt: bool = flag(False, "write a checkpoint after the last update, whatever --save_strategy says")
 
     save_safetensors: bool | None = ignored("tensors are always saved as safetensors")
 
@@ -205,7 +206,7 @@ class ReportArguments(Arguments):
     disable_tqdm: bool = flag(False, "no progress bar")
     throughput_warmup_steps: int = flag(0, "first updates or batches to leave out of the rates", minimum=0)
     adjust_throughput: bool = flag(False, "leave logging, evaluation and saving out of the training rates")
-    include_tokens_per_second: bool = flag(False, "also report train_tokens_per_second")
+    include_tokens_per_second: bool = flag(False, "also report train_ and eval_tokens_per_second")
     profiling_warmup_steps: int = flag(0, "updates before the profiler starts", minimum=0)
     profiling_steps: int = flag(0, "updates to profile, into profile/ in --output_dir", minimum=0)
     profiling_warmup_steps_eval: int = flag(0, "evaluation batches before the profiler starts", minimum=0)

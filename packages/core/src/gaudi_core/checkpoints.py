@@ -17,7 +17,7 @@ from gaudi_core.console import notice
 from gaudi_core.engine import Engine
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.files import read_json_object, staging_folder, write_json
-from gaudi_core.output import STATE_NAME, checkpoint_step, list_checkpoints
+from gaudi_core.output import ADAPTER_CONFIG_NAME, STATE_NAME, checkpoint_step, list_checkpoints
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Totals, TrainerState
@@ -47,7 +47,7 @@ class Checkpoints:
         self._engine = engine
         self._args = args
         self._runtime = runtime
-        self._settings: dict[str, Any] = {f"--{name}": getattr(args, name) for name in _ORDER_FLAGS}
+        self._settings: dict[str, Any] = {f"--{name}": getattr(args, name) for name in _ORDER_FLAGS} | task.settings()
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
         trained = [weight.numel() for weight in task.model.parameters() if weight.requires_grad]
         self._settings["the number of trained weights"] = sum(trained)
@@ -140,7 +140,8 @@ class Checkpoints:
             for name, old in manifest.get("settings", {}).items()
             if self._settings.get(name, old) != old
         ]
-        saved, current = read_json_object(folder / "config.json"), json.loads(self._task.model.config.to_json_string())
+        saved = {} if (folder / ADAPTER_CONFIG_NAME).exists() else read_json_object(folder / "config.json")
+        current = json.loads(self._task.model.config.to_json_string())
         changes += [
             f"the model's {key} has changed"
             for key in sorted(saved.keys() & current.keys() - _INCIDENTAL_CONFIG_KEYS)

@@ -55,15 +55,19 @@ class Inference:
 
 
 def place(task: Task, runtime: Runtime) -> None:
-    """Move the task's model to the device, and compile its blocks if the mode asks for it."""
-    if runtime.device.type == "hpu" and getattr(task.model, "use_kernels", False):
+    place_module(task.module, task.model, task.blocks, runtime)
+
+
+def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], runtime: Runtime) -> None:
+    """Move `module`, which runs the stock `model`, to the device, and compile its blocks if the mode asks for it."""
+    if runtime.device.type == "hpu" and getattr(model, "use_kernels", False):
         # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
         notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
-        task.model.use_kernels = False
-    task.module.to(runtime.device)
-    if runtime.device.type == "hpu" and hasattr(task.model, "tie_weights"):
-        task.model.tie_weights()  # the move makes new parameters there
-    runtime.compile(task.blocks)
+        model.use_kernels = False
+    module.to(runtime.device)
+    if runtime.device.type == "hpu" and hasattr(model, "tie_weights"):
+        model.tie_weights()  # the move makes new parameters there
+    runtime.compile(blocks)
     runtime.mark_step()
 
 

@@ -88,7 +88,8 @@ class Evaluator:
                         totals[name] = value
 
         scores = ({"loss": loss / count} if count else {}) | self._task.metrics(totals) | {"samples": len(data)}
-        metrics = {f"{prefix}_{name}": value for name, value in scores.items()} | stopwatch.metrics(prefix)
+        metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
+        metrics |= stopwatch.metrics(prefix, tokens=args.include_tokens_per_second)
         if args.throughput_warmup_steps and not stopwatch.warmup_covers_run:
             # Misspelt as in optimum-habana, whose users' scripts read it.
             warmup_seconds = stopwatch.whole.seconds - stopwatch.warm.seconds

@@ -10,6 +10,7 @@ from gaudi_core.errors import UserError
 from gaudi_core.files import PARTIAL_PREFIX
 
 STATE_NAME = "trainer_state.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
 SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
 
@@ -46,7 +47,8 @@ def check_output(args: TrainingArguments) -> Path | None:
     check_writable(output)
     model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None
     if not args.do_train:
-        if (output / "config.json").exists() and model != output.resolve() and not args.overwrite_output_dir:
+        holds_model = (output / "config.json").exists() or (output / ADAPTER_CONFIG_NAME).exists()
+        if holds_model and model != output.resolve() and not args.overwrite_output_dir:
             raise UserError(
                 f"{output} holds another model, whose results this evaluation would replace. "
                 "Choose another --output_dir, or add --overwrite_output_dir."

@@ -54,7 +54,7 @@ def run_task(
     if args.do_eval and task.eval_data is not None:
         scores, totals = evaluator.evaluate(task.eval_data, final=True)
         task.save_evaluation(output, totals)
-        scores |= memory_metrics(runtime)
+        scores |= task.final_metrics(scores) | memory_metrics(runtime)
         scores["skipped_samples"] = len(skipped)
         if trainer:
             scores["epoch"] = trainer.state.epoch

@@ -6,6 +6,7 @@ from typing import Any
 
 from gaudi_core.arguments import ModelArguments, TrainingArguments
 from gaudi_core.files import read_json_object, write_json, write_text
+from gaudi_core.output import ADAPTER_CONFIG_NAME
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.versions import package_versions
 
@@ -62,7 +63,7 @@ def save_model_card(
     source = args.model_name_or_path if isinstance(args, ModelArguments) else ""
     from_hub = bool(source) and not Path(source).exists()
     header = ModelCardData(
-        library_name="transformers",
+        library_name="peft" if (folder / ADAPTER_CONFIG_NAME).exists() else "transformers",
         pipeline_tag=pipeline_tag,
         base_model=source if from_hub else None,
         tags=["generated_from_trainer"],

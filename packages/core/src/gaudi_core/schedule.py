@@ -51,7 +51,9 @@ class Schedule:
 
     def saves(self, step: int) -> bool:
         strategy = self._args.save_strategy
-        return strategy in ("steps", "epoch") and (step == self._total or self._due(strategy, self.save_steps, step))
+        if step == self._total:
+            return strategy in ("steps", "epoch") or self._args.save_last_ckpt
+        return self._due(strategy, self.save_steps, step)
 
     def _due(self, strategy: str, interval: int, step: int) -> bool:
         if strategy == "epoch":

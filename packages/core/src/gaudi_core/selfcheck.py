@@ -10,7 +10,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_core.runtime.base import Runtime
 
 # The largest error, as a share of the largest value in the twin's tensor.
-TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 8e-2}
+TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 8e-2, torch.float8_e5m2: 0.15}
 _SMALLEST_SCALE = 1e-3  # some gradients are zero but for rounding
 
 Results = Callable[[], Mapping[str, Tensor]]

@@ -45,6 +45,7 @@ class Totals:
     """The sums behind the final metrics that `TrainerState` has no key for."""
 
     positions: int = 0
+    shared_tokens: int = 0
     logged_step: int = 0
     logged_loss: float = 0.0
     """The sum of the losses up to `logged_step`."""

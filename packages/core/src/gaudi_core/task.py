@@ -43,7 +43,9 @@ class Batch:
     """How many terms the summed loss has."""
     tokens: int
     positions: int
-    """Tokens plus padding."""
+    """What the token-wise layers get: the tokens that are computed, plus padding."""
+    shared_tokens: int = 0
+    """Those of `tokens` that are not computed, because another row of the batch begins the same way."""
 
 
 class Examples(ABC):
@@ -96,6 +98,14 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
         """The metrics of `metric_names`, from the summed statistics."""
+
+    def final_metrics(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """What the final evaluation reports beside its `eval_` scores."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Values, by their flags, that a resumed run must share with its checkpoint."""
+        return {}
 
     def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:  # noqa: B027 - optional
         """Write the final evaluation's details beside its metrics."""

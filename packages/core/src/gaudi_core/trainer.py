@@ -125,7 +125,9 @@ class Trainer:
         self.state.global_step += 1
         self.state.epoch = self.state.global_step / self.order.steps_per_epoch
         self.state.num_input_tokens_seen += tokens
-        self.state.total_flos += tokens * self.task.flops_per_token
+        shared = sum(batch.shared_tokens for batch in batches)
+        self.state.total_flos += (tokens - shared) * self.task.flops_per_token
+        self.totals.shared_tokens += shared
         self.totals.positions += sum(batch.positions for batch in batches)
 
     def _after_step(self, stopwatch: Stopwatch) -> None:
@@ -189,11 +191,12 @@ class Trainer:
         self._read_counters()
         totals = self.totals
         kept_steps = state.global_step - totals.logged_discarded - totals.unlogged.discarded
+        computed_tokens = state.num_input_tokens_seen - totals.shared_tokens
         return {
             "epoch": state.epoch,
             "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / max(kept_steps, 1),
             "train_samples": len(self.data),
-            "train_padding_fraction": round(1 - state.num_input_tokens_seen / totals.positions, 4),
+            "train_padding_fraction": round(1 - computed_tokens / totals.positions, 4),
             "total_flos": state.total_flos,
             **rates,
             **memory_metrics(self.runtime),

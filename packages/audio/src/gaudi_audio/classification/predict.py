@@ -5,12 +5,13 @@ from typing import Any
 
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
 from gaudi_audio.classification.task import Classification, label_names
-from gaudi_audio.loading import CLASSIFIER, load_extractor, load_model
+from gaudi_audio.loading import CLASSIFIER, load_extractor
 from gaudi_audio.task import make_reader
 from gaudi_core.console import notice
 from gaudi_core.engine import Inference, place
 from gaudi_core.errors import listing
 from gaudi_core.evaluation import Pass, read_outputs
+from gaudi_core.models import load_model
 from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime
 

@@ -7,13 +7,14 @@ from transformers import set_seed
 from gaudi_audio.arguments import ClassifyArguments
 from gaudi_audio.classification.task import Classification, label_names
 from gaudi_audio.clips import Clip, ClipReader
-from gaudi_audio.loading import CLASSIFIER, load_config, load_extractor, load_model
-from gaudi_audio.splits import read_splits, require_rows
+from gaudi_audio.loading import CLASSIFIER, load_extractor
+from gaudi_audio.splits import read_splits
 from gaudi_audio.task import make_reader
 from gaudi_core.console import notice
 from gaudi_core.data.labels import class_names, mark_unknown_labels
 from gaudi_core.data.rows import Column, Fault, Split, report_faults
-from gaudi_core.data.sources import Purpose, sample
+from gaudi_core.data.sources import Purpose, require_rows, sample
+from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
 

@@ -10,7 +10,7 @@ import numpy as np
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
 from gaudi_audio.clips import Clip
 from gaudi_audio.decoding import Waveform, stream
-from gaudi_audio.loading import RECOGNIZER, load_extractor, load_model
+from gaudi_audio.loading import RECOGNIZER, load_extractor
 from gaudi_audio.packing import ConvStack
 from gaudi_audio.recognition.task import Recognition, output_frames
 from gaudi_audio.recognition.vocabulary import Vocabulary, load_tokenizer
@@ -19,6 +19,7 @@ from gaudi_core.data.rows import Media, Row
 from gaudi_core.engine import Inference, place
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import read_outputs
+from gaudi_core.models import load_model
 from gaudi_core.prefetch import prefetch
 from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime

@@ -8,17 +8,18 @@ from transformers import set_seed
 
 from gaudi_audio.arguments import AsrArguments
 from gaudi_audio.clips import ClipReader
-from gaudi_audio.loading import RECOGNIZER, has_ctc_head, load_config, load_extractor, load_model
+from gaudi_audio.loading import RECOGNIZER, has_ctc_head, load_extractor
 from gaudi_audio.recognition.scoring import BUILT_IN, LoadedMetric
 from gaudi_audio.recognition.task import Recognition, TranscribedClips, output_frames
 from gaudi_audio.recognition.utterances import Utterance, check_split, encode_transcripts
 from gaudi_audio.recognition.vocabulary import Vocabulary, apply_orthography, choose_vocabulary
-from gaudi_audio.splits import read_splits, require_rows
+from gaudi_audio.splits import read_splits
 from gaudi_audio.task import make_reader
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Column, Fault, Row, report_faults
-from gaudi_core.data.sources import Purpose
+from gaudi_core.data.sources import Purpose, require_rows
 from gaudi_core.errors import UserError, listing
+from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
 

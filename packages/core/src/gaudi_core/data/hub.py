@@ -1,7 +1,8 @@
 """`--dataset_name`: a data set with splits, on the Hub or in a local folder."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +10,33 @@ import datasets
 from huggingface_hub import snapshot_download
 
 from gaudi_core.arguments import DataArguments
-from gaudi_core.data.folders import read_folder
-from gaudi_core.data.manifests import read_arrow, read_manifest
-from gaudi_core.data.rows import Layout, Row, Split
+from gaudi_core.data.rows import Reader, Row, Split
+from gaudi_core.data.tables import DELIMITED, JSON
 from gaudi_core.errors import UserError, first_line, listing
 
 # datasets needs torchcodec to build media folders, and reads "None" in a CSV as a missing value.
 _FOLDER_BUILDERS = ("audiofolder", "imagefolder")
-_TABLE_BUILDERS = ("csv", "json")
+_TABLE_BUILDERS = ("csv", "json", "text")
 
 
 class NamedDataset:
     def __init__(
-        self, name: str, args: DataArguments, layout: Layout, cache_dir: str | None, token: str | None
+        self, name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
     ) -> None:
         self._name = name
         self._config = args.dataset_config_name
         self._data_dir = args.dataset_dir
-        self._layout = layout
+        self._reader = reader
         self._cache_dir = cache_dir
         self._token = token
 
+    def split_names(self) -> list[str]:
+        with self._explaining("the network"):
+            return self._open()[0]
+
     def read(self, expression: str, flag: str) -> Split:
         """The rows of a split expression such as `train[:10%]+validation`. `flag` is where the user typed it."""
-        datasets.disable_progress_bars()
-        try:
+        with self._explaining(flag):
             available, read_split = self._open()
             names = [part.strip().partition("[")[0] for part in expression.split("+")]
             if missing := [name for name in names if name not in available]:
@@ -44,15 +47,21 @@ class NamedDataset:
             splits = {name: read_split(name) for name in names}
             sizes = {name: len(split.rows) for name, split in splits.items()}
             parts = datasets.ReadInstruction.from_spec(expression).to_absolute(sizes)
+        rows = [row for part in parts for row in splits[part.splitname].rows[part.from_ : part.to]]
+        return Split(rows, splits[names[0]].class_names)
+
+    @contextmanager
+    def _explaining(self, suspect: str) -> Iterator[None]:
+        datasets.disable_progress_bars()
+        try:
+            yield
         except UserError:
             raise
         except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
             raise UserError(
-                f"Cannot load the data set {self._name}: {first_line(error.__cause__ or error)}.\n"
-                f"Check --dataset_name, --dataset_config_name and {flag}. A gated or private data set needs --token."
+                f"Cannot load the data set {self._name}: {first_line(error.__cause__ or error)}.\nCheck "
+                f"--dataset_name, --dataset_config_name and {suspect}. A gated or private data set needs --token."
             ) from error
-        rows = [row for part in parts for row in splits[part.splitname].rows[part.from_ : part.to]]
-        return Split(rows, splits[names[0]].class_names)
 
     def _open(self) -> tuple[list[str], Callable[[str], Split]]:
         """The names of the splits, and a function that reads one."""
@@ -62,7 +71,8 @@ class NamedDataset:
             return list(saved), lambda split: self._from_arrow(saved[split], split)
         builder = self._builder(self._name)
         files = builder.config.data_files
-        if builder.name in (*_FOLDER_BUILDERS, *_TABLE_BUILDERS):
+        uncompressed = all(file.lower().endswith((*DELIMITED, *JSON)) for split in files.values() for file in split)
+        if builder.name in _FOLDER_BUILDERS or (builder.name in _TABLE_BUILDERS and uncompressed):
             if not folder.is_dir():
                 copy = snapshot_download(self._name, repo_type="dataset", cache_dir=self._cache_dir, token=self._token)
                 files = self._builder(copy).config.data_files
@@ -90,14 +100,14 @@ class NamedDataset:
         )
 
     def _from_arrow(self, dataset: Any, split: str) -> Split:
-        return read_arrow(dataset, f"{self._name}, split {split}", Path(self._name), self._layout)
+        return self._reader.read_arrow(dataset, f"{self._name}, split {split}", Path(self._name))
 
     def _from_folder(self, files: Sequence[str]) -> Split:
         folder = Path(os.path.commonpath([Path(file).parent for file in files]))
-        return read_folder(folder, self._layout, self._cache_dir)
+        return self._reader.read_folder(folder)
 
     def _from_tables(self, files: Sequence[str]) -> Split:
         rows: list[Row] = []
         for file in files:
-            rows += read_manifest(Path(file), self._layout, self._cache_dir).rows
+            rows += self._reader.read_file(Path(file)).rows
         return Split(rows)

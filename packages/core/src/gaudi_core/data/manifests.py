@@ -7,21 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_core.data.rows import Layout, Media, Row, Split, as_text
-from gaudi_core.data.tables import DELIMITED, JSON, read_table
-from gaudi_core.errors import UserError, first_line
+from gaudi_core.data.tables import DELIMITED, JSON, PARQUET, read_parquet, read_table, require_file
+from gaudi_core.errors import UserError
 
-EXTENSIONS = (*DELIMITED, *JSON, ".parquet")
+EXTENSIONS = (*DELIMITED, *JSON, PARQUET)
 
 
 def read_manifest(path: Path, layout: Layout, cache_dir: str | None) -> Split:
     """Media paths are relative to the file."""
-    if not path.is_file():
-        problem = "is a folder. Give it as --train_dir or --validation_dir" if path.is_dir() else "does not exist"
-        raise UserError(f"{path} {problem}. Check the path.")
-    if path.suffix.lower() not in EXTENSIONS:
-        raise UserError(f"Cannot read {path}. Save it as one of {', '.join(EXTENSIONS)}.")
-    if path.suffix.lower() == ".parquet":
-        return _read_parquet(path, layout, cache_dir)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give it as --train_dir or --validation_dir.")
+    require_file(path, EXTENSIONS)
+    if path.suffix.lower() == PARQUET:
+        return read_arrow(read_parquet(path, cache_dir), str(path), path.parent, layout)
 
     table = read_table(path, lambda cells: bool(layout.media.find(cells) and layout.target.find(cells)))
     media_column = layout.media.require(table.columns, str(path))
@@ -33,18 +31,6 @@ def read_manifest(path: Path, layout: Layout, cache_dir: str | None) -> Split:
         fault = record.fault or _fault(value, target, layout)
         rows.append(_row(f"{path}, {record.place}", file, partial(_media, value, path.parent), target, fault))
     return Split(rows)
-
-
-def _read_parquet(path: Path, layout: Layout, cache_dir: str | None) -> Split:
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        # Through datasets, which maps the table from disk and so keeps embedded media out of memory.
-        dataset = datasets.Dataset.from_parquet(str(path), cache_dir=cache_dir)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Write the file again.") from error
-    return read_arrow(dataset, str(path), path.parent, layout)
 
 
 def read_arrow(dataset: Any, source: str, folder: Path, layout: Layout) -> Split:

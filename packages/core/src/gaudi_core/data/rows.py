@@ -4,13 +4,13 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, listing
 
 Media = Path | bytes | Mapping[str, Any]
-"""A file, a file's content, or a data set's decoded form of it."""
+"""A file, a file's content, a data set's decoded form of it, or the cells of a row of text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,17 @@ class Split:
     rows: list[Row]
     class_names: list[str] | None = None
     """The classes in order, where the source declares them."""
+
+
+class Reader(Protocol):
+    """How a recipe makes rows of each kind of source."""
+
+    def read_file(self, path: Path) -> Split: ...
+
+    def read_folder(self, folder: Path) -> Split: ...
+
+    def read_arrow(self, dataset: Any, source: str, folder: Path) -> Split:
+        """`dataset` is a `datasets.Dataset`, `source` its name, and `folder` what its paths are relative to."""
 
 
 class Fault(NamedTuple):

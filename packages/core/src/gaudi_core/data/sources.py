@@ -1,5 +1,6 @@
 """From the data flags to the training and evaluation rows."""
 
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -7,16 +8,14 @@ from typing import Literal
 import numpy as np
 
 from gaudi_core.arguments import DataArguments
-from gaudi_core.data.folders import read_folder
-from gaudi_core.data.manifests import read_manifest
-from gaudi_core.data.rows import Layout, Split
+from gaudi_core.data.rows import Reader, Split
 from gaudi_core.errors import UserError
 
 Purpose = Literal["train", "eval"]
 
 
 def read_split(
-    purpose: Purpose, args: DataArguments, layout: Layout, cache_dir: str | None, token: str | None
+    purpose: Purpose, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
 ) -> Split:
     """A folder or file given for this split wins over `--dataset_name`."""
     if purpose == "train":
@@ -26,20 +25,39 @@ def read_split(
     if folder and file:
         raise UserError(f"Both --{prefix}_dir and --{prefix}_file are given. Keep one.")
     if folder:
-        split = read_folder(Path(folder).expanduser(), layout, cache_dir)
+        split = reader.read_folder(Path(folder).expanduser())
     elif file:
-        split = read_manifest(Path(file).expanduser(), layout, cache_dir)
+        split = reader.read_file(Path(file).expanduser())
     elif args.dataset_name:
         from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
 
-        dataset = NamedDataset(args.dataset_name, args, layout, cache_dir, token)
+        dataset = NamedDataset(args.dataset_name, args, reader, cache_dir, token)
         split = dataset.read(expression, f"--{purpose}_split_name")
     else:
         activity = "Training" if purpose == "train" else "Evaluation"
-        raise UserError(f"{activity} needs data. Give --{prefix}_dir, --{prefix}_file or --dataset_name.")
+        takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
+        flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
+        raise UserError(f"{activity} needs data. Give {flags}.")
     if not split.rows:
         raise UserError(f"{folder or file or expression} has no rows. Give data with at least one.")
     return split
+
+
+def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None) -> bool:
+    """If not, a recipe may hold out training rows. A split that the user named counts, and must then exist."""
+    if args.validation_dir or args.validation_file or any(e.name == "eval_split_name" for e in args.changed_flags()):
+        return True
+    if not args.dataset_name:
+        return False
+    from gaudi_core.data.hub import NamedDataset
+
+    return args.eval_split_name in NamedDataset(args.dataset_name, args, reader, cache_dir, token).split_names()
+
+
+def require_rows(usable: Mapping[Purpose, Sized]) -> None:
+    for purpose, rows in usable.items():
+        if not len(rows):
+            raise UserError(f"No {purpose} row is left. Mend the rows above, or the limits that left them out.")
 
 
 def sample(split: Split, most: int | None, seed: int) -> Split:

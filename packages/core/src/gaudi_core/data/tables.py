@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON and JSON Lines, as people and spreadsheets write them."""
+"""CSV, TSV, JSON, JSON Lines and Parquet, as people and spreadsheets write them."""
 
 import codecs
 import csv
@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_core.console import notice
-from gaudi_core.errors import UserError
+from gaudi_core.errors import UserError, first_line
 
 DELIMITED = (".csv", ".tsv", ".txt")
 JSON = (".json", ".jsonl", ".ndjson")
+PARQUET = ".parquet"
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_MOST_CELL_CHARACTERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,35 @@ class Table:
     records: list[Record]
 
 
-def read_table(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Table:
+def require_file(path: Path, extensions: Sequence[str]) -> None:
+    if not path.is_file():
+        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    if path.suffix.lower() not in extensions:
+        raise UserError(f"Cannot read {path}. Save it as one of {', '.join(extensions)}.")
+
+
+def read_parquet(path: Path, cache_dir: str | None) -> Any:
+    """As a `datasets.Dataset`, which maps the table from disk and so keeps embedded media out of memory."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        return datasets.Dataset.from_parquet(str(path), cache_dir=cache_dir)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Write the file again.") from error
+
+
+def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False) -> Table:
     """Cells of a delimited file stay text, so "None" and "007" mean what they say."""
-    text = _decode(path)
-    table = _read_json(path, text) if path.suffix.lower() in JSON else _read_delimited(path, text, is_header)
+    text = read_text(path)
+    is_json = path.suffix.lower() in JSON
+    table = _read_json(path, text) if is_json else _read_delimited(path, text, is_header, keep_spaces)
     if not table.columns:
         raise UserError(f"{path} is empty. It needs column names and one row for each example.")
     return table
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -71,21 +92,25 @@ def _decode_legacy(path: Path, content: bytes) -> str:
     raise UserError(f"{path} is neither UTF-8, UTF-16 nor Windows-1252 throughout. Save it as UTF-8.")
 
 
-def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], bool]) -> Table:
+def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool) -> Table:
     lines = list(io.StringIO(text, newline=None))
     start, delimiter = _find_header(lines, is_header)
-    reader = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=True)
+    # A space after each delimiter of the header is the file's style, and no part of a cell.
+    skips_spaces = not keep_spaces or f"{delimiter} " in "".join(lines[start : start + 1])
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
+    reader = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=skips_spaces)
     records = []
     try:
         columns = [cell.strip() for cell in next(reader, [])]
         line = start + reader.line_num + 1
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells) and cells != columns:
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped) and stripped != columns:
                 fault = None
-                if any(cells[len(columns) :]):
+                if any(stripped[len(columns) :]):
                     fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
-                records.append(Record(f"line {line}", dict(zip(columns, cells, strict=False)), fault))
+                values = dict(zip(columns, cells if keep_spaces else stripped, strict=False))
+                records.append(Record(f"line {line}", values, fault))
             last_line, line = line, start + reader.line_num + 1
             if line - last_line > 1 and "".join(lines[last_line - 1 : line - 1]).count('"') % 2:
                 raise UserError(f"{path}, line {last_line}: a quotation mark is never closed. Close or double it.")

@@ -19,7 +19,7 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     draws = generator.random_raw(-(-hidden.numel() // 4)).view(np.uint16)[: hidden.numel()]  # four to a word
     threshold = round(rate * 2**16)
     kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(hidden.shape)
-    return cast(Tensor, _Masked.apply(hidden, kept, 2**16 / (2**16 - threshold)))
+    return cast(Tensor, _Masked.apply(hidden, kept, 2**16 / (2**16 - threshold)))  # type: ignore[no-untyped-call]
 
 
 def dropout_like(stock: nn.Module, hidden: Tensor) -> Tensor:

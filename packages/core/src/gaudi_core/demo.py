@@ -1,0 +1,32 @@
+"""What the packages' `demo` commands share. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gaudi_core.arguments import DeviceArguments
+from gaudi_core.errors import UserError
+from gaudi_core.flags import flag
+from gaudi_core.output import check_writable
+
+
+@dataclass(kw_only=True)
+class DemoArguments(DeviceArguments):
+    """Demo."""
+
+    output_dir: str = flag("demo-output", "where the data and the models go")
+
+    def device_flags(self) -> dict[str, Any]:
+        """Those that were given, to hand on to the commands that a demo runs."""
+        return {entry.name: getattr(self, entry.name) for entry in self.changed_flags() if entry.name != "output_dir"}
+
+    def claim_folder(self, program: str) -> Path:
+        """The output folder, made and marked as one that `program`'s demo may write over."""
+        folder = Path(self.output_dir)
+        marker = folder / f".{program}-demo"
+        if folder.exists() and not marker.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} holds files that the demo did not write. Choose another --output_dir.")
+        check_writable(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+        return folder

@@ -1,0 +1,3 @@
+"""Llama LoRA fine-tuning. The `gaudi-llm` command is the interface."""
+
+__all__: list[str] = []

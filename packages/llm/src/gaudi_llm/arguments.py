@@ -1,0 +1,119 @@
+"""The flags of the LLM commands."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gaudi_core.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.demo import DemoArguments
+from gaudi_core.errors import UserError
+from gaudi_core.flags import REQUIRED, flag, ignored, refused, with_default
+
+FormName = Literal["alpaca", "chat", "sql", "completion", "messages", "text"]
+
+_NO_FOLDERS = "text comes from --train_file, --validation_file or --dataset_name"
+_LOADING = "weights are mapped from disk and converted one by one"
+_IDLE = "it does nothing in optimum-habana either"
+
+
+@dataclass(kw_only=True)
+class SourceArguments(ModelArguments):
+    """Language model."""
+
+    model_name_or_path: str = flag(REQUIRED, "Hub id or folder of a model, or the folder of a LoRA adapter")
+    base_model: str | None = flag(None, "where an adapter's base model is, if not where the adapter says")
+    tokenizer_name: str | None = flag(None, "another tokenizer than the model's own")
+
+
+@dataclass(kw_only=True)
+class KernelArguments(DeviceArguments):
+    """Language model."""
+
+    bf16: bool = flag(False, "frozen weights and activations in bf16; adapters stay in fp32")
+    fp8: bool = flag(False, "store the blocks' frozen linear weights in fp8; a Gaudi also multiplies in fp8")
+    flash_attention_fast_softmax: bool = flag(False, "FusedSDPA's faster, less exact softmax", hpu_only=True)
+    use_fused_rope: bool = flag(True, "Gaudi's fused rotary embedding", hpu_only=True)
+
+    attn_softmax_bf16: bool | None = ignored("fused attention sets the softmax's precision itself")
+    minimize_memory: bool | None = ignored("--fp8 keeps no second copy of the weights")
+
+
+@dataclass(kw_only=True)
+class TextArguments(DataArguments):
+    """Text."""
+
+    train_file: str | None = flag(None, "JSON, JSON Lines, CSV, TSV, Parquet, or text with an example on each line")
+    max_train_samples: int | None = flag(None, "train on the first this many rows, or blocks", minimum=1)
+    max_eval_samples: int | None = flag(None, "evaluate on the first this many rows, or blocks", minimum=1)
+    validation_split_percentage: int = flag(
+        0, "without validation data, evaluate on this first part of the training rows", minimum=0, maximum=99
+    )
+    max_seq_length: int = flag(512, "tokens to which a row is cut, and in a block", minimum=2)
+    dataset_concatenation: bool = flag(False, "join the rows and cut them into blocks, in which they see each other")
+    train_on_inputs: bool = flag(True, "score the prompts too; if false, only the answers")
+    share_prefixes: bool = flag(True, "compute once what several rows of a batch begin with, such as a preamble")
+    instruction_column_name: str | None = flag(None, "default: instruction")
+    input_column_name: str | None = flag(None, "default: input or context, if there is one")
+    output_column_name: str | None = flag(None, "default: output or response")
+    text_column_name: str | None = flag(None, "train on this column as plain text")
+    chat_prompt: bool = flag(False, "put instruction and input in the tokenizer's chat template")
+    sql_prompt: bool = flag(False, "the text-to-SQL prompt, over question, context and answer")
+    keep_linebreaks: bool = flag(True, "keep the line break after each line of a text file")
+
+    train_dir: str | None = refused(None, _NO_FOLDERS)
+    validation_dir: str | None = refused(None, _NO_FOLDERS)
+    overwrite_cache: bool | None = ignored("no preprocessed data is kept between runs")
+    pad_to_max_length: bool | None = ignored("rows are never padded to the window")
+    keep_in_memory: bool | None = ignored(_IDLE)
+    dataset_seed: int | None = ignored(_IDLE)
+    dataset_cache_directory: str | None = ignored("--cache_dir also serves data sets")
+
+
+@dataclass(kw_only=True)
+class LoraArguments(SourceArguments, TextArguments, KernelArguments, TrainingArguments):
+    """LoRA."""
+
+    lora_rank: int = flag(8, "rank of each adapter", minimum=1)
+    lora_alpha: float = flag(16, "an adapter's output is scaled by alpha / rank", minimum=0)
+    lora_dropout: float = flag(0.05, "on each adapter's input", minimum=0, maximum=1)
+    lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: q_proj v_proj)")
+    save_last_ckpt: bool = with_default(TrainingArguments, "save_last_ckpt", True)
+    include_tokens_per_second: bool = with_default(TrainingArguments, "include_tokens_per_second", True)
+
+    peft_type: str = refused("lora", "only LoRA adapters are trained")
+    use_cache: bool | None = ignored("training keeps no key-value cache")
+    use_fast_tokenizer: bool | None = ignored("transformers has one tokenizer for each model")
+    low_cpu_mem_usage: bool | None = ignored(_LOADING)
+    load_meta_device: bool | None = ignored(_LOADING)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_column_name and (self.chat_prompt or self.sql_prompt or self.instruction_column_name):
+            raise UserError("--text_column_name means plain text, which has no prompt. Remove it or the prompt's flag.")
+
+
+@dataclass(kw_only=True)
+class GenerateArguments(SourceArguments, KernelArguments):
+    """Generation."""
+
+    prompts: list[str] = flag(REQUIRED, "instructions, questions or messages, each answered alone", positional=True)
+    input: str = flag("", "the Alpaca input, the SQL context, or a chat's system message")
+    prompt_form: FormName | None = flag(None, "default: the form that the model was trained on")
+    max_new_tokens: int = flag(256, "the longest answer", minimum=1)
+    temperature: float = flag(0.0, "0 always takes the likeliest token", minimum=0)
+    top_p: float = flag(1.0, "sample among the likeliest tokens that hold this share", minimum=0, maximum=1)
+    seed: int = flag(42, "seed of the sampling", minimum=0, maximum=2**32 - 1)
+    json: bool = flag(False, "print a JSON line for each prompt, with prompt, text and finished")
+
+
+@dataclass(kw_only=True)
+class LlamaDemoArguments(KernelArguments, DemoArguments):
+    """Demo."""
+
+
+@dataclass(kw_only=True)
+class MergeArguments(SourceArguments):
+    """Merging."""
+
+    model_name_or_path: str = flag(REQUIRED, "the folder of a LoRA adapter")
+    output_dir: str = flag(REQUIRED, "a new or empty folder for the merged model")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "auto keeps the base model's")

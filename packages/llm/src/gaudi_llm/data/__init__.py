@@ -1,0 +1,1 @@
+"""From a user's rows of text to batches of tokens."""

@@ -1,0 +1,121 @@
+"""Turning examples into the inputs of a forward pass. This runs on the host, in loader threads, and so in NumPy."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gaudi_core.task import Batch, Examples, Shape, Visit
+from gaudi_llm.data.encoding import Example
+
+Indices = NDArray[np.int64]
+
+
+class PaddedExamples(Examples):
+    """Each example in a row of its own, padded on the right. A shape is (tokens, examples, width, scored tokens)."""
+
+    def __init__(self, examples: Sequence[Example], scored_multiple: int = 1) -> None:
+        self.examples = examples
+        self._scored_multiple = scored_multiple
+        self.lengths = np.array([len(example.ids) for example in examples], np.int64)
+        digest = hashlib.sha256(self.lengths.tobytes())
+        for example in examples:
+            digest.update(example.ids.tobytes() + example.scored.tobytes())
+        self.fingerprint = digest.hexdigest()
+
+    def needs(self, rows: Sequence[int]) -> Shape:
+        width = int(self.lengths[list(rows)].max())
+        scored = sum(np.count_nonzero(self.examples[row].scored) for row in rows)
+        return (
+            len(rows) * width,
+            len(rows),
+            width,
+            max(1, -(-int(scored) // self._scored_multiple)) * self._scored_multiple,
+        )
+
+    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+        _, examples, width, scored = shape
+        places = [index * width + np.arange(self.lengths[row]) for index, row in enumerate(rows)]
+        arrays = self._arrays(rows, places, examples * width, scored)
+        arrays["ids"] = arrays["ids"].reshape(examples, width)
+        arrays["positions"] = np.tile(np.arange(width), examples)
+        return self._batch(rows, arrays)
+
+    def _arrays(self, rows: Sequence[int], places: Sequence[Indices], tokens: int, scored: int) -> dict[str, Any]:
+        """`places` says where each row's tokens lie. Spare scored slots read place 0, and weigh nothing."""
+        ids, positions = np.zeros((2, tokens), np.int64)
+        sources, targets = [], []
+        for row, place in zip(rows, places, strict=True):
+            example = self.examples[row]
+            ids[place], positions[place] = example.ids, np.arange(len(place))
+            sources.append(place[:-1][example.scored[1:]])
+            targets.append(example.ids[example.scored])
+        count = sum(map(len, targets))
+        return {
+            "ids": ids,
+            "positions": positions,
+            "scored_token": np.pad(np.concatenate(sources), (0, scored - count)),
+            "targets": np.pad(np.concatenate(targets, dtype=np.int64), (0, scored - count)),
+            "is_scored": np.arange(scored) < count,
+        }
+
+    def _batch(self, rows: Sequence[int], arrays: dict[str, Any], shared: int = 0, **others: object) -> Batch:
+        inputs = {name: torch.from_numpy(array) for name, array in arrays.items()} | others
+        count, tokens = int(arrays["is_scored"].sum()), int(self.lengths[list(rows)].sum())
+        return Batch(inputs, rows, count, tokens, positions=arrays["ids"].size, shared_tokens=shared)
+
+
+class PackedExamples(PaddedExamples):
+    """The examples end to end, with the indices by which attention gives each a row of its own."""
+
+    cheap_sizes = (2,)  # the width, which only attention sees
+
+    def __init__(self, examples: Sequence[Example], scored_multiple: int, share_prefixes: bool, ragged: bool) -> None:
+        """`ragged` suits a device where small ops are cheap and shapes are free: attention then pads nothing."""
+        super().__init__(examples, scored_multiple)
+        self._share_prefixes = share_prefixes
+        self._ragged = ragged
+
+    def needs(self, rows: Sequence[int]) -> Shape:
+        return self._lay_out(rows)[1], *super().needs(rows)[1:]
+
+    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+        tokens, examples, width, scored = shape
+        places, used = self._lay_out(rows)
+        arrays = self._arrays(rows, places, tokens, scored)
+        lengths, cell_token = tuple(map(len, places)), np.concatenate(places)
+        cells = np.arange(len(cell_token))
+        if self._ragged:
+            arrays["cell_token"] = cell_token
+        else:
+            # Spare cells come after a row's own, where causal attention never looks, so they may hold any token.
+            cells = np.flatnonzero(np.arange(width) < np.array(lengths)[:, None])
+            arrays["cell_token"] = np.zeros((examples, width), np.int64)
+            arrays["cell_token"].flat[cells] = cell_token
+        arrays["token_cell"] = np.zeros(tokens, np.int64)
+        arrays["token_cell"][cell_token] = cells  # a shared token gets the same result in each of its cells
+        return self._batch(rows, arrays, len(cells) - used, **({"lengths": lengths} if self._ragged else {}))
+
+    def _lay_out(self, rows: Sequence[int]) -> tuple[list[Indices], int]:
+        """Where each row's tokens lie, and how many places that takes.
+
+        A token's state depends only on what comes before it, so rows that begin alike can share those places.
+        """
+        ids = [self.examples[row].ids for row in rows]
+        places: dict[int, Indices] = {}
+        used, previous = 0, None
+        for index in sorted(range(len(rows)), key=lambda index: ids[index].tobytes()):
+            shared = np.zeros(0, np.int64)
+            if self._share_prefixes and previous is not None:
+                shared = places[previous][: _common_length(ids[previous], ids[index])]
+            own = len(ids[index]) - len(shared)
+            places[index] = np.concatenate([shared, used + np.arange(own)])
+            used, previous = used + own, index
+        return [places[index] for index in range(len(rows))], used
+
+
+def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    return int(np.append(first[: len(second)] == second[: len(first)], False).argmin())

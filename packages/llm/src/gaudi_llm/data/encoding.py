@@ -1,0 +1,149 @@
+"""From a row's cells to its tokens, and which of them are scored."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+
+from gaudi_core.errors import UserError, first_line
+from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
+
+_CHAT_FORMS = ("chat", "messages")
+
+
+class Example(NamedTuple):
+    ids: NDArray[np.int32]
+    scored: NDArray[np.bool_]
+    """Whether predicting each token counts. The first has nothing to be predicted from."""
+
+    def cut(self, start: int, end: int) -> "Example":
+        scored = self.scored[start:end].copy()
+        scored[:1] = False
+        return Example(self.ids[start:end], scored)
+
+
+class Piece(NamedTuple):
+    """Text that is tokenised in one go."""
+
+    text: str
+    answers: Sequence[tuple[int, int]] = ()
+    """Spans of characters."""
+
+
+class Rendered(NamedTuple):
+    pieces: list[Piece]
+    takes_bos: bool
+    """A chat template writes its own."""
+    takes_eos: bool
+
+
+class RowError(ValueError):
+    """What is wrong with one row."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, generation_config: Any, train_on_inputs: bool = True) -> None:
+        self.tokenizer = tokenizer
+        self._train_on_inputs = train_on_inputs
+        declared = getattr(generation_config, "eos_token_id", None)
+        stops = [declared] if isinstance(declared, int) else list(declared or ())
+        # Where a model has several, its tokenizer's is the one that ends a turn.
+        self.eos: int = tokenizer.eos_token_id if tokenizer.eos_token_id in stops or not stops else stops[0]
+        if self.eos is None:
+            raise UserError("Neither the model nor its tokenizer has an EOS token. Give another --tokenizer_name.")
+        self.stop_ids = {self.eos, tokenizer.eos_token_id, *stops} - {None}
+        self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids))))
+        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._bos = [tokenizer.bos_token_id] if adds_bos else []
+
+    def render(self, cells: Cells) -> Rendered:
+        """Raises `RowError`."""
+        form = cells["form"]
+        if form == "text":
+            return Rendered([Piece(cells["text"], [(0, len(cells["text"]))])], True, True)
+        if form == "messages":
+            return self._render_chat(cells["messages"])
+        if form == "chat":
+            return self._render_chat([*prompt_messages(cells), {"role": "assistant", "content": cells["answer"]}])
+        prompt, answer = prompt_text(cells), cells["answer"]
+        if form == "completion":
+            return Rendered([Piece(prompt), Piece(answer, [(0, len(answer))])], True, True)
+        return Rendered([Piece(prompt + answer, [(len(prompt), len(prompt + answer))])], True, True)
+
+    def _render_chat(self, messages: list[dict[str, str]]) -> Rendered:
+        text, answers = self._apply_template(messages), []
+        if text.rstrip().endswith(self._stop_texts):  # nothing is ever generated after it
+            text = text.rstrip()
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and not self._train_on_inputs:
+                before = self._apply_template(messages[:index], opens_answer=True) if index else ""
+                through = self._apply_template(messages[: index + 1]).rstrip()
+                if not (through.startswith(before.rstrip()) and text.startswith(through)):
+                    raise RowError("the chat template rewrites its turns, so its answers cannot be told apart")
+                answers.append((len(before), len(through)))
+        return Rendered([Piece(text, answers)], False, messages[-1]["role"] == "assistant")
+
+    def _apply_template(self, messages: list[dict[str, str]], opens_answer: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"Chat needs a chat template, and the tokenizer of {self.tokenizer.name_or_path} has none. "
+                "Use the model's instruction-tuned version, or its tokenizer with --tokenizer_name."
+            )
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_answer))
+        except jinja2.TemplateError as error:
+            raise RowError(f"the chat template refuses it ({first_line(error)})") from error
+
+    def encode(self, rows: Sequence[Rendered]) -> list[Example]:
+        if not rows:
+            return []
+        texts = [piece.text for row in rows for piece in row.pieces]
+        found = self.tokenizer(
+            texts, add_special_tokens=False, return_offsets_mapping=not self._train_on_inputs, verbose=False
+        )
+        if not (self._train_on_inputs or "offset_mapping" in found):
+            raise UserError("--train_on_inputs False needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
+        tokens = zip(found["input_ids"], found.get("offset_mapping") or [None] * len(texts), strict=True)
+        examples = []
+        for row in rows:
+            ids, scored = [], []
+            for piece, (piece_ids, offsets) in zip(row.pieces, tokens, strict=False):
+                ids += piece_ids
+                scored += [True] * len(piece_ids) if offsets is None else _in_answers(offsets, piece.answers)
+            bos = self._missing_bos(ids) if row.takes_bos else []
+            ends_itself = bool(ids) and scored[-1] and ids[-1] in self.stop_ids
+            eos = [self.eos] if row.takes_eos and not ends_itself else []
+            scored = [self._train_on_inputs] * len(bos) + scored + [True] * len(eos)
+            examples.append(Example(np.array(bos + ids + eos, np.int32), np.array(scored, bool)))
+        return examples
+
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[:1] == self._bos else self._bos
+
+    def encode_prompt(self, cells: Cells) -> list[int]:
+        """The tokens that an answer follows in training."""
+        is_chat = cells["form"] in _CHAT_FORMS
+        text = self._apply_template(prompt_messages(cells), opens_answer=True) if is_chat else prompt_text(cells)
+        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids if is_chat else self._missing_bos(ids) + ids
+
+    def show(self, example: Example) -> str:
+        """The example as the model sees it, with what is scored between « and »."""
+        text, end = "", 0
+        for is_scored, run in groupby(example.scored):
+            # Decoded from the start, as a piece decoded alone may lose its leading space.
+            start, end = len(self._decode(example.ids[:end])), end + len(list(run))
+            part = self._decode(example.ids[:end])[start:]
+            text += f"«{part}»" if is_scored else part
+        return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+
+    def _decode(self, ids: NDArray[np.int32]) -> str:
+        return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+
+def _in_answers(offsets: Sequence[tuple[int, int]], answers: Sequence[tuple[int, int]]) -> list[bool]:
+    """A token that holds both the prompt's end and the answer's start belongs to the answer."""
+    return [any(first < end <= last for first, last in answers) for _, end in offsets]

@@ -1,0 +1,124 @@
+"""From the data flags to each split's examples, with a word on whatever was cut or left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from gaudi_core.console import notice, say
+from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
+from gaudi_core.data.sources import Purpose, has_evaluation_data, read_split, require_rows
+from gaudi_core.errors import UserError, listing
+from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.data.encoding import Encoder, Example, RowError
+from gaudi_llm.data.forms import Cells
+from gaudi_llm.data.reading import TextReader
+
+_ROWS_PER_CALL = 1000
+_MOST_SHOWN = 1500  # characters
+
+
+def read_rows(args: LoraArguments) -> dict[Purpose, list[Row]]:
+    """Only the splits that the run uses."""
+    source = args, TextReader(args), args.cache_dir, args.token
+    rows: dict[Purpose, list[Row]] = {}
+    holds_out = args.do_eval and not has_evaluation_data(*source)
+    if holds_out and not args.validation_split_percentage:
+        raise UserError(
+            "Evaluation needs data. Give --validation_file or --eval_split_name, "
+            "or hold out training rows with --validation_split_percentage 5."
+        )
+    if args.do_train or holds_out:
+        rows["train"] = read_split("train", *source).rows
+    if holds_out:
+        total = len(rows["train"])
+        count = round(args.validation_split_percentage * total / 100)
+        if not 0 < count < total:
+            raise UserError(f"--validation_split_percentage holds out {count} of {total} rows. Choose another share.")
+        rows["eval"], rows["train"] = rows["train"][:count], rows["train"][count:]
+    elif args.do_eval:
+        rows["eval"] = read_split("eval", *source).rows
+    if args.validation_split_percentage and not holds_out:
+        reason = "there is validation data" if args.do_eval else "nothing is evaluated"
+        notice(f"--validation_split_percentage has no effect, since {reason}.")
+    if args.validation_file and not args.do_eval:
+        notice("The validation data is not used without --do_eval.")
+    return {purpose: each for purpose, each in rows.items() if purpose == "eval" or args.do_train}
+
+
+@dataclass
+class _Scan:
+    examples: list[Example] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    truncated: list[str] = field(default_factory=list)
+    unscored: list[Fault] = field(default_factory=list)
+
+
+def prepare(
+    rows: dict[Purpose, list[Row]], encoder: Encoder, args: LoraArguments
+) -> tuple[dict[Purpose, list[Example]], list[Fault]]:
+    """Each split's examples, and the rows that were left out."""
+    most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
+    scans = {
+        purpose: _scan(each if args.dataset_concatenation else each[: most[purpose]], encoder, args)
+        for purpose, each in rows.items()
+    }
+    skipped = [fault for scan in scans.values() for fault in scan.faults]
+    report_faults(skipped, args.skip_bad_samples)
+    for purpose, scan in scans.items():
+        if scan.truncated:
+            limit, names = f"--max_seq_length {args.max_seq_length}", listing(scan.truncated, 3, "; ")
+            notice(f"{len(scan.truncated)} {purpose} rows are cut to {limit}, and so have no EOS: {names}.")
+        if scan.unscored:
+            lines = list_faults(scan.unscored)
+            notice(f"Leaving out {len(scan.unscored)} {purpose} rows, which skipped.csv lists:\n  {lines}")
+            skipped += scan.unscored
+    examples = {purpose: scan.examples for purpose, scan in scans.items()}
+    require_rows(examples)
+    shown = encoder.show(next(iter(examples.values()))[0].cut(0, args.max_seq_length))
+    if len(shown) > _MOST_SHOWN:
+        shown = f"{shown[: _MOST_SHOWN // 2]} [...] {shown[-_MOST_SHOWN // 2 :]}"
+    say(f"The first example, with what is scored between « and »:\n{shown}\n")
+    if args.dataset_concatenation:
+        for purpose, each in examples.items():
+            examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose)[: most[purpose]]
+    return examples, skipped
+
+
+def _scan(rows: Sequence[Row], encoder: Encoder, args: LoraArguments) -> _Scan:
+    scan, window = _Scan(), args.max_seq_length
+    for start in range(0, len(rows), _ROWS_PER_CALL):
+        names, rendered = [], []
+        for row in rows[start : start + _ROWS_PER_CALL]:
+            try:
+                if row.fault:
+                    raise RowError(row.fault)
+                rendered.append(encoder.render(cast(Cells, row.load())))
+                names.append(row.name)
+            except RowError as error:
+                scan.faults.append(Fault(row.name, str(error)))
+        for name, whole in zip(names, encoder.encode(rendered), strict=True):
+            example, is_cut = whole.cut(0, window), len(whole.ids) > window
+            if not example.scored.any():
+                reason = f"its prompt fills --max_seq_length {window}" if whole.scored[1:].any() else "it has no answer"
+                scan.unscored.append(Fault(name, f"nothing to score, as {reason}"))
+                continue
+            if is_cut:
+                scan.truncated.append(name)
+            # Inside a block, a row's first token does follow something.
+            example.scored[0] = args.dataset_concatenation and whole.scored[0]
+            scan.examples.append(example)
+    return scan
+
+
+def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose) -> list[Example]:
+    joined = Example(*map(np.concatenate, zip(*examples, strict=True)))
+    count, rest = divmod(len(joined.ids), size)
+    if not count:
+        raise UserError(
+            f"The {purpose} rows have {rest} tokens, which do not fill one block of {size}. "
+            "Lower --max_seq_length, or remove --dataset_concatenation."
+        )
+    say(f"The {len(examples)} {purpose} rows make {count} blocks. The {rest} tokens after the last are not used.")
+    return [joined.cut(start, start + size) for start in range(0, count * size, size)]

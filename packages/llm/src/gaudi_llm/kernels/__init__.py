@@ -1,0 +1,1 @@
+"""Llama's kernels, each beside its plain twin."""

@@ -1,0 +1,124 @@
+"""Frozen linear layers whose weights are stored in fp8, with a scale for each row."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gaudi_core.console import notice
+from gaudi_core.errors import UserError
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.selfcheck import accept, check_kernel
+
+Product = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes the input `[rows, in]`, the weight's bytes `[out, in]` and its scales `[out]`."""
+
+_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+# 240 is Gaudi 2's largest e4m3. Others reach 448, which adds range and no precision, so all store the same bytes.
+_LARGEST = {_E4M3: 240.0, _E5M2: 57344.0}
+_SMALLEST_PEAK = 1e-20  # keeps the scale of a row of zeros invertible
+_GAUDI_PRODUCT = "fp8_gemm_v2"
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The bytes, as uint8 so that any collective can move them, and the scales, which are exact in bf16."""
+    wide = weight.detach().float()
+    scale = _row_scale(wide, _E4M3).bfloat16().float()
+    return (wide / scale).clamp_(-_LARGEST[_E4M3], _LARGEST[_E4M3]).to(_E4M3).view(torch.uint8), scale.squeeze(-1)
+
+
+def _row_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.abs().amax(dim=-1, keepdim=True).float().clamp(min=_SMALLEST_PEAK) / _LARGEST[dtype]
+
+
+def plain_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return functional.linear(hidden, weight.view(_E4M3).to(hidden.dtype) * scale.to(hidden.dtype).unsqueeze(-1))
+
+
+class _Widened(torch.autograd.Function):
+    """Widens the weight again in the backward pass, where autograd would keep every layer's wide copy."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        return functional.linear(hidden, weight.view(_E4M3).to(hidden.dtype)).mul_(scale.to(hidden.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        weight, scale = ctx.saved_tensors
+        return (upstream * scale.to(upstream.dtype)) @ weight.view(_E4M3).to(upstream.dtype), None, None
+
+
+class _OnGaudi(torch.autograd.Function):
+    """Each token has a scale of its own, found on the device, so its result does not depend on its batch."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        return _gemm(hidden, _E4M3, weight, transposed=True, scale=scale.float())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        weight, scale = ctx.saved_tensors
+        # Here the product sums over the weight's rows, so their scales go in first.
+        return _gemm(upstream * scale.to(upstream.dtype), _E5M2, weight, transposed=False, scale=None), None, None
+
+
+def _gemm(values: Tensor, dtype: torch.dtype, weight: Tensor, transposed: bool, scale: Tensor | None) -> Tensor:
+    row_scale = _row_scale(values, dtype)
+    narrow, _ = torch.ops.hpu.cast_to_fp8_v2(values, row_scale.reciprocal(), False, False, dtype)
+    result: Tensor = torch.ops.hpu.fp8_gemm_v2(
+        narrow, False, weight.view(_E4M3), transposed, None, values.dtype, row_scale, scale
+    )
+    return result
+
+
+def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return cast(Tensor, _Widened.apply(hidden, weight, scale))
+
+
+def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return cast(Tensor, _OnGaudi.apply(hidden, weight, scale))
+
+
+class Fp8Linear(nn.Linear):
+    """An `nn.Linear`, so that PEFT adapts it like any other."""
+
+    def __init__(self, stock: nn.Linear, product: Product, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)  # not nn.Linear's, which draws a random weight
+        self.in_features, self.out_features = stock.in_features, stock.out_features
+        self.weight, self.scale = (nn.Parameter(each, requires_grad=False) for each in quantize(stock.weight))
+        self.bias = stock.bias
+        self._product = product
+        self._dtype = dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), self.weight, self.scale)
+        output = output.view(*input.shape[:-1], self.out_features)
+        return output if self.bias is None else output + self.bias
+
+
+def choose_product(runtime: Runtime) -> Product:
+    if runtime.device.type != "hpu":
+        notice(f"Without a Gaudi, --fp8 only stores weights in fp8. Each product widens them to {runtime.precision}.")
+        runtime.kernels["linear"] = f"fp8 weights, widened to {runtime.precision}"
+        return widened_product
+    if not (verdicts := check_product(runtime)):
+        raise UserError(f"--fp8 needs a Gaudi 2 or newer, and this card is a {runtime.device_name()}. Remove the flag.")
+    accept(runtime, _GAUDI_PRODUCT, verdicts[_GAUDI_PRODUCT], fallback="wider weights", demanded_by="--fp8")
+    runtime.kernels["linear"] = _GAUDI_PRODUCT
+    return gaudi_product
+
+
+def check_product(runtime: Runtime) -> dict[str, str | None]:
+    """Nothing where the device has no fp8 product."""
+    if runtime.device.type != "hpu" or not runtime.device_name().upper().removeprefix("GAUDI")[:1].isdigit():
+        return {}
+    hidden, weight = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0))
+    spread = torch.linspace(0.5, 2, 32).unsqueeze(-1)  # so that a scale applied to the wrong rows shows
+    stored = runtime.to_device(list(quantize(weight * spread)))
+    inputs = {"input": hidden * spread}
+    return {_GAUDI_PRODUCT: check_kernel(gaudi_product, plain_product, runtime, inputs, *stored, precision=_E5M2)}

@@ -1,0 +1,130 @@
+"""Finding and loading the base model and the tokenizer that a command names."""
+
+import sys
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from gaudi_core.arguments import ModelArguments
+from gaudi_core.console import say
+from gaudi_core.errors import UserError
+from gaudi_core.files import read_json_object
+from gaudi_core.models import ModelKind, load_config, load_model
+from gaudi_core.output import ADAPTER_CONFIG_NAME
+from gaudi_core.pretrained import load_pretrained
+from gaudi_core.runtime.base import Runtime
+from gaudi_llm.arguments import SourceArguments
+from gaudi_llm.kernels.fp8 import Fp8Linear, choose_product
+
+_LANGUAGE_MODEL = ModelKind(
+    auto_class=transformers.AutoModelForCausalLM,
+    configs=transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    head=(),
+    noun="causal language model",
+    example="a Llama checkpoint, such as HuggingFaceTB/SmolLM2-135M",
+    if_untrained="Check that --model_name_or_path and --config_name name a whole language model.",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `--model_name_or_path` stands for: a model, or an adapter over one."""
+
+    base: ModelArguments
+    config: Any
+    tokenizer: Any
+    adapter: Path | None
+
+    @classmethod
+    def open(cls, args: SourceArguments) -> "Source":
+        """Reads everything but the weights."""
+        base = ModelArguments(**{entry.name: getattr(args, entry.name) for entry in fields(ModelArguments)})
+        folder = Path(args.model_name_or_path)
+        adapter = folder if (folder / ADAPTER_CONFIG_NAME).is_file() else None
+        if adapter:
+            _point_at_base_model(base, adapter, args.base_model)
+        elif args.base_model:
+            raise UserError(f"--base_model goes with an adapter, and {folder} has no {ADAPTER_CONFIG_NAME}. Remove it.")
+        try:
+            config = load_config(base, _LANGUAGE_MODEL)
+        except UserError as error:
+            if adapter is None:
+                raise
+            raise UserError(f"{error}\nIt is the base model of {adapter}. --base_model says where it is now.") from None
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{base.model_name_or_path} is quantised. Give the original model; --fp8 saves memory.")
+        has_own = adapter and (adapter / "tokenizer_config.json").is_file()
+        name = args.tokenizer_name or (str(adapter) if has_own else base.model_name_or_path)
+        tokenizer = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, base)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+            raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+        return cls(base, config, tokenizer, adapter)
+
+    @property
+    def positions(self) -> int:
+        """How long a text may be. Dynamic RoPE stretches to any length."""
+        config = self.config.get_text_config()
+        stretches = "dynamic" in (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
+        return sys.maxsize if stretches else getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+    def generation_config(self) -> Any:
+        try:
+            return load_pretrained(transformers.GenerationConfig, "settings", self.base.model_name_or_path, self.base)
+        except UserError:  # the file is optional
+            return transformers.GenerationConfig.from_model_config(self.config)
+
+    def load_stock(self, dtype: torch.dtype | str) -> Any:
+        return load_model(self.base, self.config, _LANGUAGE_MODEL, trains=False, dtype=dtype).requires_grad_(False)
+
+    def load_frozen(self, runtime: Runtime, fp8: bool) -> Any:
+        """The base model on the host, in the form in which it goes to the device."""
+        if not fp8:
+            return self.load_stock(runtime.dtype)
+        product = choose_product(runtime)
+        # In their stored dtype the weights stay mapped from the file, and each is read only as it is converted.
+        stock = self.load_stock("auto")
+        layers = _block_layers(stock)
+        count, stored = sum(getattr(*each).weight.numel() for each in layers), 0
+        for parent, name in layers:
+            layer = Fp8Linear(getattr(parent, name), product, runtime.dtype)
+            setattr(parent, name, layer)
+            stored += layer.weight.nbytes + layer.scale.nbytes
+        scales = {id(module.scale) for module in stock.modules() if isinstance(module, Fp8Linear)}
+        for weight in stock.parameters():  # not stock.to, which would also round the rotary frequencies
+            if weight.is_floating_point() and id(weight) not in scales:
+                weight.data = weight.data.to(runtime.dtype)
+        say(f"In fp8 the blocks' weights take {stored / 2**20:.1f} MB, {stored / 2 / count:.3f} of their size in bf16")
+        return stock
+
+    def check_ids(self, largest: int) -> None:
+        if largest >= (size := self.config.get_text_config().vocab_size):
+            raise UserError(
+                f"The tokenizer gives the id {largest}, and the model has {size} tokens. "
+                "Give --tokenizer_name the model's own."
+            )
+
+
+def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | None) -> None:
+    saved = read_json_object(adapter / ADAPTER_CONFIG_NAME)
+    if saved.get("peft_type") != "LORA":
+        raise UserError(f"{adapter} holds an adapter of type {saved.get('peft_type')}. Only LoRA is supported.")
+    name = override or saved.get("base_model_name_or_path")
+    if not (name and isinstance(name, str)):
+        raise UserError(f"{adapter} does not name its base model. Give --base_model.")
+    base.model_name_or_path = name
+    if not override and base.model_revision == "main":
+        base.model_revision = saved.get("revision") or "main"
+
+
+def _block_layers(stock: Any) -> list[tuple[nn.Module, str]]:
+    """The linear layers inside the repeated blocks, each as its parent and its name there."""
+    blocks = [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
+    parents = [parent for block in blocks for parent in block.modules()]
+    layers = [(parent, name) for parent in parents for name, each in parent.named_children() if type(each) is nn.Linear]
+    if not layers:
+        raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
+    return layers

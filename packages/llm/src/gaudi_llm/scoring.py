@@ -1,0 +1,36 @@
+"""The modules that map a batch to its summed loss: over the static forward pass, or over any stock model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from gaudi_llm.kernels.loss import chunked_scores, plain_scores
+from gaudi_llm.llama import Rows, StaticLlama
+
+
+class StaticScores(nn.Module):
+    def __init__(self, llama: StaticLlama, rows_per_chunk: int) -> None:
+        super().__init__()
+        self.llama = llama
+        self._rows_per_chunk = rows_per_chunk
+
+    def hidden(self, inputs: Mapping[str, Any]) -> Tensor:
+        contexts = [Rows.of(inputs)] * len(self.llama.blocks)
+        states: Tensor = self.llama(inputs["ids"], inputs["positions"], inputs["scored_token"], contexts)
+        return states
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        head = self.llama.stock.lm_head
+        return chunked_scores(head, self.hidden(inputs), inputs["targets"], inputs["is_scored"], self._rows_per_chunk)
+
+
+class StockScores(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        # The padding is on the right, where a causal model never looks, so it needs no mask.
+        logits = self.stock(input_ids=inputs["ids"], use_cache=False).logits.flatten(0, 1)
+        return plain_scores(logits.index_select(0, inputs["scored_token"]), inputs["targets"], inputs["is_scored"])

@@ -1,0 +1,81 @@
+"""Whether a run may use the static forward pass, and with which kernels."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import LlamaForCausalLM
+
+from gaudi_core.kernels.attention import choose_attention, demanding_flag
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.selfcheck import accept, find_mismatch
+from gaudi_llm.arguments import KernelArguments
+from gaudi_llm.data.batches import PackedExamples
+from gaudi_llm.data.encoding import Example
+from gaudi_llm.kernels.pointwise import choose_norm, choose_rope
+from gaudi_llm.llama import Kernels, StaticLlama
+from gaudi_llm.scoring import StaticScores
+
+_NARROW = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 64,
+    "initializer_range": 0.2,  # large enough for every layer to matter
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+}
+
+
+def build_static(
+    stock: Any, positions: int, args: KernelArguments, runtime: Runtime, recompute: bool = False
+) -> StaticLlama | None:
+    """None, out loud, where the stock forward pass has to run."""
+    mismatch = StaticLlama.obstacle(stock, positions) or check_static_forward(stock.config)
+    needs_fused = runtime.device.type == "hpu" and args.attn_implementation not in ("eager", "sdpa")
+    demanded_by = demanding_flag(runtime) if needs_fused else None
+    if not accept(runtime, "a static forward pass", mismatch, fallback="the stock model", demanded_by=demanded_by):
+        runtime.kernels["forward"] = "stock"
+        return None
+    runtime.kernels["forward"] = "static Llama"
+    probe = runtime.to_device(torch.ones(1, 1))
+    with runtime.autocast():  # a custom list of ops may leave linear layers alone
+        adapter_dtype = functional.linear(probe, probe).dtype
+    attention, norm = choose_attention(runtime, causal=True), choose_norm(runtime)
+    kernels = Kernels(attention, norm, choose_rope(runtime, args.use_fused_rope), runtime.dtype, adapter_dtype)
+    return StaticLlama(stock, kernels, positions, recompute)
+
+
+def check_static_forward(config: Any) -> str | None:
+    """How the loss, logits or gradients differ on a small random copy, on the CPU in fp32."""
+    narrow = copy.deepcopy(config)
+    narrow.update(_NARROW)
+    rows = [np.array(ids, np.int32) for ids in ([5, 9, 3, 60, 8, 21, 4], [5, 9, 30, 2], [11, 7, 7])]
+    data = PackedExamples([Example(ids, np.arange(len(ids)) > 0) for ids in rows], 1, True, ragged=False)
+    batch = data.collate(range(len(rows)), tuple(size + 2 for size in data.needs(range(len(rows)))), None)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        stock = LlamaForCausalLM(narrow)
+        adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+        peft.inject_adapter_in_model(adapter, stock).eval()
+    weights = [weight for weight in stock.parameters() if weight.requires_grad]
+
+    def results(loss: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights)])
+        return {"loss": loss, "logits": logits, "gradient": gradient}
+
+    def static() -> dict[str, Tensor]:
+        scores = StaticScores(StaticLlama(stock, Kernels(), int(data.lengths.max())), rows_per_chunk=4).eval()
+        return results(scores(batch.inputs)["loss"], stock.lm_head(scores.hidden(batch.inputs))[: batch.count])
+
+    def plain() -> dict[str, Tensor]:
+        logits = torch.cat([stock(torch.from_numpy(ids).long()[None]).logits[0, :-1] for ids in rows])
+        targets = torch.from_numpy(np.concatenate([ids[1:] for ids in rows])).long()
+        return results(functional.cross_entropy(logits, targets, reduction="sum"), logits)
+
+    return find_mismatch(static, plain)

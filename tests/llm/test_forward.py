@@ -1,0 +1,211 @@
+"""The static forward pass and its kernels against the stock model run on each example alone."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gaudi_core.kernels.attention import cpu_attention, plain_attention
+from gaudi_llm.data.batches import PackedExamples, PaddedExamples
+from gaudi_llm.data.encoding import Example
+from gaudi_llm.decoding import CachedLlama
+from gaudi_llm.kernels import fp8
+from gaudi_llm.kernels.pointwise import plain_norm, torch_norm
+from gaudi_llm.llama import Kernels, StaticLlama
+from gaudi_llm.scoring import StaticScores
+from tests.llamas import VOCABULARY, make_llama
+from tests.support import CLOSE
+
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+VARIANTS = {
+    "grouped and tied": ({}, {}),
+    "own head and biases": (
+        {"num_key_value_heads": 4, "tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True},
+        {"use_rslora": True},
+    ),
+    "llama 3": ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "head_dim": 16}, {}),
+    "adapted ends": ({}, {"target_modules": ["lm_head", "embed_tokens", "v_proj"]}),
+    "dora": ({}, {"use_dora": True}),
+}
+LAYOUTS = {
+    "ragged": lambda examples: PackedExamples(examples, 1, share_prefixes=True, ragged=True),
+    "grid": lambda examples: PackedExamples(examples, 8, share_prefixes=True, ragged=False),
+    "unshared": lambda examples: PackedExamples(examples, 1, share_prefixes=False, ragged=False),
+    "padded": PaddedExamples,
+}
+
+
+def make_examples():
+    """Among them a repeat, a row that is another's start, and rows that part at different places."""
+    first, second = np.random.default_rng(0).integers(0, VOCABULARY, (2, 40), np.int32)
+    rows = [first, second[:7], np.append(first[:11], second[:9]), first[:5], second[:7], np.append(first[:20], 3)]
+    return [Example(ids.astype(np.int32), np.arange(len(ids)) > index % 4) for index, ids in enumerate(rows)]
+
+
+def adapted(changes=(), options=()):
+    defaults = {"r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS, "init_lora_weights": False}
+    config = peft.LoraConfig(**defaults | dict(options))
+    return peft.inject_adapter_in_model(config, make_llama(**dict(changes))).eval()
+
+
+def collate(examples, layout="grid"):
+    data, rows = LAYOUTS[layout](examples), range(len(examples))
+    return data.collate(rows, tuple(size + 3 * (layout != "ragged") for size in data.needs(rows)), None)
+
+
+def static(model, recompute=False, **kernels):
+    return StaticScores(StaticLlama(model, Kernels(**kernels), 64, recompute), rows_per_chunk=16).train(model.training)
+
+
+def with_gradients(model, loss, count):
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    gradients = torch.autograd.grad(loss / count, list(weights.values()))
+    return {"loss": loss / count, **dict(zip(weights, gradients, strict=True))}
+
+
+def stock_results(model, examples):
+    logits = torch.cat([model(torch.tensor(ids[None]).long()).logits[0, :-1][scored[1:]] for ids, scored in examples])
+    targets = torch.tensor(np.concatenate([ids[scored] for ids, scored in examples])).long()
+    loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    return logits, with_gradients(model, loss, len(targets))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_and_adapter_gradients_are_stocks(variant, layout):
+    model, examples = adapted(*VARIANTS[variant]), make_examples()
+    fused = layout in ("ragged", "padded")
+    scores = static(
+        model, attention=cpu_attention if fused else plain_attention, norm=torch_norm if fused else plain_norm
+    )
+    batch = collate(examples, layout)
+    logits, expected = stock_results(model, examples)
+    assert all(each.abs().max() > 1e-4 for each in expected.values())
+    found = model.lm_head(scores.hidden(batch.inputs))[: batch.count]
+    torch.testing.assert_close(found, logits, rtol=1e-4, atol=1e-4)  # they reach 10
+    found = with_gradients(model, scores(batch.inputs)["loss"], batch.count)
+    torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
+
+
+def test_bf16_stays_near_stock_and_the_adapters_get_fp32_gradients():
+    model, examples = adapted({"initializer_range": 0.05}), make_examples()
+    expected, batch = stock_results(model, examples)[1], collate(examples, "ragged")
+    for weight in model.parameters():
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    scores = static(model, attention=cpu_attention, dtype=torch.bfloat16, adapter_dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = scores(batch.inputs)["loss"]
+    found = with_gradients(model, loss, batch.count)
+    for name, tensor in expected.items():
+        assert found[name].dtype == torch.float32
+        assert (found[name] - tensor).norm() < CLOSE[torch.bfloat16]["rtol"] * tensor.norm(), name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_changing_one_example_leaves_its_neighbours_alone(layout):
+    scores, examples = static(adapted()), make_examples()
+    counts = [int(example.scored.sum()) for example in examples]
+    before = scores.hidden(collate(examples, layout).inputs)[: sum(counts)].split(counts)
+    examples[2] = examples[2]._replace(ids=np.roll(examples[2].ids, 1))
+    after = scores.hidden(collate(examples, layout).inputs)[: sum(counts)].split(counts)
+    same = [torch.allclose(*pair, **CLOSE[torch.float32]) for pair in zip(before, after, strict=True)]
+    assert same == [True, True, False, True, True, True]
+
+
+@given(st.lists(st.lists(st.sampled_from([1, 2, 257]), min_size=2, max_size=6), min_size=1, max_size=6))
+def test_each_distinct_beginning_is_computed_once(rows):
+    batch = collate([Example(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in rows])
+    beginnings = {tuple(ids[:end]) for ids in rows for end in range(1, len(ids) + 1)}
+    assert batch.tokens - batch.shared_tokens == len(beginnings) == batch.positions - 3
+    for ids, places in zip(rows, batch.inputs["cell_token"], strict=False):
+        assert batch.inputs["ids"][places[: len(ids)]].tolist() == ids
+        assert batch.inputs["positions"][places[: len(ids)]].tolist() == list(range(len(ids)))
+
+
+def test_dropouts_act_in_training_only_and_a_recomputed_block_draws_the_same():
+    batch = collate(make_examples())
+
+    def results(model, recompute=False):
+        torch.manual_seed(1)
+        return with_gradients(model, static(model, recompute)(batch.inputs)["loss"], batch.count)
+
+    quiet = results(adapted().train())
+    for model in (adapted({"attention_dropout": 0.3}), adapted(options={"lora_dropout": 0.3})):
+        torch.testing.assert_close(results(model), quiet)
+        assert abs(results(model.train())["loss"] - quiet["loss"]) > 1e-3
+        torch.testing.assert_close(results(model, recompute=True), results(model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
+def test_only_one_chunks_logits_exist_and_none_is_kept(targets, trains):
+    model, batch, rows, kept = adapted(options={"target_modules": targets}), collate(make_examples()), set(), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCABULARY,) and not func.is_view:
+                rows.add(result.numel() // VOCABULARY)
+            return result
+
+    def keep(tensor):
+        kept.append(tensor.shape)
+        return tensor
+
+    with Watch(), torch.set_grad_enabled(trains), torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
+        loss = static(model)(batch.inputs)["loss"]
+        if trains:
+            loss.backward()
+    assert max(rows) == 16 < batch.count
+    assert (16, VOCABULARY) not in kept
+
+
+def test_the_cache_gives_stocks_logits_also_after_a_longer_text():
+    model = adapted(*VARIANTS["llama 3"])
+    cached = CachedLlama(StaticLlama(model, Kernels(cpu_attention), 64)).eval()
+
+    @torch.no_grad()
+    def step(ids, start, last):
+        positions = start + torch.arange(len(ids))
+        return cached({"ids": ids, "positions": positions, "last": torch.tensor([last])})["logits"]
+
+    for length in (30, 12):
+        ids = torch.randint(VOCABULARY, (length,))
+        found = [step(torch.nn.functional.pad(ids[:5], (0, 3)), 0, 4)]
+        found += [step(ids[index, None], index, 0) for index in range(5, length)]
+        torch.testing.assert_close(torch.stack(found), model(ids[None]).logits[0, 4:], rtol=1e-4, atol=1e-4)
+
+
+def test_fp8_keeps_each_row_to_three_bits_within_gaudi_2s_range():
+    torch.manual_seed(0)
+    weight = torch.randn(64, 576) * torch.logspace(-8, 3, 64)[:, None]
+    weight[3] = 0
+    stored, scale = fp8.quantize(weight)
+    values = stored.view(torch.float8_e4m3fn).float()
+    assert stored.dtype == torch.uint8
+    assert values.abs().max() == 240
+    assert torch.equal(scale, scale.bfloat16().float())
+    assert ((values * scale[:, None] - weight).abs() <= weight.abs() / 16 + scale[:, None] / 1024).all()
+    assert stored.nbytes + scale.nbytes < 0.51 * weight.bfloat16().nbytes
+
+
+def test_the_widened_product_is_its_twin_and_keeps_no_wide_weight():
+    torch.manual_seed(0)
+    stock, hidden, upstream = torch.nn.Linear(24, 12), torch.randn(3, 5, 24, requires_grad=True), torch.randn(3, 5, 12)
+    kept = []
+
+    def results(product):
+        kept.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+            output = fp8.Fp8Linear(stock, product, torch.float32)(hidden)
+        return output, torch.autograd.grad(output, hidden, upstream)
+
+    torch.testing.assert_close(results(fp8.plain_product), results(fp8.widened_product), **CLOSE[torch.float32])
+    assert [each.dtype for each in kept if each.dim() == 2] == [torch.uint8]
+    assert (results(fp8.widened_product)[0] - stock(hidden)).norm() < 0.04 * stock(hidden).norm()
