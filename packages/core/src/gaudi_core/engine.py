@@ -1,6 +1,7 @@
 """The model on its device with its optimizer: one update, or one forward pass, at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -64,9 +65,15 @@ def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], run
         # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
         notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
         model.use_kernels = False
+    owners = defaultdict(list)
+    for owner in module.modules():
+        for name, weight in owner.named_parameters(recurse=False):
+            owners[id(weight)].append((owner, name))
     module.to(runtime.device)
-    if runtime.device.type == "hpu" and hasattr(model, "tie_weights"):
-        model.tie_weights()  # the move makes new parameters there
+    # The move makes new parameters on an HPU. transformers' tie_weights fails on a head that PEFT has wrapped.
+    for first, *others in owners.values():
+        for owner, name in others:
+            setattr(owner, name, getattr(*first))
     runtime.compile(blocks)
     runtime.mark_step()
 

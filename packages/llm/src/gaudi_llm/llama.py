@@ -25,7 +25,7 @@ class Kernels:
     rope: Rope = plain_rope
     dtype: torch.dtype = torch.float32
     adapter_dtype: torch.dtype = torch.float32
-    """In which a linear layer with fp32 weights computes, under the run's autocast."""
+    """See `Runtime.linear_dtype`."""
 
 
 class Context(Protocol):

@@ -43,11 +43,8 @@ def build_static(
         runtime.kernels["forward"] = "stock"
         return None
     runtime.kernels["forward"] = "static Llama"
-    probe = runtime.to_device(torch.ones(1, 1))
-    with runtime.autocast():  # a custom list of ops may leave linear layers alone
-        adapter_dtype = functional.linear(probe, probe).dtype
     attention, norm = choose_attention(runtime, causal=True), choose_norm(runtime)
-    kernels = Kernels(attention, norm, choose_rope(runtime, args.use_fused_rope), runtime.dtype, adapter_dtype)
+    kernels = Kernels(attention, norm, choose_rope(runtime, args.use_fused_rope), runtime.dtype, runtime.linear_dtype())
     return StaticLlama(stock, kernels, positions, recompute)
 
 

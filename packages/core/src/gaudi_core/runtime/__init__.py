@@ -1,6 +1,7 @@
 """Devices behind one interface. Importing this package does not import torch; `start_runtime` does."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_core.arguments import DeviceArguments, ModelArguments
@@ -51,6 +52,8 @@ def _open(wanted: str, args: DeviceArguments, config: GaudiConfig) -> "Runtime":
             f"installed in this Python. {_ELSEWHERE}"
         )
 
+    if wanted != "cuda":
+        _ask_for_huge_pages()
     import torch
 
     from gaudi_core.runtime.cpu import CpuRuntime
@@ -61,3 +64,9 @@ def _open(wanted: str, args: DeviceArguments, config: GaudiConfig) -> "Runtime":
     if wanted == "cuda":
         raise UserError(f"--device cuda needs a GPU, but torch {torch.__version__} finds none. Use --device cpu.")
     return CpuRuntime(args, config)
+
+
+def _ask_for_huge_pages() -> None:
+    """A large tensor's memory is new in every step, and paging it in 4 KB at a time is five times slower."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it at its first allocation

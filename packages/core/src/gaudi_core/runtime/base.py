@@ -107,6 +107,12 @@ class Runtime(ABC):
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, dtype=self.dtype)
 
+    def linear_dtype(self) -> torch.dtype:
+        """In which a linear layer with fp32 weights computes. A custom list of autocast ops may leave it in fp32."""
+        probe = self.to_device(torch.ones(1, 1))
+        with self.autocast():
+            return nn.functional.linear(probe, probe).dtype
+
     def mark_step(self) -> None:  # noqa: B027 - most devices have nothing to do
         """A step boundary: launch the work queued so far."""
 
