@@ -5,7 +5,7 @@ PROJECTS := pyproject.toml $(wildcard packages/*/pyproject.toml tools/*/pyprojec
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-fast test-oldest lint bench
+.PHONY: demo test test-fast test-oldest lint bench bench-images
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -28,6 +28,9 @@ lint: $(VENV)/dev.stamp
 bench: $(VENV)/dev.stamp
 	$(if $(DATA),,$(error Name the data folder: make bench DATA=DIR. docs/performance.md gives its layout))
 	PYTHONPATH=tools $(BIN)/python -m bench --data "$(DATA)" $(ARGS)
+
+bench-images: $(VENV)/dev.stamp
+	PYTHONPATH=tools $(BIN)/python -m bench.images
 
 $(VENV)/demo.stamp: $(PROJECTS)
 	$(PYTHON) tools/install.py $(VENV) -e packages/core -e packages/audio

@@ -7,7 +7,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import hypothesis
 import pytest
 
-from tests import llamas, support
+from tests import llamas, pictures, support
 
 # These need the simulated card. tests/sim/test_bridge.py runs them under gaudi-sim, once for each mode.
 collect_ignore = [] if "GAUDI_SIM_CARD" in os.environ else ["on_card"]
@@ -92,3 +92,28 @@ def instructions(tmp_path_factory):
 def lora(tiny_llama, instructions, tmp_path):
     sources = ["--train_file", instructions / "train.json", "--validation_file", instructions / "test.json"]
     return _runner("llm", ["lora", "--model_name_or_path", tiny_llama, "--learning_rate=1e-2"], sources, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """`train/<class>/` with 24 JPEGs of many sizes, and `test/<class>/` with 9."""
+    folder = tmp_path_factory.mktemp("images")
+    pictures.write_images(folder / "train", per_class=8, seed=0)
+    pictures.write_images(folder / "test", per_class=3, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    return pictures.write_classifier(tmp_path_factory.mktemp("tiny-vit"), pictures.make_classifier("vit"))
+
+
+@pytest.fixture(scope="session")
+def tiny_swin(tmp_path_factory):
+    """With stochastic depth."""
+    return pictures.write_classifier(tmp_path_factory.mktemp("tiny-swin"), pictures.make_classifier("swin"))
+
+
+@pytest.fixture
+def classify_images(tiny_vit, images, tmp_path):
+    return _folder_runner("vision", "classify", tiny_vit, images, tmp_path)

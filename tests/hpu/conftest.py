@@ -49,3 +49,12 @@ def lora_on_hpu(tiny_llama, instructions, tmp_path):
         return _start("llm", words, tmp_path / name, patch, **variables)
 
     return start
+
+
+@pytest.fixture
+def vision_on_hpu(images, tmp_path):
+    def start(name, *flags):
+        words = ["classify", "--train_dir", images / "train", "--validation_dir", images / "test", *flags]
+        return _start("vision", words, tmp_path / name, None)
+
+    return start

@@ -3,12 +3,13 @@
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from bench.jobs import JOBS, Job
+from bench.jobs import JOBS, RANDOM_SWIN, Job
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,12 @@ def hold_out(job: Job, folder: Path) -> Job:
 
 
 def compare(name: str, job: Job, device: str, precision: str, folder: Path) -> None:
-    job = hold_out(job, folder) if job.held_out else job
+    title = f"{name}: {job.model}"
+    if job.held_out:
+        job = hold_out(job, folder)
+    if job.model == RANDOM_SWIN:
+        job = replace(job, model=str(folder / "model"))
+        subprocess.run([sys.executable, "-m", "bench.random_swin", job.model], check=True)
     our_dir, stock_dir = folder / "ours", folder / "stock"
     ours = measure(job, our_arguments(job, device, precision, our_dir), device, our_dir)
     # The peer gets the precision that really ran, so that a fallback to fp32 cannot pass for speed.
@@ -58,7 +64,7 @@ def compare(name: str, job: Job, device: str, precision: str, folder: Path) -> N
     stock = measure(job, stock_arguments, device, stock_dir)
 
     length = f"{job.steps} steps" if job.steps > 0 else f"{job.epochs:g} epochs"
-    print(f"\n{name}: {job.model}, batch {job.batch_size}, {length}, both in {run['precision']}")
+    print(f"\n{title}, batch {job.batch_size}, {length}, both in {run['precision']}")
     print(run["device_name"], *(f"{package} {version}" for package, version in run["versions"].items()), sep=", ")
     for fallback in run["fallbacks"]:
         print("Used {used} in place of {wanted}: {reason}".format(**fallback))
@@ -75,7 +81,9 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--model", help="another model than each job's own")
-    parser.add_argument("--epochs", type=float, help="another length than each job's own")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=float, help="another length than each job's own")
+    length.add_argument("--steps", type=int, help="the same, in updates")
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="bf16")
     parser.add_argument("--output_dir", type=Path, help="keep both sides' models and results here")
     args = parser.parse_args()
@@ -85,7 +93,9 @@ def main() -> None:
         if missing := [path for path in data.values() if not Path(path).exists()]:
             parser.error(f"{missing[0]} does not exist. docs/performance.md gives the layout of --data.")
         job = replace(JOBS[name], data=data, model=args.model or JOBS[name].model)
-        jobs[name] = replace(job, epochs=args.epochs, steps=-1) if args.epochs else job
+        jobs[name] = (
+            replace(job, epochs=args.epochs, steps=-1) if args.epochs else replace(job, steps=args.steps or job.steps)
+        )
     with tempfile.TemporaryDirectory() as scratch:
         for name, job in jobs.items():
             compare(name, job, args.device, args.precision, Path(args.output_dir or scratch, name))

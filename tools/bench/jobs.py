@@ -1,6 +1,6 @@
 """The jobs, as the settings that both sides share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -43,6 +43,19 @@ class Job:
 _WAV2VEC2 = "facebook/wav2vec2-base-960h"
 _DROPOUTS = ("attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout")
 
+RANDOM_SWIN = "Swin-T with random weights"
+_VIT = Job(
+    package="vision",
+    command="classify",
+    model="google/vit-base-patch16-224",
+    data={"train_dir": "cifar10-small/train", "validation_dir": "cifar10-small/test"},
+    quality="eval_accuracy",
+    steps=30,
+    batch_size=16,
+    learning_rate=1e-4,
+    flags={"augmentation": "none"},
+)
+
 JOBS = {
     "classify": Job(
         package="audio",
@@ -65,6 +78,8 @@ JOBS = {
         learning_rate=2e-5,
         flags=dict.fromkeys([*_DROPOUTS, "layerdrop"], 0.1),  # the checkpoint's own, which `asr` would set to 0
     ),
+    "vit": _VIT,
+    "swin": replace(_VIT, model=RANDOM_SWIN),
     "lora": Job(
         package="llm",
         command="lora",

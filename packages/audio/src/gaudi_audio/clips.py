@@ -1,18 +1,15 @@
 """Checking every clip before training, and reading one when a batch needs it."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from gaudi_audio.decoding import ClipError, Waveform, decode, stream
-from gaudi_core.data.rows import Fault, Row, list_faults
+from gaudi_core.data.rows import Fault, Row
+from gaudi_core.data.scanning import scan_rows
 from gaudi_core.errors import UserError
-from gaudi_core.prefetch import prefetch
-from gaudi_core.progress import track
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,21 +36,9 @@ class ClipReader:
         self, rows: Sequence[Row], threads: int | None = None, hidden: bool = False
     ) -> tuple[list[Clip], list[Fault]]:
         """Decode each row once, since only that shows damage. The audio is not kept."""
-        outcomes = prefetch(self._inspect, rows, threads or min(16, os.cpu_count() or 1))
-        checked = list(track(outcomes, "Checking clips", len(rows), hidden=hidden))
-        clips = [each for each in checked if isinstance(each, Clip)]
-        return clips, [each for each in checked if isinstance(each, Fault)]
-
-    def scan_files(self, files: Sequence[str]) -> list[Clip]:
-        """One clip for each file, or an error that names every faulty one."""
-        clips, faults = self.scan([Row.of_file(Path(file), name=file) for file in files])
-        if faults:
-            raise UserError(f"Some files cannot be used:\n  {list_faults(faults)}\nMend them or leave them out.")
-        return clips
+        return scan_rows(self._inspect, rows, "Checking clips", threads, hidden)
 
     def _inspect(self, row: Row) -> Clip | Fault:
-        if row.fault:
-            return Fault(row.name, row.fault)
         samples, digest = 0, hashlib.sha256()
         try:
             for block in stream(row.load(), self.rate):

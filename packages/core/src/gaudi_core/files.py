@@ -42,7 +42,7 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[obje
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@")) else cell
 
     table = io.StringIO()
-    csv.writer(table).writerows([columns, *(map(as_text, row) for row in rows)])
+    csv.writer(table).writerows(map(as_text, row) for row in (columns, *rows))
     write_text(path, table.getvalue())
 
 

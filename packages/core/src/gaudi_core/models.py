@@ -51,6 +51,7 @@ def load_model(
     *,
     trains: bool,
     replaces_mismatched: bool = False,
+    replaces_head: bool = False,
     dtype: torch.dtype | str = torch.float32,
 ) -> Any:
     """Only a model that `trains` may start with some weights at random."""
@@ -67,7 +68,8 @@ def load_model(
         use_kernels=False,  # by default transformers swaps in code from the Hub
     )
     resized = sorted(entry[0] for entry in report["mismatched_keys"])
-    if resized and not replaces_mismatched:
+    only_the_head = all(key.startswith(kind.head) for key in resized)
+    if resized and not (replaces_mismatched or (replaces_head and trains and only_the_head)):
         cure = "To train new ones, add --do_train --ignore_mismatched_sizes." if kind.head else kind.if_untrained
         raise UserError(f"{name} has weights of another size than this run needs: {listing(resized, 3)}. {cure}")
     new = [*kind.repair(model, sorted(report["missing_keys"])), *resized]
@@ -79,7 +81,8 @@ def load_model(
     if new and not trains:
         raise UserError(f"{name} is not a trained {kind.noun}: it lacks {listing(new, 3)}. {kind.if_untrained}")
     if any(key.startswith(kind.head) for key in new):
-        notice("The model's head is new, and starts at random.")
+        had = " The checkpoint's was for another number of labels." * any(key.startswith(kind.head) for key in resized)
+        notice(f"The model's head is new, and starts at random.{had}")
     if others := [key for key in new if not key.startswith(kind.head)]:
         notice(f"Not in the checkpoint, and so starting at random: {listing(others, 5)}.")
     return model

@@ -15,7 +15,9 @@ SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
 
 PREDICTIONS_NAME = "eval_predictions.csv"
-EVALUATION_NAMES = ("eval_results.json", "eval_run.json", PREDICTIONS_NAME)
+PER_CLASS_NAME = "eval_per_class.csv"
+CONFUSION_NAME = "eval_confusion.csv"
+EVALUATION_NAMES = ("eval_results.json", "eval_run.json", PREDICTIONS_NAME, PER_CLASS_NAME, CONFUSION_NAME)
 
 _RESULT_NAMES = ("train_results.json", "all_results.json", "skipped.csv", *EVALUATION_NAMES)
 # What a run leaves before its first checkpoint, and so no reason to refuse the next one.

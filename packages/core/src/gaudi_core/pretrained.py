@@ -51,9 +51,11 @@ def quiet_transformers() -> Iterator[None]:
 
 def enable_recompute(model: Any) -> None:
     """Stock gradient checkpointing, under its newer name if there is one. The reentrant form clashes with DDP."""
-    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(
-        {"use_reentrant": False}
-    )
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    try:
+        enable({"use_reentrant": False})
+    except ValueError as error:
+        raise UserError(f"{first_line(error)}. Remove --gradient_checkpointing.") from error
 
 
 def recomputes(model: Any) -> bool:

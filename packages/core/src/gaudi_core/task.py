@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from gaudi_core.pretrained import cpu_state_dict
 
+NO_LABEL = -100
+"""A label that no loss counts, as in PyTorch and transformers."""
+
 Shape = tuple[int, ...]
 """The sizes of a batch's tensors. The first is its tokens; a task defines the others."""
 

@@ -1,3 +1,3 @@
-"""Llama LoRA fine-tuning. The `gaudi-llm` command is the interface."""
+"""Fine-tune Llama with LoRA on Intel Gaudi. The `gaudi-llm` command is the public interface."""
 
 __all__: list[str] = []

@@ -1,16 +1,13 @@
-"""The classification head over the static forward pass, and its loss."""
+"""The classification head over the static forward pass."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 from transformers import Wav2Vec2ForSequenceClassification
 
 from gaudi_audio.wav2vec2 import Grid, StaticHead
-
-NO_LABEL = -100
 
 
 class StaticLogits(StaticHead):
@@ -31,15 +28,3 @@ class StaticLogits(StaticHead):
         pooled = grid.spread_with_zeros(hidden).sum(dim=1, dtype=torch.float32) / lengths
         logits: Tensor = self.model.classifier(self.model.projector(pooled.to(hidden.dtype)))
         return logits
-
-
-class Classifier(nn.Module):
-    def __init__(self, logits: nn.Module) -> None:
-        super().__init__()
-        self.logits = logits
-
-    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        logits = self.logits(inputs).float()
-        with torch.autocast(logits.device.type, enabled=False):
-            loss = functional.cross_entropy(logits, inputs["labels"], ignore_index=NO_LABEL, reduction="sum")
-        return {"loss": loss, "logits": logits}

@@ -1,19 +1,21 @@
 """The `classify` recipe."""
 
+from functools import partial
 from pathlib import Path
 
 from transformers import set_seed
 
 from gaudi_audio.arguments import ClassifyArguments
-from gaudi_audio.classification.task import Classification, label_names
+from gaudi_audio.classification.task import Classification
 from gaudi_audio.clips import Clip, ClipReader
 from gaudi_audio.loading import CLASSIFIER, load_extractor
 from gaudi_audio.splits import read_splits
 from gaudi_audio.task import make_reader
+from gaudi_core.classification import adopt_labels, label_names
 from gaudi_core.console import notice
-from gaudi_core.data.labels import class_names, mark_unknown_labels
-from gaudi_core.data.rows import Column, Fault, Split, report_faults
-from gaudi_core.data.sources import Purpose, require_rows, sample
+from gaudi_core.data.labels import scan_labelled
+from gaudi_core.data.rows import Column, Fault, Split
+from gaudi_core.data.sources import Purpose
 from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
@@ -28,10 +30,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     extractor = load_extractor(args, args.feature_extractor_name)
     extractor.max_length_seconds = args.max_length_seconds  # saved with it, so that predict crops as evaluation did
     if args.do_train:
-        labels = class_names(splits["train"])
-        if set(labels) != set(label_names(config)):  # a head for the same classes keeps its order
-            config.id2label = dict(enumerate(labels))
-            config.label2id = {label: index for index, label in enumerate(labels)}
+        adopt_labels(config, splits["train"])
 
     set_seed(args.seed)
     replaces_head = args.do_train and args.ignore_mismatched_sizes
@@ -51,15 +50,8 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
 def _check_clips(
     splits: dict[Purpose, Split], labels: list[str], reader: ClipReader, args: ClassifyArguments
 ) -> tuple[dict[Purpose, list[Clip]], list[Fault]]:
-    clips: dict[Purpose, list[Clip]] = {}
-    faults: list[Fault] = []
-    for purpose, split in splits.items():
-        chosen = sample(split, args.max_train_samples if purpose == "train" else args.max_eval_samples, args.seed)
-        rows = mark_unknown_labels(chosen.rows, labels)
-        clips[purpose], found = reader.scan(rows, args.preprocessing_num_workers, args.disable_tqdm)
-        faults += found
-    report_faults(faults, args.skip_bad_samples)
-    require_rows(clips)
+    scan = partial(reader.scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
+    clips, faults = scan_labelled(splits, labels, scan, args, args.seed)
     for purpose, usable in clips.items():
         if cropped := sum(map(reader.is_cropped, usable)):
             limit = f"--max_length_seconds {args.max_length_seconds:g}"

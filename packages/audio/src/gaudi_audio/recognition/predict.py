@@ -16,6 +16,7 @@ from gaudi_audio.recognition.task import Recognition, output_frames
 from gaudi_audio.recognition.vocabulary import Vocabulary, load_tokenizer
 from gaudi_audio.task import make_reader
 from gaudi_core.data.rows import Media, Row
+from gaudi_core.data.scanning import scan_files
 from gaudi_core.engine import Inference, place
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import read_outputs
@@ -60,7 +61,7 @@ def transcribe(args: PredictArguments, config: Any, runtime: Runtime) -> Iterato
     window_frames = conv.frames(round(seconds * reader.rate))
     if window_frames < _LEAST_WINDOW_FRAMES:
         raise UserError(f"--max_length_seconds must be at least {conv.samples(_LEAST_WINDOW_FRAMES) / reader.rate:g}.")
-    files = reader.scan_files(args.files)
+    files = scan_files(reader.scan, args.files)
     vocabulary = Vocabulary(load_tokenizer(args.model_name_or_path, args))
     task = Recognition(load_model(args, config, RECOGNIZER, trains=False), extractor, vocabulary, reader, runtime)
     place(task, runtime)

@@ -12,9 +12,8 @@ from torch.nn import functional
 
 from gaudi_core.errors import UserError
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.task import Batch, Examples, Shape, Visit
+from gaudi_core.task import NO_LABEL, Batch, Examples, Shape, Visit
 
-NO_LABEL = -100
 _SAMPLED_ROWS = 32
 
 Collator = Callable[[list[Any]], Mapping[str, Any]]

@@ -1,11 +1,14 @@
 """Class labels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from gaudi_core.arguments import DataArguments
 from gaudi_core.console import notice
-from gaudi_core.data.rows import Row, Split
+from gaudi_core.data.rows import Fault, Row, Split, report_faults
+from gaudi_core.data.scanning import Usable
+from gaudi_core.data.sources import Purpose, require_rows, sample
 from gaudi_core.errors import UserError, listing
 
 
@@ -37,3 +40,22 @@ def mark_unknown_labels(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
         )
 
     return [row if row.fault or row.target in known else replace(row, fault=fault(row)) for row in rows]
+
+
+def scan_labelled(
+    splits: Mapping[Purpose, Split],
+    names: Sequence[str],
+    scan: Callable[[Sequence[Row]], tuple[list[Usable], list[Fault]]],
+    args: DataArguments,
+    seed: int,
+) -> tuple[dict[Purpose, list[Usable]], list[Fault]]:
+    """What `scan` makes of the rows that the flags choose, and the faulty rows that the run goes on without."""
+    usable: dict[Purpose, list[Usable]] = {}
+    faults: list[Fault] = []
+    for purpose, split in splits.items():
+        chosen = sample(split, args.max_train_samples if purpose == "train" else args.max_eval_samples, seed)
+        usable[purpose], found = scan(mark_unknown_labels(chosen.rows, names))
+        faults += found
+    report_faults(faults, args.skip_bad_samples)
+    require_rows(usable)
+    return usable, faults

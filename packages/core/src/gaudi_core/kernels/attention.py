@@ -21,6 +21,7 @@ class Attention(Protocol):
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float, causal: bool = False) -> Tensor:
+    """It also takes tensors with more leading dimensions, as long as all have as many heads."""
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (k, v))
     scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)

@@ -1,0 +1,34 @@
+"""Opening every row's media once, before any training, so that all faults are named together."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from gaudi_core.data.rows import Fault, Row, list_faults
+from gaudi_core.errors import UserError
+from gaudi_core.prefetch import prefetch
+from gaudi_core.progress import track
+
+Usable = TypeVar("Usable")
+
+
+def scan_rows(
+    inspect: Callable[[Row], Usable | Fault], rows: Sequence[Row], label: str, threads: int | None, hidden: bool
+) -> tuple[list[Usable], list[Fault]]:
+    def check(row: Row) -> Usable | Fault:
+        return Fault(row.name, row.fault) if row.fault else inspect(row)
+
+    checked = list(
+        track(prefetch(check, rows, threads or min(16, os.cpu_count() or 1)), label, len(rows), hidden=hidden)
+    )
+    faults = [each for each in checked if isinstance(each, Fault)]
+    return [each for each in checked if not isinstance(each, Fault)], faults
+
+
+def scan_files(scan: Callable[[Sequence[Row]], tuple[list[Usable], list[Fault]]], files: Sequence[str]) -> list[Usable]:
+    """One result for each file, or an error that names every faulty one."""
+    usable, faults = scan([Row.of_file(Path(file), name=file) for file in files])
+    if faults:
+        raise UserError(f"Some files cannot be used:\n  {list_faults(faults)}\nMend them or leave them out.")
+    return usable

@@ -1,0 +1,99 @@
+"""From an image file of any ordinary form to upright, 8-bit RGB."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from gaudi_core.data.rows import Media
+from gaudi_core.errors import first_line
+
+# Only these are tried: some of Pillow's other readers start outside programs.
+_FORMATS = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "PNG": (".png",),
+    "WEBP": (".webp",),
+    "BMP": (".bmp",),
+    "TIFF": (".tif", ".tiff"),
+    "GIF": (".gif",),
+    "PPM": (".ppm", ".pgm", ".pbm"),
+}
+_TO_CONVERT = (".heic", ".heif", ".avif")  # named as faults, where another extension is passed over
+EXTENSIONS = frozenset(extension for extensions in (*_FORMATS.values(), _TO_CONVERT) for extension in extensions)
+
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+
+
+class ImageError(ValueError):
+    """Why an image cannot be used, as a clause about it."""
+
+
+def read_bytes(media: Media) -> bytes:
+    if isinstance(media, bytes):
+        return media
+    if not isinstance(media, Path):
+        raise ImageError("it holds neither a path nor an image file's bytes")
+    try:
+        if media.exists() and not media.is_file():  # reading a pipe would never end
+            raise ImageError("it is not a file")
+        return media.read_bytes()
+    except OSError as error:
+        raise ImageError(f"it cannot be read ({error.strerror})") from error
+
+
+class Encoded:
+    """An image of which only the header has been read."""
+
+    def __init__(self, content: bytes) -> None:
+        if not content:
+            raise ImageError("it is empty")
+        with _explaining():
+            self._image: Image.Image = Image.open(io.BytesIO(content), formats=list(_FORMATS))
+            # Pillow turns a TIFF by itself.
+            orientation = 1 if self._image.format == "TIFF" else self._image.getexif().get(ExifTags.Base.Orientation)
+        self._is_turned = orientation in range(2, 9)
+        width, height = self._image.size
+        self.size = (height, width) if orientation in _SIDEWAYS else (width, height)
+        """Width and height, once upright."""
+
+    def decode(self, scale: float = 1.0) -> Image.Image:
+        """At no less than `scale` times its size. A JPEG decodes much faster at a half, a quarter or an eighth."""
+        image = self._image
+        with _explaining():
+            if scale <= 0.5:
+                image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+            image.load()
+            if self._is_turned:
+                ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except Image.UnidentifiedImageError as error:
+        raise ImageError("it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image; convert it to one") from error
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"it is too large ({first_line(error)})") from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+        raise ImageError(f"it is truncated or damaged ({first_line(error)})") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        largest = 1.0 if image.mode == "F" else 65535.0
+        values = np.asarray(image, np.float32)
+        if not 0 <= values.min() <= values.max() <= largest:
+            raise ImageError(f"its values are not within 0 to {largest:g}, so their scale is unknown; save it as PNG")
+        image = Image.fromarray(np.rint(values * (255 / largest)).astype(np.uint8))
+    if image.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and often black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,59 @@
+"""`gaudi-vision` on the simulated Gaudi."""
+
+import pytest
+
+from tests.pictures import make_classifier, write_cifar, write_classifier, write_images
+from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.support import Output
+
+pytestmark = simulated
+
+PUBLISHED = """gaudi-vision classify --model_name_or_path {} --dataset_name {}
+--output_dir out --remove_unused_columns False --do_train --learning_rate 2e-05 --per_device_train_batch_size 64
+--evaluation_strategy no --save_strategy no --load_best_model_at_end True --save_total_limit 3 --seed 1337
+--use_habana --use_lazy_mode --gaudi_config_name Habana/swin --throughput_warmup_steps 3
+--ignore_mismatched_sizes --bf16 --num_train_epochs 1 --logging_steps 20 --dataloader_num_workers 8"""
+
+
+@pytest.mark.parametrize("mode", ["lazy", "graphs", "compile"])
+def test_both_models_are_static_also_with_a_short_last_batch(vision_on_hpu, tiny_vit, tiny_swin, mode):
+    flags = [*SIXTY_STEPS, *MODES[mode], "--bf16", "--per_device_train_batch_size=5"]
+    runs = [vision_on_hpu(model.name, *flags, "--model_name_or_path", model) for model in (tiny_vit, tiny_swin)]
+    for run, attention, blocks in zip(runs, ("FusedSDPA", "plain attention"), (2, 5), strict=True):
+        simulation, output = run()
+        assert static_faults(simulation) == output.run["fallbacks"] == []
+        assert not any(simulation.each_step("new_graphs")[2:60])  # every image has a size of its own
+        assert set(simulation.report["compiled_calls"]) == {2 * blocks if mode == "compile" else 0}
+        assert output.run["kernels"]["attention"] == attention
+        assert (output.run["kernels"].get("training") == "HPU graphs") == (mode == "graphs")
+        assert output.results["eval_accuracy"] > 0.8
+
+
+def test_weights_are_the_cpus_the_position_bias_included(vision_on_hpu, classify_images, tiny_vit, tmp_path):
+    swin = write_classifier(tmp_path / "swin", make_classifier("swin", drop_path_rate=0.0), size=26)
+    flags = ["--do_train", "--do_eval", "--max_steps=8", "--logging_steps=1", "--adam_epsilon=1e-12"]
+    flags += ["--per_device_train_batch_size=5", "--use_flash_attention"]
+    models = {"vit": tiny_vit, "swin": swin}
+    runs = {
+        name: vision_on_hpu(f"hpu-{name}", *flags, *MODES["graphs"], "--model_name", each)
+        for name, each in models.items()
+    }
+    for name, model in models.items():
+        on_cpu, output = classify_images(*flags, "--model_name_or_path", model, out=f"cpu-{name}"), runs[name]()[1]
+        assert output.logged("loss") == pytest.approx(on_cpu.logged("loss"), abs=1e-4)
+        assert output.table("eval_confusion.csv") == on_cpu.table("eval_confusion.csv")
+    start = Output(swin).weights
+    for name in (name for name in start if "position_bias" in name):
+        learnt = on_cpu.weights[name] - start[name]
+        assert (output.weights[name] - on_cpu.weights[name]).norm() < 0.01 * learnt.norm()
+
+
+def test_the_published_swin_command_runs(tiny_swin, tmp_path):
+    write_images(tmp_path / "images" / "train", per_class=90, seed=0)
+    write_images(tmp_path / "images" / "test", per_class=1, seed=1)
+    command = PUBLISHED.format(tiny_swin, write_cifar(tmp_path / "cifar10", tmp_path / "images")).split()
+    simulation, output = Running(tmp_path / "run", command).result(), Output(tmp_path / "run" / "out")
+    assert static_faults(simulation) == output.run["fallbacks"] == []
+    assert output.run["planned_shapes"]["train"] == [[64, 64]]
+    assert output.results["train_samples"] == 270
+    assert output.results["train_samples_per_second"] > 0
