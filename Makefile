@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECTS := pyproject.toml $(wildcard packages/*/pyproject.toml tools/*/pyproject.toml)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
@@ -11,14 +12,14 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
 
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: $(VENV)/dev.stamp
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-oldest: $(VENV)/dev.stamp
 	test -d $(OLDEST) || $(BIN)/pip install --quiet --no-warn-conflicts --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -m model
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m model
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

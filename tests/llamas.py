@@ -44,6 +44,14 @@ def make_tokenizer(adds_bos=False, chat_template=CHAT_TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **special)
 
 
+def make_sentencepiece_tokenizer():
+    """As Llama 2's, it puts a space before each text and spells rare characters in bytes."""
+    from transformers import LlamaTokenizer
+
+    pieces = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abdeor", "▁r"]
+    return LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "r")])
+
+
 def make_llama(kind=None, **changes):
     from transformers import AutoModelForCausalLM, LlamaConfig
 

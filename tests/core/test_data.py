@@ -175,3 +175,30 @@ def test_whole_number_labels_sort_by_value_and_sampling_never_overruns():
     split = Split([Row.of_file(Path("a"), label) for label in ("10", "9", "1")])
     assert class_names(split) == ["1", "9", "10"]
     assert [len(sample(split, most, seed=0).rows) for most in (2, 99)] == [2, 3]
+
+
+def test_splits_that_share_their_class_folders_keep_their_own_files(tmp_path, capsys):
+    files = [{"split": split, "path": f"*/{split}-*"} for split in ("train", "test")]
+    (tmp_path / "README.md").write_text(
+        f"---\nconfigs: {json.dumps([{'config_name': 'a', 'data_files': files}])}\n---\n"
+    )
+    touch(tmp_path, *(f"{label}/{split}-1.wav" for label in "ab" for split in ("train", "test", "spare")))
+    for split in ("train", "test"):
+        expected = [(f"{label}/{split}-1.wav", label) for label in "ab"]
+        assert found(read(dataset_name=tmp_path, train_split_name=split), tmp_path) == expected
+    assert "spare-1.wav" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "labels", [['"No" he said', "y"], ['"It began', 'and ended"'], ['"open', "y"], ['5" disk', "y"]]
+)
+def test_quotation_marks_in_a_tsv_that_enclose_no_cell_are_text(tmp_path, labels):
+    (tmp_path / "a.tsv").write_text("audio\tlabel\n" + "".join(f"a.wav\t{label}\n" for label in labels))
+    assert [(row.target, row.fault) for row in read(train_file=tmp_path / "a.tsv").rows] == [(x, None) for x in labels]
+
+
+def test_a_partly_quoted_cell_of_a_csv_is_a_fault(tmp_path):
+    (tmp_path / "a.csv").write_text('audio,label\n"a.wav" , "x, ""y"""\nb.wav,"No" he said\n')
+    good, bad = read(train_file=tmp_path / "a.csv").rows
+    assert (good.target, good.fault) == ('x, "y"', None)
+    assert "encloses only part of a cell" in bad.fault

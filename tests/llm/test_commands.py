@@ -17,11 +17,13 @@ from safetensors.torch import load_file
 
 from gaudi_llm import llama
 from gaudi_llm.cli import main
+from gaudi_llm.generate import _Streamer
 from tests.llamas import (
     EOS,
     alpaca_prompt,
     make_llama,
     make_rows,
+    make_sentencepiece_tokenizer,
     make_tokenizer,
     stock_scores,
     write_llama,
@@ -239,3 +241,80 @@ def test_the_demo_learns_and_answers(tmp_path, capsys):
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
     rows = json.loads((tmp_path / "numbers.json").read_text())
     assert [(line["text"], line["finished"]) for line in lines] == [(row["output"], True) for row in rows[:3]]
+
+
+def test_an_answer_after_a_character_spelt_in_bytes_is_whole():
+    tokenizer = make_sentencepiece_tokenizer()
+    streamer = _Streamer(tokenizer, tokenizer("a 日本語").input_ids, prints=False)
+    for token in tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in "です".encode()]):
+        streamer.put(torch.tensor([token]))
+    streamer.end()
+    assert streamer.text == "です"
+
+
+def test_a_merged_model_stops_at_its_adapters_eos(lora, tmp_path):
+    base = write_llama(tmp_path / "base", make_llama(eos_token_id=7))
+    adapter = lora("--do_train", "--max_steps=1", "--model_name_or_path", base).path
+    assert main(["merge", f"--model_name_or_path={adapter}", f"--output_dir={tmp_path / 'merged'}"]) == 0
+    assert load_stock(tmp_path / "merged").generation_config.eos_token_id == [EOS, 7]
+
+
+def write_stock_adapter(base, folder, vocabulary=None, safe=True, **options):
+    model = load_stock(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    model.save_pretrained(folder, safe_serialization=safe, save_embedding_layers=bool(vocabulary))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options", [{"safe": False, "init_lora_weights": False}, {"init_lora_weights": "orthogonal"}, {"use_dora": True}]
+)
+def test_other_kinds_of_stock_adapter_score_as_in_stock(lora, tiny_llama, tmp_path, options):
+    adapter = write_stock_adapter(tiny_llama, tmp_path / "adapter", **options)
+    assert_scores(lora(*TRAIN, "--do_train=False", "--model_name_or_path", adapter), load_stock(tiny_llama, adapter))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "DoRA adapter"),
+        ({"vocabulary": 410}, "vocabulary of 410 tokens, and its base model has 400"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(lora, tiny_llama, tmp_path, options, message, capsys):
+    lora("--do_eval", "--fp8", "--model_name", write_stock_adapter(tiny_llama, tmp_path / "adapter", **options), code=2)
+    assert message in capsys.readouterr().err
+
+
+def test_another_form_than_the_adapters_and_trained_rows_are_announced(lora, tmp_path, capsys):
+    adapter = lora("--do_train", "--max_steps=1").path
+    file = write_rows(tmp_path / "a.json", [{"text": "red dog"}] * 4)
+    flags = ["--model_name_or_path", adapter, "--train_file", file, "--validation_split_percentage=50"]
+    lora("--do_eval", *flags, data=False, out="scored")
+    messages = capsys.readouterr().err
+    assert "was trained on the alpaca form, and these rows have the text form" in messages
+    assert "held out no rows" in messages
+
+
+def test_linear_rope_stretches_the_positions(lora, tmp_path):
+    rope = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}
+    base = write_llama(tmp_path / "base", make_llama(max_position_embeddings=32, rope_parameters=rope))
+    assert_scores(lora(*TRAIN, "--do_train=False", "--model_name_or_path", base), load_stock(base))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pytorch_model.bin", "version 1"),
+        ("tokenizer.json", "{}"),
+        ("config.json", '{"model_type": "llama", "hidden_size": "a"}'),
+    ],
+)
+def test_a_damaged_model_file_is_named(lora, tmp_path, name, content, capsys):
+    base = write_llama(tmp_path / "base")
+    (base / "model.safetensors").unlink()
+    (base / name).write_text(content)
+    lora(*TRAIN, "--model_name_or_path", base, code=2)
+    assert f"Cannot load the {name.split('.')[0].replace('pytorch_model', 'weights')} of" in capsys.readouterr().err

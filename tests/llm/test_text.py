@@ -12,7 +12,16 @@ from gaudi_core import UserError
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.preparation import prepare, read_rows
-from tests.llamas import ALPACA, BOS, EOS, alpaca_prompt, make_rows, make_tokenizer, write_rows
+from tests.llamas import (
+    ALPACA,
+    BOS,
+    EOS,
+    alpaca_prompt,
+    make_rows,
+    make_sentencepiece_tokenizer,
+    make_tokenizer,
+    write_rows,
+)
 
 pytestmark = pytest.mark.model
 
@@ -179,3 +188,15 @@ def test_faulty_rows_are_named_together_or_skipped(tmp_path):
     _, splits, skipped = prepared(train_file=file, skip_bad_samples=True)
     assert (len(splits["train"]), len(skipped)) == (1, 6)
     assert skipped[-1] == (f"{file}, line 6", "nothing to score, as it has no answer")
+
+
+@pytest.mark.parametrize("completion", ["red", " red", "\nred", "é"])
+def test_sentencepiece_puts_nothing_between_a_prompt_and_its_completion(tmp_path, completion):
+    file = write_rows(tmp_path / "a.json", [{"prompt": "bo", "completion": completion}])
+    (text,) = shown(tokenizer=make_sentencepiece_tokenizer(), train_file=file)
+    assert text.removeprefix("<s>").lstrip() == f"bo«{completion}</s>»"
+
+
+def test_a_row_without_its_text_is_a_fault(tmp_path):
+    with pytest.raises(UserError, match="line 2: it has no text"):
+        prepared(train_file=write_rows(tmp_path / "a.jsonl", [{"text": "red"}, {"txt": "dog"}, {"text": " "}]))

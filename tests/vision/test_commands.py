@@ -138,3 +138,30 @@ def test_a_static_swin_without_its_mask_falls_back(classify_images, tiny_swin, m
 def test_the_demo_learns(tmp_path):
     assert main(["demo", "--device=cpu", f"--output_dir={tmp_path}"]) == 0
     assert json.loads((tmp_path / "trained" / "all_results.json").read_text())["eval_accuracy"] > 0.9
+
+
+def test_an_evaluation_that_may_score_trained_rows_says_so(classify_images, images, capsys):
+    data = ["--train_dir", images / "train"]
+    model = classify_images(*TRAIN, *data, data=False).path
+    for flags, doubts in (([], False), (["--seed=1"], True), (["--train_val_split=0.5"], True)):
+        classify_images("--do_eval", *data, "--model_name_or_path", model, *flags, data=False, out="scored")
+        assert ("held out rows by --train_val_split 0.15 --seed 42" in capsys.readouterr().err) == doubts
+
+
+def test_a_name_that_stands_twice_in_the_head_is_one_class(classify_images, tmp_path):
+    model = make_classifier("vit", id2label=dict(enumerate(["red", "blue", "green", "red", "grey"])))
+    for index in (0, 3):
+        model.classifier.bias.data = 100.0 * (torch.arange(5) == index)
+        start = write_classifier(tmp_path / "start", model)
+        assert classify_images("--do_eval", "--model_name_or_path", start).results["eval_accuracy"] == 1 / 3
+
+
+def test_a_head_for_other_classes_is_relabelled_with_a_notice(classify_images, tmp_path, capsys):
+    model = make_classifier("vit", num_labels=3, problem_type="multi_label_classification")
+    model.config.id2label = {1: "cat", 2: "dog", 3: "eel"}
+    flags = ["--model_name_or_path", write_classifier(tmp_path / "start", model)]
+    classify_images("--do_eval", *flags, code=2)
+    assert "id2label are not 0 to 2" in capsys.readouterr().err
+    config = classify_images(*TRAIN, *flags).json("config.json")
+    assert "head, for cat, dog, eel, is trained on for the new classes" in capsys.readouterr().err
+    assert (config["id2label"]["0"], config["problem_type"]) == ("blue", "single_label_classification")

@@ -64,6 +64,18 @@ def with_clear_corner(image):
     return encode(clear, "PNG"), white, 0
 
 
+def with_odd_tag():
+    """Turned by its EXIF, which also holds a resolution as text."""
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    return encode(PICTURE.transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif)
+
+
+def white_is_zero():
+    black_is_zero = encode(Image.fromarray(65535 - DEEP), "TIFF")
+    return black_is_zero.replace(*(struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0)), 1)
+
+
 PALETTE = PICTURE.quantize(64)
 FORMS = {
     **{name: (encode(PICTURE, name), PICTURE, 0) for name in ("PNG", "BMP", "TIFF", "PPM")},
@@ -86,6 +98,10 @@ FORMS = {
         0,
     ),
     "16-bit colour PNG": (raw_png((np.asarray(PICTURE).astype(int) * 257).astype(">u2"), False), PICTURE, 0),
+    "32-bit TIFF of bytes": (encode(GREY.convert("I"), "TIFF"), GREY, 0),
+    "16-bit TIFF, white is zero": (white_is_zero(), GREY, 0),
+    "odd EXIF tag": (with_odd_tag(), PICTURE, 0),
+    "unreadable EXIF": (encode(PICTURE, "PNG", exif=b"Exif\0\0nonsense"), PICTURE, 0),
     "float TIFF": (encode(Image.fromarray((DEEP / 65535).astype(np.float32)), "TIFF"), GREY, 0),
     **{f"EXIF {number}": (turned(PICTURE, number, "JPEG"), PICTURE, 1) for number in range(2, 9)},
     **{f"EXIF {name}": (turned(PICTURE, 6, name), PICTURE, 0) for name in ("PNG", "TIFF", "WEBP")},
@@ -144,7 +160,16 @@ def test_evaluation_gets_what_the_processor_makes(tmp_path, kind):
 
 def test_a_processor_without_one_size_is_refused(tmp_path):
     with pytest.raises(UserError, match="does not bring all images to one size"):
-        Framing(load_processor(tmp_path, size={"shortest_edge": 32}))
+        Framing(load_processor(tmp_path, do_resize=False))
+
+
+@pytest.mark.model
+def test_a_processor_with_only_a_shorter_side_crops_the_centre_also_once_saved(tmp_path):
+    framing = Framing(load_processor(tmp_path, size={"shortest_edge": 48}))
+    assert np.array_equal(framing.whole(Encoded(FORMS["PNG"][0]), exact=True), PICTURE.crop((8, 0, 56, 48)))
+    framing.processor.save_pretrained(tmp_path)
+    saved = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    assert saved(PICTURE, return_tensors="np")["pixel_values"].shape == (1, 3, 48, 48)
 
 
 def test_a_crop_of_a_reduced_jpeg_is_the_plain_crop(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ def trainer_parts(job: Job, precision: str) -> dict[str, Any]:
     def rows(flag: str) -> list[dict[str, Any]]:
         return [row(path) for path in sorted(Path(job.data[flag]).glob("*/*"))]
 
-    options = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
+    options: dict[str, Any] = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
     return {
         "model": transformers.AutoModelForImageClassification.from_pretrained(job.model, **options),
         "train_dataset": rows("train_dir"),

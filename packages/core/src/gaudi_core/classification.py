@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gaudi_core.console import notice
 from gaudi_core.data.labels import class_names
 from gaudi_core.data.rows import Row, Split
 from gaudi_core.engine import Inference, place
+from gaudi_core.errors import UserError, listing
 from gaudi_core.evaluation import Pass, read_outputs
 from gaudi_core.files import write_table
 from gaudi_core.output import CONFUSION_NAME, PER_CLASS_NAME
@@ -22,21 +24,37 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import NO_LABEL, Batch, Examples, Task
 
 
+def _counts_from_zero(config: Any) -> bool:
+    return sorted(config.id2label) == list(range(config.num_labels))
+
+
 def label_names(config: Any) -> list[str]:
+    if not _counts_from_zero(config):
+        raise UserError(f"The ids in the model's id2label are not 0 to {config.num_labels - 1}. Mend its config.json.")
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
 def adopt_labels(config: Any, training: Split) -> None:
     """A head for the same classes keeps its order."""
     labels = class_names(training)
-    if set(labels) != set(label_names(config)):
+    if not _counts_from_zero(config) or set(labels) != set(label_names(config)):
+        earlier = [config.id2label[index] for index in sorted(config.id2label)]
+        if len(earlier) == len(labels) and not earlier[0].startswith("LABEL_"):
+            notice(f"The checkpoint's head, for {listing(earlier, 3)}, is trained on for the new classes.")
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
+    if config.problem_type not in (None, "single_label_classification"):  # stock pipelines would apply a sigmoid
+        config.problem_type = "single_label_classification"
+
+
+def _index_of(config: Any) -> dict[str, int]:
+    """A name that stands twice, as some of ImageNet's do, is one class."""
+    return {name: index for index, name in enumerate(label_names(config))}
 
 
 def label_ids(config: Any, rows: Sequence[Row]) -> list[int]:
     """A row with no label is not scored."""
-    index_of = {name: index for index, name in enumerate(label_names(config))}
+    index_of = _index_of(config)
     return [index_of.get(row.target, NO_LABEL) for row in rows]
 
 
@@ -64,7 +82,9 @@ class ClassificationTask(Task):
     metric_names: Sequence[str] | None = ("accuracy",)
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        pairs = zip(batch.inputs["labels"].tolist(), outputs["logits"].argmax(dim=-1).tolist(), strict=True)
+        names, index_of = label_names(self.model.config), _index_of(self.model.config)
+        found = [index_of[names[index]] for index in outputs["logits"].argmax(dim=-1).tolist()]
+        pairs = zip(batch.inputs["labels"].tolist(), found, strict=True)
         return {"confusion": Counter(pair for pair in pairs if pair[0] != NO_LABEL)}
 
     def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:

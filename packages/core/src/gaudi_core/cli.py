@@ -1,5 +1,7 @@
 """The frame of every console script: pick a command, parse its flags, turn mistakes into exit code 2."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +24,10 @@ class Command:
 
 def run_program(program: str, commands: Mapping[str, Command], words: Sequence[str] | None = None) -> int:
     """Run the script `program`, which is also the name of its distribution. Returns the exit code."""
+    if words is None:
+        # Importing torch and transformers makes a million lasting objects, and searching them for garbage takes 2 s.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     name, *rest = (sys.argv[1:] if words is None else words) or [""]
     overview = f"usage: {program} COMMAND [flags]\n\n" + "\n".join(
         f"  {each:<10}{command.summary}" for each, command in commands.items()

@@ -22,4 +22,6 @@ def listing(items: Sequence[str], most: int = 10, separator: str = ", ") -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside one of our messages."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

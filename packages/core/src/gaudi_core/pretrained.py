@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from gaudi_core.arguments import ModelArguments
@@ -19,7 +18,7 @@ def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **o
         with quiet_transformers():
             options |= hub_options(name, args)
             return loader.from_pretrained(name, trust_remote_code=args.trust_remote_code, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # a damaged file raises nearly any kind, and tokenizers raises the bare one
         cure = (
             "The folder must hold what save_pretrained writes."
             if Path(name).is_dir()

@@ -4,19 +4,21 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import peft
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line, listing, suggestion
 from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.kernels.fp8 import Fp8Linear
 from gaudi_llm.loading import Source
 
 _WEIGHTS_NAME = "adapter_model.safetensors"
 _ALL_LINEAR = "all-linear"
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _CONFIG_KEYS = {
     "lora_rank": "r",
     "lora_alpha": "lora_alpha",
@@ -47,11 +49,16 @@ def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
     try:
         config = peft.LoraConfig.from_pretrained(str(source.adapter))
         config.inference_mode = not trains
-        if config.init_lora_weights not in (True, False, "gaussian"):
+        if str(config.init_lora_weights).lower().startswith(_CHANGE_THE_BASE):
             raise ValueError(f"its initialisation, {config.init_lora_weights}, changes the base weights")
+        config.init_lora_weights, config.eva_config = True, None  # the saved weights replace the first ones
+        if config.use_dora and any(isinstance(module, Fp8Linear) for module in stock.modules()):
+            raise UserError(f"{source.adapter} holds a DoRA adapter, which needs the wide base weights. Remove --fp8.")
         model = _wrap(stock, config, source)
         read_weights(model, source.adapter)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
+    except UserError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(
             f"Cannot load the adapter in {source.adapter}: {first_line(error)}.\n"
             f"It needs a whole {_WEIGHTS_NAME}, and the base model that it was trained on."
@@ -103,12 +110,23 @@ def adapter_settings(model: Any) -> dict[str, Any]:
 
 
 def read_weights(model: Any, folder: Path) -> None:
-    """Raises KeyError unless the file has each weight of the adapter and no other."""
-    weights = load_file(folder / _WEIGHTS_NAME)
+    """Raises KeyError unless the file has each weight of the adapter."""
+    if not any(folder.glob("adapter_model.*")):  # PEFT would take the folder's name for a Hub id
+        raise KeyError(_WEIGHTS_NAME)
+    weights = peft.load_peft_weights(str(folder), device="cpu")
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    # PEFT may store a copy of an adapted embedding beside its adapter.
-    if odd := sorted(wanted.keys() ^ {name for name in weights if ".base_layer." not in name or name in wanted}):
-        raise KeyError(f"{odd[0]} is {'missing' if odd[0] in wanted else 'no weight of this model'}")
+    if missing := sorted(wanted.keys() - weights.keys()):
+        raise KeyError(missing[0])
+    # PEFT may store copies of the embedding and the head beside the adapter.
+    base = {name: weight.shape for name, weight in model.named_parameters()}
+    for name in sorted(weights.keys() - wanted.keys()):
+        if not name.endswith(("embed_tokens.weight", "lm_head.weight", "base_layer.weight", "base_layer.bias")):
+            raise UserError(f"{folder} has {name}, which is no weight of this model. Check --base_model.")
+        if base.get(name, weights[name].shape) != weights[name].shape:
+            raise UserError(
+                f"{folder} was trained with a vocabulary of {len(weights[name])} tokens, and its base model has "
+                f"{base[name][0]}. Resize and save the base model, and give it as --base_model."
+            )
     peft.set_peft_model_state_dict(model, weights)
 
 

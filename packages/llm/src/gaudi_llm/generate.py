@@ -30,7 +30,8 @@ def generate(args: GenerateArguments, runtime: Runtime) -> None:
     generator = torch.Generator().manual_seed(args.seed)
     for prompt, ids in zip(args.prompts, prompts, strict=True):
         most = min(args.max_new_tokens, source.positions - len(ids))
-        streamer, count = _Streamer(source.tokenizer, ids, prints=not args.json), 0
+        streamer: Any = _Streamer(source.tokenizer, ids, prints=not args.json)
+        count = 0
         for token in _answer(step, ids, most, lambda logits: _choose(logits, args, generator)):
             if token in encoder.stop_ids:
                 break
@@ -93,7 +94,7 @@ def _choose(logits: Tensor, args: GenerateArguments, generator: torch.Generator)
     if args.temperature == 0:
         return int(logits.argmax())
     scores: Any = (logits[None] - logits.max()).double() / args.temperature
-    kept = TopPLogitsWarper(args.top_p)(None, scores)  # type: ignore[arg-type]
+    kept = TopPLogitsWarper(args.top_p)(None, scores)
     return int(torch.multinomial(kept.softmax(dim=-1), 1, generator=generator))
 
 
@@ -105,7 +106,7 @@ class _Streamer(TextStreamer):
         self.text = ""
         self._prints = prints
         # Decoded after the prompt, as an answer decoded alone may lose its leading space.
-        self.token_cache = prompt[-8:]
+        self.token_cache = list(prompt)
         self.print_len = len(tokenizer.decode(self.token_cache, **self.decode_kwargs))
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

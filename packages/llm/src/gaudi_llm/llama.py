@@ -5,7 +5,7 @@ Token-wise layers run on `[tokens, hidden]`. Only attention knows which tokens b
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from peft.tuners import lora
@@ -89,16 +89,14 @@ class Block(nn.Module):
     def _project(self, layer: Any, hidden: Tensor) -> Tensor:
         """`layer(hidden)`. A LoRA layer's own forward would widen its input to fp32, and scale its wide output."""
         dtype = self.kernels.dtype  # autocast does not reach fused kernels, so results are cast here
-        output: Tensor
         if type(layer) is not lora.Linear or layer.lora_variant:
-            output = layer(hidden.to(dtype))
-            return output.to(dtype)
+            return cast(Tensor, layer(hidden.to(dtype)).to(dtype))
         output = layer.base_layer(hidden.to(dtype))
         for name in layer.active_adapters:
             dropped = dropout_like(layer.lora_dropout[name], hidden.to(self.kernels.adapter_dtype))
             narrow = layer.lora_A[name](dropped) * layer.scaling[name]
             output = output + layer.lora_B[name](narrow.to(self.kernels.adapter_dtype))
-        return output.to(dtype)
+        return cast(Tensor, output.to(dtype))
 
 
 def _normalize(stock: Any, hidden: Tensor, kernels: Kernels) -> Tensor:

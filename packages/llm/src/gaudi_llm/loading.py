@@ -66,10 +66,12 @@ class Source:
 
     @property
     def positions(self) -> int:
-        """How long a text may be. Dynamic RoPE stretches to any length."""
+        """How long a text may be. Dynamic RoPE stretches to any length, and linear RoPE by its factor."""
         config = self.config.get_text_config()
-        stretches = "dynamic" in (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
-        return sys.maxsize if stretches else getattr(config, "max_position_embeddings", None) or sys.maxsize
+        rope, declared = getattr(config, "rope_parameters", None) or {}, getattr(config, "max_position_embeddings", 0)
+        if not declared or "dynamic" in rope.get("rope_type", ""):
+            return sys.maxsize
+        return int(declared * (rope.get("factor", 1) if rope.get("rope_type") == "linear" else 1))
 
     def generation_config(self) -> Any:
         try:

@@ -12,6 +12,7 @@ from gaudi_core.output import ADAPTER_CONFIG_NAME, check_writable
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_llm.adapters import load_adapter
 from gaudi_llm.arguments import MergeArguments
+from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form, save_form
 from gaudi_llm.loading import Source
 
@@ -32,6 +33,9 @@ def merge(args: MergeArguments) -> None:
         merged = adapted.merge_and_unload(safe_merge=True)
     except ValueError as error:
         raise UserError(f"Cannot merge {folder}: {error}. Try an earlier checkpoint, or --dtype float32.") from error
+    # Stock `generate` stops only at these, and an adapter's tokenizer may end its answers with another.
+    stops = sorted(Encoder(source.tokenizer, source.generation_config()).stop_ids)
+    merged.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
     with replacing_files(output) as staging, quiet_transformers():
         merged.save_pretrained(staging)
         source.tokenizer.save_pretrained(staging)

@@ -1,18 +1,21 @@
 """The `lora` recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 from transformers import set_seed
 
 from gaudi_core.console import notice
-from gaudi_core.errors import UserError
+from gaudi_core.data.rows import Row
+from gaudi_core.data.sources import Purpose
+from gaudi_core.errors import UserError, listing
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_llm.adapters import add_adapter, load_adapter
 from gaudi_llm.arguments import FormName, LoraArguments
 from gaudi_llm.data.encoding import Encoder, Example
+from gaudi_llm.data.forms import read_form
 from gaudi_llm.data.preparation import prepare, read_rows
 from gaudi_llm.loading import Source
 from gaudi_llm.task import LanguageModelling
@@ -24,7 +27,7 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
             f"{args.output_dir} holds a whole model, which an adapter would mask. Choose another --output_dir."
         )
     rows = read_rows(args)
-    form = cast(FormName, next(iter(rows.values()))[0].target)
+    form = _choose_form(rows, args)
     if form == "text" and not args.train_on_inputs:
         notice("--train_on_inputs False has no effect on plain text, which has no prompt.")
     source = Source.open(args)
@@ -42,6 +45,16 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
     task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime)
     names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, **names)
+
+
+def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: LoraArguments) -> FormName:
+    """The form of the first row, which `generate` will use."""
+    form, *others = dict.fromkeys(row.target for each in rows.values() for row in each)
+    if others:
+        notice(f"The rows have several forms: {form}, which counts for `generate`, and {listing(others)}.")
+    if (saved := read_form(Path(args.model_name_or_path))) not in (None, form):
+        notice(f"{args.model_name_or_path} was trained on the {saved} form, and these rows have the {form} form.")
+    return cast(FormName, form)
 
 
 def _check_fit(examples: Sequence[Example], source: Source) -> None:

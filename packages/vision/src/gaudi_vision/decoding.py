@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gaudi_core.data.rows import Media
 from gaudi_core.errors import first_line
@@ -26,7 +26,17 @@ _FORMATS = {
 _TO_CONVERT = (".heic", ".heif", ".avif")  # named as faults, where another extension is passed over
 EXTENSIONS = frozenset(extension for extensions in (*_FORMATS.values(), _TO_CONVERT) for extension in extensions)
 
-_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+_UPRIGHT_BY = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
 
 
 class ImageError(ValueError):
@@ -54,9 +64,10 @@ class Encoded:
             raise ImageError("it is empty")
         with _explaining():
             self._image: Image.Image = Image.open(io.BytesIO(content), formats=list(_FORMATS))
-            # Pillow turns a TIFF by itself.
-            orientation = 1 if self._image.format == "TIFF" else self._image.getexif().get(ExifTags.Base.Orientation)
-        self._is_turned = orientation in range(2, 9)
+            if self._image.format == "PNG":  # its EXIF may follow the pixels, whose damage must not pass for EXIF's
+                self._image.load()
+        orientation = _orientation(self._image)
+        self._turn = _UPRIGHT_BY.get(orientation)
         width, height = self._image.size
         self.size = (height, width) if orientation in _SIDEWAYS else (width, height)
         """Width and height, once upright."""
@@ -68,9 +79,18 @@ class Encoded:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image.load()
-            if self._is_turned:
-                ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            image = _to_rgb(image)
+        # Not ImageOps.exif_transpose, which also writes the EXIF anew and fails on odd tags.
+        return image if self._turn is None else image.transpose(self._turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Upright where the EXIF cannot be read, as in any viewer. Pillow turns a TIFF by itself."""
+    try:
+        found = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+    except _DAMAGE:
+        return 1
+    return found if isinstance(found, int) else 1
 
 
 @contextmanager
@@ -79,20 +99,23 @@ def _explaining() -> Iterator[None]:
         yield
     except ImageError:
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ImageError("it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image; convert it to one") from error
     except Image.DecompressionBombError as error:
         raise ImageError(f"it is too large ({first_line(error)})") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+    except _DAMAGE as error:
         raise ImageError(f"it is truncated or damaged ({first_line(error)})") from error
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        largest = 1.0 if image.mode == "F" else 65535.0
-        values = np.asarray(image, np.float32)
+        values, tags = np.asarray(image, np.float32), getattr(image, "tag_v2", {})
+        holds_bytes = tags.get(ExifTags.Base.BitsPerSample) == (32,) and values.max() <= 255
+        largest = 1.0 if image.mode == "F" else 255.0 if holds_bytes else 65535.0
         if not 0 <= values.min() <= values.max() <= largest:
             raise ImageError(f"its values are not within 0 to {largest:g}, so their scale is unknown; save it as PNG")
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # white is zero; Pillow inverts only 8 bits
+            values = largest - values
         image = Image.fromarray(np.rint(values * (255 / largest)).astype(np.uint8))
     if image.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and often black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

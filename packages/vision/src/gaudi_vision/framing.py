@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line
 from gaudi_vision.decoding import Encoded
 
@@ -28,6 +29,7 @@ class Framing:
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
+        _crop_to_one_size(processor)
         name = type(processor).__name__.removesuffix("Pil")
         noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 130, 3), np.uint8))
         try:
@@ -40,7 +42,7 @@ class Framing:
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{name} fails on an RGB image: {first_line(error)}. Check its settings.") from error
         height, width, _ = wide.shape
-        self.size = width, height
+        self.size: tuple[int, int] = width, height
         self.offset = black[height // 2, width // 2].astype(np.float32)
         self.scale = (white[height // 2, width // 2] - self.offset) / np.float32(255)
         keeps_colours = red[height // 2, width // 2].tolist() == [255, 0, 0]
@@ -54,7 +56,7 @@ class Framing:
                 "Give it a size with a height and a width, or name another with --image_processor_name."
             )
         self._resample = getattr(processor, "resample", None)
-        self._only_resizes = np.array_equal(wide, noise.resize(self.size, self._resample))
+        self._only_resizes = np.array_equal(wide, np.asarray(noise.resize(self.size, self._resample)))
 
     def whole(self, image: Encoded, exact: bool) -> Pixels:
         """As the processor frames it. Unless `exact`, a large JPEG is decoded at a reduced size."""
@@ -80,11 +82,20 @@ class Framing:
         return np.asarray(values[0].transpose(1, 2, 0), np.uint8)
 
 
+def _crop_to_one_size(processor: Any) -> None:
+    """A processor that sets only the shorter side gets the centre crop that optimum-habana's script gave it."""
+    size = getattr(processor, "size", None) or {}
+    edge = size.get("shortest_edge") if not size.get("longest_edge") else None
+    if edge and not getattr(processor, "do_center_crop", None) and getattr(processor, "crop_pct", None) is None:
+        notice(f"The image processor sets only the shorter side, so the central {edge} by {edge} pixels are used.")
+        processor.do_center_crop, processor.crop_size = True, type(size)(height=edge, width=edge)
+
+
 def random_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
     """Left, top, width and height, with the distribution of torchvision's `RandomResizedCrop`."""
     for _ in range(_TRIES):
         area = width * height * rng.uniform(*_AREAS)
-        aspect = math.exp(rng.uniform(*map(math.log, _ASPECTS)))
+        aspect = math.exp(rng.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])))
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < across <= width and 0 < down <= height:
             return int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1)), across, down

@@ -7,7 +7,7 @@ import numpy as np
 from gaudi_core.console import notice
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Split
-from gaudi_core.data.sources import Purpose, has_evaluation_data, read_split
+from gaudi_core.data.sources import Purpose, doubt_held_out, has_evaluation_data, read_split
 from gaudi_core.errors import UserError
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.decoding import EXTENSIONS
@@ -39,6 +39,7 @@ def hold_out(split: Split, args: ClassifyArguments) -> dict[Purpose, Split]:
             "Choose another share, or give --validation_dir, --validation_file or --eval_split_name."
         )
     notice(f"There is no validation data, so {count} of the {total} training rows are held out (--train_val_split).")
+    doubt_held_out(args, "train_val_split", "seed")
     is_held = np.random.default_rng([args.seed, 3]).permutation(total) < count
     parts: dict[Purpose, list[int]] = {
         "train": np.flatnonzero(~is_held).tolist(),

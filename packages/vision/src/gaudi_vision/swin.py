@@ -58,10 +58,10 @@ class Windows(nn.Module):
     def gather(self, hidden: Tensor) -> Tensor:
         if padding := len(self.order) - self.tokens:
             hidden = functional.pad(hidden, (0, 0, 0, padding))
-        return cast(Tensor, _Permute.apply(hidden, self.order, self.inverse))
+        return cast(Tensor, _Permute.apply(hidden, self.order, self.inverse))  # type: ignore[no-untyped-call]
 
     def restore(self, hidden: Tensor) -> Tensor:
-        hidden = _Permute.apply(hidden, self.inverse, self.order)
+        hidden = _Permute.apply(hidden, self.inverse, self.order)  # type: ignore[no-untyped-call]
         return hidden if len(self.order) == self.tokens else hidden[:, : self.tokens]
 
 

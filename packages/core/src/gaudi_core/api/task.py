@@ -14,12 +14,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils.generic import find_labels
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
-from gaudi_core.api.examples import NO_LABEL, CollatedExamples, Collator, ModelInputs
+from gaudi_core.api.examples import CollatedExamples, Collator, ModelInputs
 from gaudi_core.errors import UserError
 from gaudi_core.pretrained import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import find_mismatch
-from gaudi_core.task import Batch, Task
+from gaudi_core.task import NO_LABEL, Batch, Task
 
 _STATIC_SDPA = "sdpa_always_masked"
 _NOT_PREDICTIONS = ("loss", "past_key_values")

@@ -1,7 +1,7 @@
 """`--dataset_name`: a data set with splits, on the Hub or in a local folder."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import datasets
 from huggingface_hub import snapshot_download
 
 from gaudi_core.arguments import DataArguments
+from gaudi_core.console import notice
 from gaudi_core.data.rows import Reader, Row, Split
 from gaudi_core.data.tables import DELIMITED, JSON
 from gaudi_core.errors import UserError, first_line, listing
@@ -76,8 +77,9 @@ class NamedDataset:
             if not folder.is_dir():
                 copy = snapshot_download(self._name, repo_type="dataset", cache_dir=self._cache_dir, token=self._token)
                 files = self._builder(copy).config.data_files
-            read = self._from_folder if builder.name in _FOLDER_BUILDERS else self._from_tables
-            return list(map(str, files)), lambda split: read(files[split])
+            if builder.name in _FOLDER_BUILDERS:
+                return list(map(str, files)), lambda split: self._from_folder(files, split)
+            return list(map(str, files)), lambda split: self._from_tables(files[split])
 
         def download(split: str) -> Split:
             # Only this split's files, where load_dataset would fetch every split.
@@ -102,9 +104,28 @@ class NamedDataset:
     def _from_arrow(self, dataset: Any, split: str) -> Split:
         return self._reader.read_arrow(dataset, f"{self._name}, split {split}", Path(self._name))
 
-    def _from_folder(self, files: Sequence[str]) -> Split:
-        folder = Path(os.path.commonpath([Path(file).parent for file in files]))
-        return self._reader.read_folder(folder)
+    def _from_folder(self, files: Mapping[str, Sequence[str]], split: str) -> Split:
+        """Splits may share their folders, and differ only in their files' names."""
+        own = {Path(os.path.normpath(file)) for file in files[split]}
+        listed = {Path(os.path.normpath(file)) for each in files.values() for file in each}
+        folder = Path(os.path.commonpath([file.parent for file in own]))
+        try:
+            whole = self._reader.read_folder(folder)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThat folder is taken for the split {split}. --train_dir reads a folder of classes as it is."
+            ) from None
+        rows, unlisted = [], []
+        for row in whole.rows:
+            media = row.load()
+            path = Path(os.path.normpath(media)) if isinstance(media, Path) and media.exists() else None
+            if path is None or path in own or not path.is_relative_to(folder):
+                rows.append(row)
+            elif path not in listed:
+                unlisted.append(str(path))
+        if unlisted:
+            notice(f"Not read, since no split of {self._name} has them: {listing(unlisted, 3)}.")
+        return Split(rows, whole.class_names)
 
     def _from_tables(self, files: Sequence[str]) -> Split:
         rows: list[Row] = []

@@ -7,9 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from gaudi_core.arguments import DataArguments
+from gaudi_core.arguments import DataArguments, ModelArguments
+from gaudi_core.console import notice
 from gaudi_core.data.rows import Reader, Split
 from gaudi_core.errors import UserError
+from gaudi_core.files import read_json_object
 
 Purpose = Literal["train", "eval"]
 
@@ -52,6 +54,21 @@ def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | No
     from gaudi_core.data.hub import NamedDataset
 
     return args.eval_split_name in NamedDataset(args.dataset_name, args, reader, cache_dir, token).split_names()
+
+
+def doubt_held_out(args: ModelArguments, *flags: str) -> None:
+    """Say so if the model's own training did not hold out the rows that `flags` choose now."""
+    folder = Path(args.model_name_or_path)
+    try:
+        earlier = read_json_object((folder.parent if folder.name.startswith("checkpoint-") else folder) / "run.json")
+        earlier = earlier["arguments"]
+        held_out = earlier["do_eval"] and not (earlier["validation_dir"] or earlier["validation_file"])
+        if not earlier["do_train"] or (held_out and all(earlier[name] == getattr(args, name) for name in flags)):
+            return
+    except (UserError, KeyError, TypeError):  # not a model of ours
+        return
+    held = f"rows by {' '.join(f'--{name} {earlier[name]}' for name in flags)}" if held_out else "no rows"
+    notice(f"The training of {folder} held out {held}. On the same data, this evaluation scores rows that it learnt.")
 
 
 def require_rows(usable: Mapping[Purpose, Sized]) -> None:

@@ -5,11 +5,11 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line
@@ -98,25 +98,57 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], 
     # A space after each delimiter of the header is the file's style, and no part of a cell.
     skips_spaces = not keep_spaces or f"{delimiter} " in "".join(lines[start : start + 1])
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
-    reader = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=skips_spaces)
-    records = []
+    dialect = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
+    rows = list(_split_rows(path, lines, start, dialect))
+    if delimiter == "\t" and any(_has_literal_quotes(row, len(rows[0].cells)) for row in rows):
+        notice(f"{path} has quotation marks that enclose no cell, so all are read as text.")
+        rows = list(_split_rows(path, lines, start, dialect | {"quoting": csv.QUOTE_NONE}))
+    columns, records = [cell.strip() for cell in rows[0].cells] if rows else [], []
+    for line, source, cells, misquoted in rows[1:]:
+        if misquoted and len(source) > 1:
+            raise UserError(f"{path}, line {line}: a quotation mark is never closed. Close or double it.")
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped) and stripped != columns:
+            fault = "a quotation mark encloses only part of a cell; quote the cell and double it" if misquoted else None
+            if any(stripped[len(columns) :]):
+                fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
+            values = dict(zip(columns, cells if keep_spaces else stripped, strict=False))
+            records.append(Record(f"line {line}", values, fault))
+    return Table(columns, records)
+
+
+class _Cells(NamedTuple):
+    line: int
+    source: list[str]
+    cells: list[str]
+    misquoted: bool
+
+
+def _split_rows(path: Path, lines: list[str], start: int, dialect: dict[str, Any]) -> Iterator[_Cells]:
+    reader, first = csv.reader(islice(lines, start, None), **dialect), start
     try:
-        columns = [cell.strip() for cell in next(reader, [])]
-        line = start + reader.line_num + 1
         for cells in reader:
-            stripped = [cell.strip() for cell in cells]
-            if any(stripped) and stripped != columns:
-                fault = None
-                if any(stripped[len(columns) :]):
-                    fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
-                values = dict(zip(columns, cells if keep_spaces else stripped, strict=False))
-                records.append(Record(f"line {line}", values, fault))
-            last_line, line = line, start + reader.line_num + 1
-            if line - last_line > 1 and "".join(lines[last_line - 1 : line - 1]).count('"') % 2:
-                raise UserError(f"{path}, line {last_line}: a quotation mark is never closed. Close or double it.")
+            source = lines[first : start + reader.line_num]
+            yield _Cells(first + 1, source, cells, _is_misquoted(source, dialect))
+            first += len(source)
     except csv.Error as error:
         raise UserError(f"{path}, line {start + reader.line_num}: {error}. Check its quotation marks.") from error
-    return Table(columns, records)
+
+
+def _is_misquoted(source: list[str], dialect: dict[str, Any]) -> bool:
+    """The lenient reader drops such a row's quotation marks, or joins it to the next rows."""
+    try:
+        if '"' in source[0]:
+            list(csv.reader([line.replace(" ", "") for line in source], strict=True, **dialect))
+    except csv.Error:
+        return True
+    return False
+
+
+def _has_literal_quotes(row: _Cells, width: int) -> bool:
+    """Many programs write tabs between cells and never quote one."""
+    joins_whole_rows = len(row.source) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in row.source)
+    return row.misquoted or joins_whole_rows
 
 
 def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> tuple[int, str]:

@@ -12,6 +12,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
 
 _CHAT_FORMS = ("chat", "messages")
+_LEAD = "\n"  # takes SentencePiece's added space, and joins no other character in its vocabularies
 
 
 class Example(NamedTuple):
@@ -31,6 +32,8 @@ class Piece(NamedTuple):
     text: str
     answers: Sequence[tuple[int, int]] = ()
     """Spans of characters."""
+    continues: bool = False
+    """Whether it follows another piece, and so must not get the space that SentencePiece puts before a text."""
 
 
 class Rendered(NamedTuple):
@@ -58,6 +61,8 @@ class Encoder:
         self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids))))
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos = [tokenizer.bos_token_id] if adds_bos else []
+        adds_space = self._decode(np.array(self._ids("a") + self._ids("b"))).strip() != "ab"
+        self._lead = self._ids(_LEAD) if adds_space else []
 
     def render(self, cells: Cells) -> Rendered:
         """Raises `RowError`."""
@@ -70,7 +75,7 @@ class Encoder:
             return self._render_chat([*prompt_messages(cells), {"role": "assistant", "content": cells["answer"]}])
         prompt, answer = prompt_text(cells), cells["answer"]
         if form == "completion":
-            return Rendered([Piece(prompt), Piece(answer, [(0, len(answer))])], True, True)
+            return Rendered([Piece(prompt), Piece(answer, [(0, len(answer))], bool(prompt))], True, True)
         return Rendered([Piece(prompt + answer, [(len(prompt), len(prompt + answer))])], True, True)
 
     def _render_chat(self, messages: list[dict[str, str]]) -> Rendered:
@@ -111,6 +116,8 @@ class Encoder:
         for row in rows:
             ids, scored = [], []
             for piece, (piece_ids, offsets) in zip(row.pieces, tokens, strict=False):
+                if piece.continues and self._lead:
+                    piece_ids, offsets = self._continuation(piece.text) or piece_ids, None
                 ids += piece_ids
                 scored += [True] * len(piece_ids) if offsets is None else _in_answers(offsets, piece.answers)
             bos = self._missing_bos(ids) if row.takes_bos else []
@@ -120,6 +127,13 @@ class Encoder:
             examples.append(Example(np.array(bos + ids + eos, np.int32), np.array(scored, bool)))
         return examples
 
+    def _ids(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _continuation(self, text: str) -> list[int] | None:
+        ids = self._ids(_LEAD + text)
+        return ids[len(self._lead) :] if ids[: len(self._lead)] == self._lead else None
+
     def _missing_bos(self, ids: list[int]) -> list[int]:
         return [] if ids[:1] == self._bos else self._bos
 
@@ -127,7 +141,7 @@ class Encoder:
         """The tokens that an answer follows in training."""
         is_chat = cells["form"] in _CHAT_FORMS
         text = self._apply_template(prompt_messages(cells), opens_answer=True) if is_chat else prompt_text(cells)
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self._ids(text)
         return ids if is_chat else self._missing_bos(ids) + ids
 
     def show(self, example: Example) -> str:

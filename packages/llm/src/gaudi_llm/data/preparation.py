@@ -8,7 +8,7 @@ import numpy as np
 
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
-from gaudi_core.data.sources import Purpose, has_evaluation_data, read_split, require_rows
+from gaudi_core.data.sources import Purpose, doubt_held_out, has_evaluation_data, read_split, require_rows
 from gaudi_core.errors import UserError, listing
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Encoder, Example, RowError
@@ -36,6 +36,7 @@ def read_rows(args: LoraArguments) -> dict[Purpose, list[Row]]:
         count = round(args.validation_split_percentage * total / 100)
         if not 0 < count < total:
             raise UserError(f"--validation_split_percentage holds out {count} of {total} rows. Choose another share.")
+        doubt_held_out(args, "validation_split_percentage")
         rows["eval"], rows["train"] = rows["train"][:count], rows["train"][count:]
     elif args.do_eval:
         rows["eval"] = read_split("eval", *source).rows

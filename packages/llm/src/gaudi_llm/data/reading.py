@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gaudi_core.console import notice
 from gaudi_core.data.rows import Column, Row, Split
 from gaudi_core.data.tables import JSON, PARQUET, Record, read_parquet, read_table, read_text, require_file
 from gaudi_core.errors import UserError, listing
@@ -68,6 +69,8 @@ class TextReader:
 
     def _rows(self, source: str, names: Sequence[str], records: Iterable[Record]) -> Split:
         form, columns = self._choose_columns(source, names)
+        if form == "messages" and "tools" in names:
+            notice(f"The tools column of {source} is not read. Put what the model needs of it in a system message.")
         rows = []
         for record in records:
             cells: dict[str, Any] = {"form": form, "input": ""}
@@ -113,7 +116,7 @@ def _cell(role: str, name: str, values: Mapping[str, Any]) -> Any:
     """Raises ValueError with the row's fault."""
     value = values.get(name)
     if value is None or value != value:  # NaN is how some writers mark a missing value
-        if role in ("input", "text"):
+        if role == "input":
             return ""
         raise ValueError(f"it has no {name}")
     if role == "messages":

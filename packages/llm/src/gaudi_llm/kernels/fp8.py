@@ -76,11 +76,11 @@ def _gemm(values: Tensor, dtype: torch.dtype, weight: Tensor, transposed: bool, 
 
 
 def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return cast(Tensor, _Widened.apply(hidden, weight, scale))
+    return cast(Tensor, _Widened.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
 
 
 def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return cast(Tensor, _OnGaudi.apply(hidden, weight, scale))
+    return cast(Tensor, _OnGaudi.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
 
 
 class Fp8Linear(nn.Linear):
