@@ -10,10 +10,10 @@ import transformers
 from transformers import AutoModelForAudioClassification
 
 from gaudi_audio import cache, encoder, task
-from gaudi_audio.classification.heads import Classifier
 from gaudi_core import trainer
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.batching import TrainingOrder
+from gaudi_core.classification import Classifier
 from gaudi_core.engine import Engine
 from gaudi_core.runtime.cpu import CpuRuntime
 from tests.support import (
