@@ -14,6 +14,8 @@ CHAT_TEMPLATE = (
 )
 BOS, EOS = 0, 1
 VOCABULARY = 400
+LLAMA_2_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LLAMA_2_70B |= {"num_key_value_heads": 8, "max_position_embeddings": 4096}
 ALPACA = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{instruction}\n\n### Response:"

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import warm
+
 ROOT = Path(__file__).parents[1]
 LOGGING_STEPS = 20
 MODES = {
@@ -40,9 +42,10 @@ class Simulation:
 
 
 class Running:
-    """Started at once, so that several can run side by side."""
+    """Started at once, so that several can run side by side. Only a `cold` one does its own imports."""
 
-    def __init__(self, folder, command, card="gaudi2", **variables):
+    def __init__(self, folder, command, card="gaudi2", cold=False, **variables):
+        command = command if cold else warm.command(command)
         folder.mkdir(parents=True, exist_ok=True)
         self.report = folder / "report.json"
         words = [sys.executable, "-m", "gaudi_sim", "--card", card, "--report", self.report, "--", *command]
@@ -65,7 +68,9 @@ class Running:
 def start_script(folder, source, *arguments, lazy=True, **options):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "script.py").write_text(textwrap.dedent(source))
-    return Running(folder, [sys.executable, "script.py", *arguments], PT_HPU_LAZY_MODE=str(int(lazy)), **options)
+    return Running(
+        folder, [sys.executable, "script.py", *arguments], cold=True, PT_HPU_LAZY_MODE=str(int(lazy)), **options
+    )
 
 
 def run_script(folder, source, *arguments, code=0, **options):

@@ -145,7 +145,7 @@ def test_the_self_check_passes_and_leaves_the_generator_alone(variant):
 
 
 def test_a_wrong_forward_pass_falls_back_out_loud(classify, monkeypatch, capsys):
-    monkeypatch.setattr(wav2vec2, "MASKED", 0.0)
+    monkeypatch.setattr(wav2vec2, "masked_score", lambda _: 0.0)
     output = classify("--do_train", "--max_steps=2")
     assert output.run["kernels"]["forward"] == "stock"
     assert "self-check" in output.run["fallbacks"][0]["reason"]

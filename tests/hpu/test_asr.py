@@ -13,7 +13,7 @@ from tests.support import write_recognizer, write_speech
 
 pytestmark = simulated
 
-SELF_CHECKS = r"(selfcheck|kernels)\.py"
+SELF_CHECKS = r"selfcheck\.py|/kernels"
 MASKING = ["--layerdrop=0.1", "--mask_time_prob=0.1", "--mask_feature_prob=0.1"]
 
 

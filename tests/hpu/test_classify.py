@@ -137,8 +137,9 @@ def after_start():
 """
     reads = """
 def after_start():
+    import torch
     from gaudi_core.runtime.hpu import HpuRuntime
-    HpuRuntime.backward = lambda self, loss: (loss.item(), loss.backward())
+    HpuRuntime.before_backward = lambda self: torch.ones(1, device="hpu").item()
 """
     flags = [*SIXTY_STEPS, "--use_lazy_mode", "--max_steps=10", "--gradient_accumulation_steps=2"]
     unmarked, reading = on_hpu("unmarked", *flags, patch=no_marks), on_hpu("reading", *flags, patch=reads)
@@ -160,7 +161,7 @@ def test_planted_mask_drawn_inside_a_graph(on_hpu):
 def test_planted_op_lists_after_loading(on_hpu, tmp_path):
     (tmp_path / "lists.json").write_text('{"autocast_fp32_ops": ["linear"]}')
     flags = ["--do_train", "--gaudi_config_name", tmp_path / "lists.json"]
-    simulation, output = on_hpu("late", *flags, patch="import torch")(code=2)
+    simulation, output = on_hpu("late", *flags, patch="import torch", cold=True)(code=2)
     assert "bridge is already loaded" in simulation.stderr
     assert not output.path.exists()
 
@@ -241,7 +242,9 @@ def test_predict_agrees_with_the_cpu(classify, sounds, tmp_path, capsys):
     from gaudi_audio.cli import main
 
     words = ["predict", "--model_name_or_path", classify("--do_train").path, *sorted(sounds.glob("test/*/*.wav"))]
-    running = Running(tmp_path / "hpu", ["gaudi-audio", *words, "--per_device_eval_batch_size=2", *MODES["graphs"]])
+    running = Running(
+        tmp_path / "hpu", ["gaudi-audio", *words, "--per_device_eval_batch_size=2", *MODES["graphs"]], cold=True
+    )
     capsys.readouterr()
     main([*map(str, words), "--device=cpu"])
     on_cpu, on_card = (

@@ -15,9 +15,9 @@ pytestmark = simulated
 GRAPHS = {"use_hpu_graphs_for_training": True, "use_hpu_graphs_for_inference": True}
 
 
-def start(folder, lazy, **options):
+def start(folder, lazy, cold=False, **options):
     command = [sys.executable, "-m", "tests.text_models", json.dumps({"use_habana": True, **options})]
-    running = Running(folder, command, **({"PT_HPU_LAZY_MODE": "1"} if lazy else {}))
+    running = Running(folder, command, cold=cold, **({"PT_HPU_LAZY_MODE": "1"} if lazy else {}))
 
     def finish():
         simulation = running.result()
@@ -61,7 +61,7 @@ def test_they_learn_under_default_and_custom_op_lists(kind, lazy, tmp_path):
 
 
 def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_path):
-    result, simulation, output = start(tmp_path, False, kind="bert", max_steps=2, **GRAPHS)()
+    result, simulation, output = start(tmp_path, False, cold=True, kind="bert", max_steps=2, **GRAPHS)()
     assert "gaudi_core.configure(lazy=True)" in simulation.stderr
     assert output.run["fallbacks"][0]["wanted"] == "lazy mode"
     assert result["eval_samples"] == 26

@@ -52,7 +52,7 @@ def test_the_published_swin_command_runs(tiny_swin, tmp_path):
     write_images(tmp_path / "images" / "train", per_class=90, seed=0)
     write_images(tmp_path / "images" / "test", per_class=1, seed=1)
     command = PUBLISHED.format(tiny_swin, write_cifar(tmp_path / "cifar10", tmp_path / "images")).split()
-    simulation, output = Running(tmp_path / "run", command).result(), Output(tmp_path / "run" / "out")
+    simulation, output = Running(tmp_path / "run", command, cold=True).result(), Output(tmp_path / "run" / "out")
     assert static_faults(simulation) == output.run["fallbacks"] == []
     assert output.run["planned_shapes"]["train"] == [[64, 64]]
     assert output.results["train_samples"] == 270

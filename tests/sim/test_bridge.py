@@ -14,7 +14,9 @@ pytestmark = simulated
 def test_the_on_card_suite_passes_in_both_modes(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / "on_card"]
     runs = [
-        Running(tmp_path / card, [*command, "--basetemp", tmp_path / card / "tmp"], card, PT_HPU_LAZY_MODE=mode)
+        Running(
+            tmp_path / card, [*command, "--basetemp", tmp_path / card / "tmp"], card, cold=True, PT_HPU_LAZY_MODE=mode
+        )
         for card, mode in (("gaudi2", "1"), ("gaudi3", "0"))
     ]
     lazy, eager = (run.result().stdout.splitlines()[-1] for run in runs)
@@ -90,6 +92,6 @@ with pytest.raises(RuntimeError, match="collective nonSFG is not supported durin
 dist.destroy_process_group()
 """)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    run = Running(tmp_path, [*launcher, "--nproc-per-node=2", "script.py"], PT_HPU_LAZY_MODE="1").result()
+    run = Running(tmp_path, [*launcher, "--nproc-per-node=2", "script.py"], cold=True, PT_HPU_LAZY_MODE="1").result()
     assert run.report["rank"] == 0
     assert run.each_step("host_syncs")[2:] == [0]  # rank 1 reads in every step

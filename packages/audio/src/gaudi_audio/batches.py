@@ -29,13 +29,19 @@ class PackedInputs:
     """A shape is (tokens, examples, width, slots), where slots measure the audio that is not in the cache."""
 
     def __init__(
-        self, clips: Sequence[Clip], reader: ClipReader, config: Any, static: bool, on_cpu: bool = False
+        self,
+        clips: Sequence[Clip],
+        reader: ClipReader,
+        config: Any,
+        static: bool,
+        on_cpu: bool = False,
+        runs_every_layer: bool = False,
     ) -> None:
         self.clips = clips
         self.cache: FeatureCache | None = None
         self._reader = reader
         self._config = config
-        self._static = static
+        self._runs_every_layer = static or runs_every_layer
         # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
         self._in_pieces = on_cpu and not static
         self._conv = ConvStack.of(config)
@@ -61,7 +67,7 @@ class PackedInputs:
             inputs["features"] = self._cached_features(self.cache, rows, tokens)
         if visit is not None and self._config.layerdrop > 0:
             gates = masking.layer_gates(self._config, visit.step_rng())
-            inputs["layer_gates"] = torch.from_numpy(gates) if self._static else gates.tolist()
+            inputs["layer_gates"] = torch.from_numpy(gates) if self._runs_every_layer else gates.tolist()
         return inputs, tokens
 
     def _fresh(self, rows: Sequence[int]) -> list[int]:

@@ -27,61 +27,76 @@ _MOST_OF_FREE_DISK = 0.5  # checkpoints need the rest
 
 
 class FeatureCache:
-    """One file of `[frames, channels]` blocks, as raw bytes, because NumPy has no bf16."""
+    """Files of `[frames, channels]` blocks, as raw bytes, because NumPy has no bf16. Each rank fills one."""
 
     def __init__(
-        self, clips: Sequence[Clip], reader: ClipReader, conv: ConvStack, channels: int, dtype: torch.dtype
+        self, clips: Sequence[Clip], reader: ClipReader, conv: ConvStack, channels: int, runtime: Runtime
     ) -> None:
-        self._clips = list({clip.digest: clip for clip in clips}.values())
+        distinct, world = list({clip.digest: clip for clip in clips}.values()), runtime.world
+        self._clips = distinct[world.rank :: world.size]
         self._reader = reader
         self._conv = conv
-        self.dtype = dtype
-        self.frame_bytes = channels * dtype.itemsize
-        self._offsets: dict[bytes, int] = {}
-        self._size = 0
-        for clip in self._clips:
-            self._offsets[clip.digest] = self._size
-            self._size += conv.frames(clip.samples) * self.frame_bytes
-        self._file = -1
+        self._runtime = runtime
+        self.dtype = runtime.dtype
+        self.frame_bytes = channels * self.dtype.itemsize
+        self._places: dict[bytes, tuple[int, int]] = {}
+        self._sizes = [0] * world.size
+        for index, clip in enumerate(distinct):
+            part = index % world.size
+            self._places[clip.digest] = part, self._sizes[part]
+            self._sizes[part] += conv.frames(clip.samples) * self.frame_bytes
+        self._longest = max(conv.slots(clip.samples) for clip in distinct)
+        self._files: list[int] = []
 
     def __contains__(self, clip: Clip) -> bool:
-        return clip.digest in self._offsets
+        return clip.digest in self._places
 
     def read(self, clip: Clip) -> NDArray[np.uint8]:
-        size = self._conv.frames(clip.samples) * self.frame_bytes
-        content = os.pread(self._file, size, self._offsets[clip.digest])
+        part, offset = self._places[clip.digest]
+        content = os.pread(self._files[part], self._conv.frames(clip.samples) * self.frame_bytes, offset)
         return np.frombuffer(content, np.uint8).reshape(-1, self.frame_bytes)
 
-    def open(self, folder: Path, encoder: PackedEncoder, runtime: Runtime, threads: int, hidden: bool) -> bool:
-        """Reuse an interrupted run's file if it is whole, else fill a new one. False when the disk has no room."""
-        path = folder / f"{self._key(encoder)}.features"
+    def open(self, folder: Path, encoder: PackedEncoder, threads: int, hidden: bool) -> bool:
+        """Reuse an interrupted run's files if they are whole, else fill new ones. False where that cannot be."""
+        runtime, world, key = self._runtime, self._runtime.world, self._key(encoder)
+        paths = [folder / f"{key}-{part}.features" for part in range(world.size)]
+        path, problem = paths[world.rank], None
         receipt = path.with_suffix(".crc32")
-        try:
-            if not (path.exists() and receipt.exists() and receipt.read_bytes() == _checksum(path).encode()):
+        is_whole = path.exists() and receipt.exists() and receipt.read_bytes() == _checksum(path).encode()
+        if not all(world.gather(is_whole)):
+            if world.local_rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir(parents=True)
-                if self._size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
-                    raise OSError(f"it needs {self._size / 1e9:.1f} GB, which is over half of the free disk")
+            world.barrier()
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                if (size := sum(self._sizes)) > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
+                    raise OSError(f"it needs {size / 1e9:.1f} GB, which is over half of the free disk")
                 self._fill(path, Inference(encoder, runtime), runtime.max_shapes is not None, threads, hidden)
                 write_text(receipt, _checksum(path))
-        except OSError as error:
+            except OSError as error:
+                problem = str(error)
+        problem = next(filter(None, world.gather(problem)), None)
+        if not (problem or all(world.gather(all(map(Path.exists, paths))))):
+            problem = "the machines do not share --output_dir"
+        if problem:
             shutil.rmtree(folder, ignore_errors=True)
-            runtime.fall_back("the encoder cache", "the encoder in every epoch", str(error))
+            runtime.fall_back("the encoder cache", "the encoder in every epoch", problem)
             return False
-        self._file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        self._files = [os.open(each, os.O_RDONLY) for each in paths]
+        for file in self._files:
+            weakref.finalize(self, os.close, file)
         return True
 
     def _key(self, encoder: PackedEncoder) -> str:
         key = hashlib.sha256(repr((self.dtype, self._reader, encoder)).encode())
         for weight in encoder.state_dict().values():
             key.update(weight.cpu().float().numpy().tobytes())
-        key.update(b"".join(self._offsets))
+        key.update(b"".join(self._places) + bytes(len(self._sizes)))
         return key.hexdigest()
 
     def _fill(self, path: Path, encode: Inference, one_shape: bool, threads: int, hidden: bool) -> None:
         sizes = [self._conv.slots(clip.samples) for clip in self._clips]
-        capacity = max(*sizes, SLOTS_PER_PASS) if one_shape else SLOTS_PER_PASS
+        capacity = max(self._longest, SLOTS_PER_PASS) if one_shape else SLOTS_PER_PASS
         groups = list(fill_bins(sizes, capacity))
 
         def collate(rows: list[int]) -> Batch:
@@ -96,7 +111,7 @@ class FeatureCache:
                 features, start = outputs["features"].view(torch.uint8).numpy(), 0
                 for row in batch.rows:
                     clip = self._clips[row]
-                    file.seek(self._offsets[clip.digest])
+                    file.seek(self._places[clip.digest][1])
                     file.write(features[start : start + self._conv.frames(clip.samples)].tobytes())
                     start += sizes[row]
 

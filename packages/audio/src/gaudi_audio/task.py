@@ -18,7 +18,7 @@ from gaudi_audio.wav2vec2 import StaticHead
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.kernels.attention import choose_attention
 from gaudi_core.output import SCRATCH_NAME
-from gaudi_core.pretrained import enable_recompute
+from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
 from gaudi_core.task import Examples, Task
@@ -73,7 +73,9 @@ class AudioTask(Task):
         static = self.runtime.max_shapes is not None
         if self._static is None:
             return PaddedInputs(clips, self.reader, self.model.config, self.extractor, static)
-        return PackedInputs(clips, self.reader, self.model.config, static, self.runtime.device.type == "cpu")
+        # DeepSpeed expects a gradient for every weight in every step.
+        on_cpu, runs_every_layer = self.runtime.device.type == "cpu", self.runtime.zero is not None
+        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, runs_every_layer)
 
     def train_on(self, data: AudioExamples, args: TrainingArguments, freeze_encoder: bool, cache: bool) -> None:
         self.train_data = data
@@ -82,6 +84,9 @@ class AudioTask(Task):
             self._cache_args = args if cache else None
         if self._static is None:
             fit_minimum_masks(self.model.config, int(data.lengths.min()))
+            if self.runtime.zero is not None and getattr(self.model.config, "layerdrop", 0):
+                self.runtime.fall_back("LayerDrop", "every layer", "in the stock model it would make DeepSpeed hang")
+                self.model.config.layerdrop = 0.0
 
     def prepare(self, epochs: float, evaluations: int) -> None:
         args, config, runtime = self._cache_args, self.model.config, self.runtime
@@ -94,9 +99,9 @@ class AudioTask(Task):
         clips = [clip for audio in revisited for clip in audio.clips if not self.reader.is_cropped(clip)]
         if not clips:
             return
-        cache = FeatureCache(clips, self.reader, ConvStack.of(config), config.conv_dim[-1], runtime.dtype)
+        cache = FeatureCache(clips, self.reader, ConvStack.of(config), config.conv_dim[-1], runtime)
         folder, encoder = Path(args.output_dir, SCRATCH_NAME, "features"), self._static.backbone.encoder
-        if cache.open(folder, encoder, runtime, args.dataloader_num_workers, args.disable_tqdm):
+        if cache.open(folder, encoder, args.dataloader_num_workers, args.disable_tqdm):
             runtime.kernels["encoder"] = "cached"
             for audio in revisited:
                 audio.cache = cache

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gaudi_audio.encoder import PackedEncoder
 from gaudi_audio.positional import spectral_positions
-from gaudi_core.kernels.attention import MASKED, Attention
+from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.recompute import run_block
 
 
 class Grid(NamedTuple):
@@ -104,7 +104,7 @@ class StaticWav2Vec2(nn.Module):
         hidden = hidden + self._positions(hidden, grid)
         hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
-        key_mask = torch.where(grid.mask, 0, MASKED).to(self.dtype)[:, None, None, :]
+        key_mask = torch.where(grid.mask, 0, masked_score(self.dtype)).to(self.dtype)[:, None, None, :]
         # Gates are tensors where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
         gates = inputs.get("layer_gates", [True] * len(self.blocks))
         for block, gate in zip(self.blocks, gates, strict=True):
@@ -117,9 +117,7 @@ class StaticWav2Vec2(nn.Module):
         return encoder.layer_norm(hidden) if self.pre_norm else hidden
 
     def _run(self, module: nn.Module, *arguments: Any) -> Any:
-        if self.recompute and self.training:
-            return checkpoint(module, *arguments, use_reentrant=False)
-        return module(*arguments)
+        return run_block(module, *arguments, recompute=self.recompute)
 
     def _features(self, inputs: Mapping[str, Any]) -> Tensor:
         """From the cache, from the waveform, or each token from one of the two."""

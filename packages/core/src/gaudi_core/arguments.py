@@ -11,7 +11,8 @@ Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 
-_ONE_PROCESS = "training runs in one process"
+_ONE_REDUCTION = "all gradients are summed at once, after the backward pass"
+_NO_FSDP = "--deepspeed zero3 shards the weights"
 _NO_UPLOAD = "nothing is uploaded; run `hf upload` on the output folder"
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
@@ -121,22 +122,42 @@ class RunArguments(Arguments):
     resume_from_checkpoint: str | None = flag(None, "a checkpoint folder to go on from")
     seed: int = flag(42, "seed of everything random", minimum=0, maximum=2**32 - 1)
     data_seed: int | None = flag(None, "another seed for the order of the rows", minimum=0)
+    skip_memory_check: bool = flag(False, "start a job that by the estimate cannot fit")
 
-    world_size: int = refused(1, _ONE_PROCESS)
-    use_mpi: bool = refused(False, _ONE_PROCESS)
-    use_deepspeed: bool = refused(False, _ONE_PROCESS)
-    deepspeed: str | None = refused(None, _ONE_PROCESS)
-    fsdp: list[str] | None = refused(None, _ONE_PROCESS)
-    fsdp_config: str | None = refused(None, _ONE_PROCESS)
-    context_parallel_size: int = refused(1, _ONE_PROCESS)
     push_to_hub: bool = refused(False, _NO_UPLOAD)
     hub_model_id: str | None = ignored(_NO_UPLOAD, aliases=("push_to_hub_model_id",))
-    local_rank: int | None = ignored(_ONE_PROCESS)
-    distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored(_ONE_PROCESS)
-    ddp_find_unused_parameters: bool | None = ignored(_ONE_PROCESS)
-    ddp_bucket_cap_mb: int | None = ignored(_ONE_PROCESS)
-    ddp_timeout: int | None = ignored(_ONE_PROCESS)
-    use_zero3_leaf_promotion: bool | None = ignored(_ONE_PROCESS)
+
+
+@dataclass(kw_only=True)
+class LaunchArguments(Arguments):
+    """Several devices."""
+
+    world_size: int = flag(1, "start this many processes, one for each device", minimum=1)
+    hostfile: str | None = flag(None, "start them on several machines, from lines of the form `HOST slots=8`")
+    master_port: int | None = flag(None, "where the processes meet (default: a free one)", minimum=1, maximum=65535)
+    use_mpi: bool = flag(False, "start them with mpirun, each bound to its share of the cores")
+    use_deepspeed: bool = flag(False, "goes with --deepspeed, and adds nothing to it")
+    deepspeed: str | None = flag(None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3")
+    ddp_timeout: int = flag(1800, "seconds that a process waits for the others", minimum=1)
+    local_rank: int | None = flag(None, "added by some launchers; the environment decides")
+
+    distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored(_ONE_REDUCTION)
+    ddp_bucket_cap_mb: int | None = ignored(_ONE_REDUCTION)
+    ddp_find_unused_parameters: bool | None = ignored("an unused weight always gets a zero gradient")
+    use_zero3_leaf_promotion: bool | None = ignored("ZeRO-3 always gathers a block as one")
+
+    fsdp: list[str] | None = refused(None, _NO_FSDP)
+    fsdp_config: str | None = refused(None, _NO_FSDP)
+    context_parallel_size: int = refused(1, "an example stays on one device")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_mpi and self.use_deepspeed:
+            raise UserError("--use_mpi and --use_deepspeed name two launchers. Keep one; --deepspeed works with both.")
+
+    @property
+    def starts_ranks(self) -> bool:
+        return self.world_size > 1 or bool(self.hostfile) or self.use_mpi
 
 
 @dataclass(kw_only=True)
@@ -221,12 +242,22 @@ class ReportArguments(Arguments):
 
 @dataclass(kw_only=True)
 class TrainingArguments(
-    RunArguments, BatchArguments, OptimizerArguments, CheckpointArguments, ReportArguments, DeviceArguments
+    RunArguments,
+    BatchArguments,
+    OptimizerArguments,
+    CheckpointArguments,
+    ReportArguments,
+    DeviceArguments,
+    LaunchArguments,
 ):
     """Everything that the trainer reads."""
 
+    fp16: bool = flag(False, "fp16 with a loss scale, under --deepspeed")
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fp16 and not self.deepspeed:
+            raise UserError("--fp16 is not supported without --deepspeed, which scales the loss. Use --bf16.")
         self.do_eval = self.do_eval or self.eval_strategy != "no"
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
             value = getattr(self, name) or 0

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ from gaudi_core.task import Task
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
-_OPTIMIZER = "optimizer.safetensors"
 _RNG = "rng_state.safetensors"
 
 # With any of these changed, a checkpoint's step would point at other rows.
@@ -37,6 +37,7 @@ _ORDER_FLAGS = (
     "group_by_length",
     "dataloader_drop_last",
 )
+_IF_UNSAID: dict[str, Any] = {"--world_size": 1, "--deepspeed": None}
 _INCIDENTAL_CONFIG_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 _START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"
 
@@ -49,8 +50,9 @@ class Checkpoints:
         self._runtime = runtime
         self._settings: dict[str, Any] = {f"--{name}": getattr(args, name) for name in _ORDER_FLAGS} | task.settings()
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
-        trained = [weight.numel() for weight in task.model.parameters() if weight.requires_grad]
-        self._settings["the number of trained weights"] = sum(trained)
+        self._settings["the number of trained weights"] = engine.trained_weights
+        self._settings["--world_size"] = runtime.world.size
+        self._settings["--deepspeed"] = f"ZeRO-{runtime.zero.stage} in {runtime.precision}" if runtime.zero else None
         # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.
         if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, _MANIFEST).exists():
             self._settings["--model_name_or_path"] = Path(args.model_name_or_path).name
@@ -62,20 +64,38 @@ class Checkpoints:
 
     def save(self, state: TrainerState, totals: Totals) -> None:
         """The folder appears whole or not at all, and older ones go only after that."""
-        target = self.folder(state.global_step)
-        with staging_folder(target.parent) as staging:
-            save_model(self._task, self._runtime, staging)
-            write_json(staging / STATE_NAME, asdict(state))
-            manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
-            write_json(staging / _MANIFEST, manifest)
-            if not self._args.save_only_model:
-                save_file(self._engine.moments(), staging / _OPTIMIZER)
-                generators = {"cpu": torch.get_rng_state(), self._runtime.device.type: self._runtime.rng_state()}
-                save_file(generators, staging / _RNG)
-            self._supersede_later_checkpoints()
-            shutil.rmtree(target, ignore_errors=True)  # a folder of that name that was no whole checkpoint
-            staging.rename(target)
-        self._rotate(keep={target, self.folder(state.best_global_step or state.global_step)})
+        target, world = self.folder(state.global_step), self._runtime.world
+        resumable = not self._args.save_only_model
+        generators = world.gather(self._generators() if resumable else {})
+        with staging_folder(target.parent) if world.is_main else nullcontext() as own:
+            staging = Path(target.parent, world.gather(own.name if own else "")[0])
+            self.save_model(staging)
+            if resumable:
+                self._engine.save_state(staging)
+            if world.is_main:
+                write_json(staging / STATE_NAME, asdict(state))
+                manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
+                write_json(staging / _MANIFEST, manifest)
+                if resumable:
+                    save_file({key: value for each in generators for key, value in each.items()}, staging / _RNG)
+                self._supersede_later_checkpoints()
+                shutil.rmtree(target, ignore_errors=True)  # a folder of that name that was no whole checkpoint
+                staging.rename(target)
+                self._rotate(keep={target, self.folder(state.best_global_step or state.global_step)})
+        world.barrier()
+
+    def save_model(self, folder: Path) -> None:
+        """All ranks must call. The main one writes."""
+        with self._engine.whole_weights():
+            if self._runtime.world.is_main:
+                save_model(self._task, self._runtime, folder)
+
+    def _generator_key(self, device: str) -> str:
+        return device if self._runtime.world.is_main else f"{device}.{self._runtime.world.rank}"
+
+    def _generators(self) -> dict[str, torch.Tensor]:
+        states = {"cpu": torch.get_rng_state(), self._runtime.device.type: self._runtime.rng_state()}
+        return {self._generator_key(device): state for device, state in states.items()}
 
     def _supersede_later_checkpoints(self) -> None:
         """Those of another run, past the step where this one began, would win the rotation and the next resume."""
@@ -100,32 +120,34 @@ class Checkpoints:
                 shutil.rmtree(folder)
 
     def restore(self, folder: Path) -> tuple[TrainerState, Totals]:
-        if not (folder / _MANIFEST).exists() or not (folder / _OPTIMIZER).exists():
+        manifest = read_json_object(folder / _MANIFEST) if (folder / _MANIFEST).exists() else None
+        if manifest is not None:
+            self._check(folder, manifest)
+        if manifest is None or not (folder / self._engine.state_name).exists():
             raise UserError(
-                f"Cannot resume from {folder}: it has no {_OPTIMIZER}, so it was saved with --save_only_model or by "
-                "another tool. To train on from its weights, give it as --model_name_or_path with another --output_dir."
+                f"Cannot resume from {folder}: it has no {self._engine.state_name}, so it was saved with "
+                "--save_only_model or by another tool. To train on from its weights, give it as --model_name_or_path "
+                "with another --output_dir."
             )
-        manifest = read_json_object(folder / _MANIFEST)
-        self._check(folder, manifest)
         try:
             state = TrainerState(**read_json_object(folder / STATE_NAME))
             totals = Totals(**manifest["totals"])
             self.load_weights(folder)
-            self._engine.set_moments(load_file(folder / _OPTIMIZER), state.global_step)
+            self._engine.load_state(folder, state.global_step)
             generators = load_file(folder / _RNG)
+            torch.set_rng_state(generators[self._generator_key("cpu")])
         except (OSError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(
                 f"{folder} is damaged ({first_line(error)}). Delete it to resume from the checkpoint before it."
             ) from error
-        torch.set_rng_state(generators["cpu"])
-        if self._runtime.device.type in generators:
-            self._runtime.set_rng_state(generators[self._runtime.device.type])
+        if (key := self._generator_key(self._runtime.device.type)) in generators:
+            self._runtime.set_rng_state(generators[key])
         self._engine.set_counters(totals.unlogged)
         self._first_step = state.global_step
         return state, totals
 
     def load_weights(self, folder: Path) -> None:
-        with quiet_transformers():
+        with self._engine.whole_weights(changes=True), quiet_transformers():
             self._task.load_weights(folder)
         self._runtime.mark_step()
 
@@ -137,7 +159,7 @@ class Checkpoints:
             )
         changes = [
             f"{name} has changed" + (f" from {old} to {self._settings[name]}" if name.startswith("--") else "")
-            for name, old in manifest.get("settings", {}).items()
+            for name, old in (_IF_UNSAID | manifest.get("settings", {})).items()
             if self._settings.get(name, old) != old
         ]
         saved = {} if (folder / ADAPTER_CONFIG_NAME).exists() else read_json_object(folder / "config.json")

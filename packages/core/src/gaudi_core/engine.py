@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.console import notice
-from gaudi_core.pretrained import recomputes
+from gaudi_core.recompute import recomputes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Counters
 from gaudi_core.task import Batch, Task
@@ -78,9 +81,19 @@ def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], run
     runtime.mark_step()
 
 
-class Engine:
-    """Trains a placed task in this one process."""
+def create_engine(task: Task, args: TrainingArguments, runtime: Runtime) -> "Engine":
+    if runtime.zero is None:
+        return Engine(task, args, runtime)
+    from gaudi_core.distributed.zero import ZeroEngine
 
+    return ZeroEngine(task, args, runtime)
+
+
+class Engine:
+    """Trains a placed task. With several ranks, each has the whole model and they sum their gradients."""
+
+    state_name = "optimizer.safetensors"
+    """What `save_state` writes."""
     _counters: Tensor
 
     def __init__(self, task: Task, args: TrainingArguments, runtime: Runtime) -> None:
@@ -88,21 +101,30 @@ class Engine:
         self._runtime = runtime
         self._named = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
         self._parameters = list(self._named.values())
+        self.trained_weights = sum(weight.numel() for weight in self._parameters)
+        saved = task.model.state_dict(keep_vars=True)
+        self._statistics = [buffer for name, buffer in task.model.named_buffers() if name in saved]
+        self._copy_from_main_rank(self._parameters)
+        self._set_up(task, args)
+        self.grad_norm = torch.zeros(())
+        """Of the last update, before clipping. On the device."""
+        self.set_counters(Counters())
+        runtime.seed_rank(args.seed)
+        runtime.mark_step()
+
+    def _set_up(self, task: Task, args: TrainingArguments) -> None:
+        runtime = self._runtime
         self._forward: nn.Module = _Forward(task.module, runtime, loss_only=True)
         self._accumulates = args.gradient_accumulation_steps > 1
         self._recomputes = args.gradient_checkpointing or recomputes(task.model)
         self._optimizer = runtime.create_optimizer(
-            _decay_groups(task.model, self._parameters, args.weight_decay),
+            decay_groups(task.model, self._parameters, args.weight_decay),
             lr=args.learning_rate,
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
         )
         self._clip = runtime.create_clipper(self._optimizer, self._parameters, args.max_grad_norm or math.inf)
-        self.grad_norm = torch.zeros(())
-        """Of the last update, before clipping. On the device."""
-        self.set_counters(Counters())
         runtime.clear_gradients(self._parameters)
-        runtime.mark_step()
 
     def start(self, batch_of_each_shape: Iterable[Batch]) -> None:
         """Call before the first update. The batches are built only if the device captures graphs from them."""
@@ -110,36 +132,61 @@ class Engine:
         samples = (batch.inputs for batch in batch_of_each_shape)
         self._forward = self._runtime.for_training(self._forward, samples, self._accumulates, self._recomputes)
 
-    def update(self, batches: Sequence[Batch], learning_rate: float) -> None:
-        """Launch one optimizer step. Nothing here waits for the device."""
+    def update(self, batches: Sequence[Batch], learning_rate: float, count: int) -> None:
+        """Launch one optimizer step. `count` is that of all ranks' batches. Nothing here waits for the device."""
         runtime = self._runtime
         if not self._module.training:
             self._module.train()
-        # A tensor, because a Python number that changes would be baked into a new graph.
-        count = runtime.to_device(torch.tensor(float(max(1, sum(batch.count for batch in batches)))))
         total = runtime.to_device(torch.zeros(()))
-        for index, batch in enumerate(batches):
+        for index, (batch, divisor) in enumerate(zip(batches, self._divisors(batches, count), strict=True)):
             runtime.begin_micro_batch(self._forward, index)
-            loss = self._forward(runtime.to_device(batch.inputs))["loss"] / count
-            runtime.backward(loss)
+            loss = self._forward(runtime.to_device(batch.inputs))["loss"] / divisor
+            runtime.before_backward()
+            loss.backward()
             total += loss.detach()
             runtime.mark_step()
         for parameter in self._parameters:
             if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
                 parameter.grad = torch.zeros_like(parameter)
+        if runtime.world.size > 1:
+            self._sum_over_ranks([total, *(each.grad for each in self._parameters if each.grad is not None)])
         self.grad_norm = self._clip()
-        self._count_or_discard(total)
+        # An update that is not finite gets a zero gradient. The device decides, so that the host need not ask.
+        is_bad = ~(self.grad_norm.reshape(()) + total).isfinite()
+        runtime.discard_gradients(self._parameters, is_bad)
+        self._count(total, is_bad, is_bad)
         runtime.set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
         runtime.clear_gradients(self._parameters)
         runtime.mark_step()
 
-    def _count_or_discard(self, loss: Tensor) -> None:
-        """An update that is not finite gets a zero gradient. The device decides, so that the host need not ask."""
-        is_bad = ~(self.grad_norm.reshape(()) + loss).isfinite()
-        self._runtime.discard_gradients(self._parameters, is_bad)
+    def _divisors(self, batches: Sequence[Batch], count: int) -> Iterator[Tensor]:
+        """Tensors, because a Python number that changes would be baked into a new graph."""
+        for batch in batches:
+            yield self._runtime.to_device(torch.tensor(float(max(1, count)) if batch.rows else math.inf))
+
+    def _sum_over_ranks(self, tensors: list[Tensor]) -> None:
+        """In one exchange that is the same in every step, whichever layers ran."""
+        flat = torch.cat([each.flatten().float() for each in tensors])
+        self._runtime.sum_over_ranks(flat)
+        parts = flat.split([each.numel() for each in tensors])
+        torch._foreach_copy_(tensors, [part.view_as(each) for part, each in zip(parts, tensors, strict=True)])
+
+    def _copy_from_main_rank(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self._runtime.world.size > 1 else ():
+            torch.distributed.broadcast(tensor.detach(), 0)
+
+    def agree_on_statistics(self) -> None:
+        """Each rank's batch norms drift apart, and the main rank's are the ones that get saved."""
+        self._copy_from_main_rank([each for each in self._statistics if each.is_floating_point()])
+
+    def _count(self, loss: Tensor, is_bad: Tensor, is_alarming: Tensor) -> None:
         loss_sum, discarded, in_a_row = self._counters
-        counters = loss_sum + torch.where(is_bad, 0, loss), discarded + is_bad, torch.where(is_bad, in_a_row + 1, 0)
+        counters = (
+            loss_sum + torch.where(is_bad, 0, loss),
+            discarded + is_bad,
+            torch.where(is_alarming, in_a_row + 1, 0),
+        )
         self._counters = torch.stack(counters)
 
     def read_counters(self) -> Counters:
@@ -150,16 +197,21 @@ class Engine:
     def set_counters(self, counters: Counters) -> None:
         self._counters = self._runtime.to_device(torch.tensor(counters, dtype=torch.float32))
 
-    def moments(self) -> dict[str, Tensor]:
-        """AdamW's moments on the host, by parameter name, which is the same for every device's optimizer."""
-        state = self._optimizer.state
-        return {
-            f"{name}.{key}": state[weight][key].cpu().contiguous()
-            for name, weight in self._named.items()
-            for key in _MOMENTS
-        }
+    def whole_weights(self, changes: bool = False) -> AbstractContextManager[None]:
+        """Within it, the task can save its weights or, with `changes`, load them. All ranks must enter."""
+        return nullcontext()
 
-    def set_moments(self, moments: Mapping[str, Tensor], step: int) -> None:
+    def save_state(self, folder: Path) -> None:
+        """AdamW's moments by parameter name, which is the same for every device's optimizer. All ranks must call."""
+        if self._runtime.world.is_main:
+            state, named = self._optimizer.state, self._named.items()
+            moments = {
+                f"{name}.{key}": state[weight][key].cpu().contiguous() for name, weight in named for key in _MOMENTS
+            }
+            save_file(moments, folder / self.state_name)
+
+    def load_state(self, folder: Path, step: int) -> None:
+        moments = load_file(folder / self.state_name)
         for name, weight in self._named.items():
             self._optimizer.state[weight] = {
                 key: moments[f"{name}.{key}"].to(weight.device, copy=True) for key in _MOMENTS
@@ -167,7 +219,7 @@ class Engine:
         self._runtime.set_optimizer_step(self._optimizer, step)
 
 
-def _decay_groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
     exempt = {
         id(weight)
         for module in model.modules()

@@ -1,5 +1,6 @@
 """Loading and saving through stock transformers, with its errors put in our words."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,26 +41,18 @@ def quiet_transformers() -> Iterator[None]:
     had_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # Saving imports DeepSpeed if it is installed, which takes seconds and on a Gaudi turns on slow, exact kernels.
+    hides_deepspeed = "deepspeed" not in sys.modules
+    if hides_deepspeed:
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]
     try:
         yield
     finally:
+        if hides_deepspeed:
+            del sys.modules["deepspeed"]
         transformers.logging.set_verbosity(verbosity)
         if had_bars:
             transformers.logging.enable_progress_bar()
-
-
-def enable_recompute(model: Any) -> None:
-    """Stock gradient checkpointing, under its newer name if there is one. The reentrant form clashes with DDP."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    try:
-        enable({"use_reentrant": False})
-    except ValueError as error:
-        raise UserError(f"{first_line(error)}. Remove --gradient_checkpointing.") from error
-
-
-def recomputes(model: Any) -> bool:
-    newer = getattr(model, "is_activation_checkpointing", None)
-    return bool(getattr(model, "is_gradient_checkpointing", False) if newer is None else newer)
 
 
 def cpu_state_dict(model: nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from gaudi_core.runtime.base import Runtime
 @contextmanager
 def profiled(args: TrainingArguments, runtime: Runtime, warmup: int, steps: int) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
-    if steps == 0:
+    if steps == 0 or not runtime.world.is_main:
         yield lambda: None
         return
     folder = Path(args.output_dir, "profile")

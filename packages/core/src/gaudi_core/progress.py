@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from gaudi_core.console import say
+from gaudi_core.console import is_heard, say
 
 Item = TypeVar("Item")
 
@@ -19,7 +19,7 @@ _console = Console(stderr=True)  # one console, so that an evaluation's bar nest
 def track(
     items: Iterable[Item], label: str, total: int, done: int = 0, hidden: bool = False
 ) -> Generator[Item, None, None]:
-    if hidden:
+    if hidden or not is_heard():
         yield from items
     elif _console.is_terminal:
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "so far,", TimeRemainingColumn(), "left")

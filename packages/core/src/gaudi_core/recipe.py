@@ -3,23 +3,26 @@
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 from gaudi_core import results
 from gaudi_core.arguments import TrainingArguments
-from gaudi_core.checkpoints import save_model
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault
+from gaudi_core.distributed.world import World
 from gaudi_core.engine import place
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
-from gaudi_core.files import read_json_object, replacing_files, write_json, write_table
+from gaudi_core.files import read_json_object, replacing_files, staging_folder, write_json, write_table
 from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, STATE_NAME, clear_earlier_run
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Task
 from gaudi_core.trainer import Trainer
+
+_SHARE_IT = "Put --output_dir on a file system that all machines share."
 
 
 def run_task(
@@ -33,19 +36,30 @@ def run_task(
     pipeline_tag: str,
 ) -> dict[str, float]:
     """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work."""
-    output = Path(args.output_dir)
+    output, world = Path(args.output_dir), runtime.world
+    if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
+        raise UserError(f"The machines see different checkpoints in {output}. {_SHARE_IT}")
     started = time.perf_counter()
     place(task, runtime)
     evaluator = Evaluator(task, args, runtime)
+    if runtime.shards_weights and not args.do_train:
+        from gaudi_core.distributed.zero import hand_over
+
+        hand_over(task, runtime)
     preparation_seconds = time.perf_counter() - started
     trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
 
-    # Every check has passed, and only now is anything written.
-    output.mkdir(parents=True, exist_ok=True)
-    if trainer and checkpoint is None:
-        clear_earlier_run(output)
-    if skipped:
-        write_table(output / "skipped.csv", ["row", "reason"], skipped)
+    # Every check has passed on every rank, and only now is anything written.
+    world.barrier()
+    if world.is_main:
+        output.mkdir(parents=True, exist_ok=True)
+    if trainer and world.size > world.local_size and _needs_shared_folder(args):
+        _require_shared(output, world)
+    if world.is_main:
+        if trainer and checkpoint is None:
+            clear_earlier_run(output)
+        if skipped:
+            write_table(output / "skipped.csv", ["row", "reason"], skipped)
 
     metrics: dict[str, float] = {}
     trains_now = bool(trainer and trainer.steps_left)
@@ -53,28 +67,43 @@ def run_task(
         metrics |= _train(trainer, output, len(skipped))
     if args.do_eval and task.eval_data is not None:
         scores, totals = evaluator.evaluate(task.eval_data, final=True)
-        task.save_evaluation(output, totals)
         scores |= task.final_metrics(scores) | memory_metrics(runtime)
         scores["skipped_samples"] = len(skipped)
         if trainer:
             scores["epoch"] = trainer.state.epoch
         else:
             scores["eval_model_preparation_time"] = round(preparation_seconds, 4)
-        results.print_metrics("eval", scores)
-        results.save_metrics(output, "eval", scores)
+        if world.is_main:
+            task.save_evaluation(output, totals)
+            results.print_metrics("eval", scores)
+            results.save_metrics(output, "eval", scores)
         metrics |= scores
-    if trainer:
+    if trainer and world.local_rank == 0:
         shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
 
-    shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
-    run = results.describe_run(args, runtime, package, shapes)
-    # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
-    keeps_record = not trains_now and _holds_another_record(output / "run.json")
-    write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
-    if trainer and not keeps_record:
-        results.save_model_card(output, args, run, pipeline_tag, metrics)
+    if world.is_main:
+        shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
+        run = results.describe_run(args, runtime, package, shapes)
+        # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
+        keeps_record = not trains_now and _holds_another_record(output / "run.json")
+        write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
+        if trainer and not keeps_record:
+            results.save_model_card(output, args, run, pipeline_tag, metrics)
+    world.barrier()
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
     return metrics
+
+
+def _needs_shared_folder(args: TrainingArguments) -> bool:
+    saves = args.save_strategy != "no" or args.save_last_ckpt
+    return args.load_best_model_at_end or bool(args.deepspeed and saves and not args.save_only_model)
+
+
+def _require_shared(output: Path, world: World) -> None:
+    with staging_folder(output) if world.is_main else nullcontext() as own:
+        is_seen = world.gather(Path(output, world.gather(own.name if own else "")[0]).exists())
+    if not all(is_seen):
+        raise UserError(f"Rank {is_seen.index(False)} does not see {output}, and checkpoints need it. {_SHARE_IT}")
 
 
 def _holds_another_record(path: Path) -> bool:
@@ -86,17 +115,22 @@ def _holds_another_record(path: Path) -> bool:
 
 
 def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
-    earlier_results = output / "train_results.json"
+    world, earlier_results = trainer.runtime.world, output / "train_results.json"
+    was_finished = world.gather(not trainer.steps_left and earlier_results.exists())[0]
     if trainer.steps_left:
         say(f"Training on {len(trainer.data)} rows for {trainer.steps_left} steps")
-        earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
+        if world.is_main:
+            earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
     else:
         notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
     metrics = trainer.train() | {"skipped_samples": skipped}
-    if earlier_results.exists():
-        return read_json_object(earlier_results)
+    if was_finished:
+        return read_json_object(earlier_results) if world.is_main else metrics
+    if not world.is_main:
+        trainer.checkpoints.save_model(output)
+        return metrics
     with replacing_files(output) as staging:
-        save_model(trainer.task, trainer.runtime, staging)
+        trainer.checkpoints.save_model(staging)
         write_json(staging / STATE_NAME, asdict(trainer.state))
     for name in EVALUATION_NAMES:  # they scored the weights that were just replaced
         (output / name).unlink(missing_ok=True)

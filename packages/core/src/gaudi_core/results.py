@@ -49,6 +49,8 @@ def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes
         "device_name": runtime.device_name(),
         "mode": runtime.mode,
         "precision": runtime.precision,
+        "world_size": runtime.world.size,
+        "deepspeed": runtime.zero.content if runtime.zero else None,
         "kernels": runtime.kernels,
         "fallbacks": runtime.fallbacks,
         "planned_shapes": shapes,

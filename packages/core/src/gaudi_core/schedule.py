@@ -4,12 +4,16 @@ import math
 
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.batching import ceil
+from gaudi_core.console import notice
+from gaudi_core.distributed.zero_config import ZeroConfig
 
 
 class Schedule:
     """Pure functions of the step, so a resume has no scheduler state to restore."""
 
-    def __init__(self, args: TrainingArguments, total_steps: int, steps_per_epoch: int) -> None:
+    def __init__(
+        self, args: TrainingArguments, total_steps: int, steps_per_epoch: int, zero: ZeroConfig | None = None
+    ) -> None:
         self._args = args
         self._total = total_steps
         self._per_epoch = steps_per_epoch
@@ -17,12 +21,21 @@ class Schedule:
         self.logging_steps = self._steps(args.logging_steps)
         self.eval_steps = self._steps(args.eval_steps or args.logging_steps)
         self.save_steps = self._steps(args.save_steps)
+        self._files_rate = None
+        if zero is not None:
+            from gaudi_core.distributed.zero_library import scheduled_rate
+
+            self._files_rate = scheduled_rate(zero, args.learning_rate, self.warmup_steps, total_steps)
+            if self._files_rate and any(entry.name == "lr_scheduler_type" for entry in args.changed_flags()):
+                notice(f"--lr_scheduler_type has no effect, since {zero.name} has a scheduler.")
 
     def _steps(self, count_or_share: float) -> int:
         return ceil(count_or_share * self._total if count_or_share < 1 else count_or_share)
 
     def learning_rate(self, steps_done: int) -> float:
         """The rate of the next update. The curves are those of transformers' schedulers of the same names."""
+        if self._files_rate:
+            return self._files_rate(steps_done)
         peak, kind = self._args.learning_rate, self._args.lr_scheduler_type
         if steps_done < self.warmup_steps:
             return peak * steps_done / self.warmup_steps

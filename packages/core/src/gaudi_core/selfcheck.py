@@ -10,7 +10,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_core.runtime.base import Runtime
 
 # The largest error, as a share of the largest value in the twin's tensor.
-TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 8e-2, torch.float8_e5m2: 0.15}
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2, torch.float8_e5m2: 0.15}
 _SMALLEST_SCALE = 1e-3  # some gradients are zero but for rounding
 
 Results = Callable[[], Mapping[str, Tensor]]
@@ -58,6 +58,7 @@ def check_kernel(
 
 def accept(runtime: Runtime, name: str, mismatch: str | None, *, fallback: str, demanded_by: str | None = None) -> bool:
     """Whether to use `name`. A failed check falls back out loud, or stops if a flag demanded it."""
+    mismatch = next(filter(None, runtime.world.gather(mismatch)), None)  # all ranks take the same path
     if mismatch is not None:
         if demanded_by:
             raise UserError(f"{demanded_by} asks for {name}, but {mismatch}. Remove the flag to use {fallback}.")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,10 @@ class Batch:
     shared_tokens: int = 0
     """Those of `tokens` that are not computed, because another row of the batch begins the same way."""
 
+    def as_filler(self) -> "Batch":
+        """For a rank that has no rows left but must keep in step. It is computed, and counts for nothing."""
+        return replace(self, rows=(), count=0, tokens=0, shared_tokens=0)
+
 
 class Examples(ABC):
     """The rows of one split."""
@@ -90,6 +94,10 @@ class Task(ABC):
     """None where only an evaluation shows them."""
     flops_per_token: float = 0.0
     """Forward and backward."""
+
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""
+        return self.blocks
 
     def prepare(self, epochs: float, evaluations: int) -> None:  # noqa: B027 - optional
         """Work that pays off over a run of this length, such as filling a cache. It counts as training time."""

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.batching import TrainingOrder, Update
 from gaudi_core.best import BestModel
 from gaudi_core.checkpoints import Checkpoints
 from gaudi_core.console import notice, say
-from gaudi_core.engine import Engine
+from gaudi_core.distributed.world import World
+from gaudi_core.engine import create_engine
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
 from gaudi_core.prefetch import prefetch
@@ -22,10 +24,25 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.schedule import Schedule
 from gaudi_core.shapes import ShapePlan, plan_shapes
 from gaudi_core.state import Counters, Totals, TrainerState
-from gaudi_core.task import Batch, Task
+from gaudi_core.task import Batch, Shape, Task
 from gaudi_core.throughput import Stopwatch
 
 _MOST_DISCARDED_IN_A_ROW = 5
+
+
+class _Work(NamedTuple):
+    """What an update holds."""
+
+    rows: int
+    terms: int
+    tokens: int
+    shared_tokens: int
+    positions: int
+
+    @classmethod
+    def of_all_ranks(cls, batches: list[Batch], world: World) -> "_Work":
+        own = [(len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions) for each in batches]
+        return cls(*world.add_up([sum(column) for column in zip(*own, strict=True)]))
 
 
 class Trainer:
@@ -42,11 +59,11 @@ class Trainer:
         assert task.train_data is not None
         self.task, self.args, self.runtime, self.evaluator = task, args, runtime, evaluator
         self.data = task.train_data
-        self.order = TrainingOrder(self.data.lengths, args)
-        self.schedule = Schedule(args, self.order.total_steps, self.order.steps_per_epoch)
+        self.order = TrainingOrder(self.data.lengths, args, runtime.world.size)
+        self.schedule = Schedule(args, self.order.total_steps, self.order.steps_per_epoch, runtime.zero)
         self.best = BestModel(args, task.metric_names)
         self.reporter = Reporter(args)
-        self.engine = Engine(task, args, runtime)
+        self.engine = create_engine(task, args, runtime)
         self.checkpoints = Checkpoints(task, self.engine, args, runtime)
         self.plan = ShapePlan()
         state, self.totals = self.checkpoints.restore(checkpoint) if checkpoint else (TrainerState(), Totals())
@@ -70,7 +87,8 @@ class Trainer:
 
     def train(self) -> dict[str, float]:
         args, state = self.args, self.state
-        self.reporter.open(state.global_step)
+        if self.runtime.world.is_main:
+            self.reporter.open(state.global_step)
         stopwatch = Stopwatch(self.runtime.event, args.throughput_warmup_steps)
         self._prepare()
         stopwatch.read()
@@ -84,10 +102,12 @@ class Trainer:
             profiled(args, self.runtime, args.profiling_warmup_steps, args.profiling_steps) as profiler_step,
         ):
             for batches in steps:
-                self.engine.update(batches, self.schedule.learning_rate(state.global_step))
-                self._count(batches, stopwatch)
+                work = _Work.of_all_ranks(batches, self.runtime.world)
+                self.engine.update(batches, self.schedule.learning_rate(state.global_step), work.terms)
+                self._count(work, stopwatch)
                 self._after_step(stopwatch)
                 profiler_step()
+        self.engine.agree_on_statistics()
         metrics = self._summary(stopwatch)
         state.log_history.append({**metrics, "step": state.global_step})
         if args.load_best_model_at_end and state.best_model_checkpoint:
@@ -103,32 +123,44 @@ class Trainer:
         most = self.runtime.max_shapes
         if most is not None and self.task.eval_data is not None:
             most = max(1, most - 1)  # evaluation takes one
-        needs = (self.data.needs(rows) for update in self.order.updates() for rows in update.batches)
+        needs = (need for update in self.order.updates() for _, need in self._own_batches(update))
         self.plan = plan_shapes(needs, most, self.data.cheap_sizes)
         self.engine.start(self._batch_of_each_shape())
 
     def _batch_of_each_shape(self) -> Iterator[Batch]:
         seen = set()
         for update in self.order.updates(self.state.global_step):
-            for rows in update.batches:
-                shape = self.plan.fit(self.data.needs(rows))
+            for rows, need in self._own_batches(update):
+                shape = self.plan.fit(need)
                 if (shape, len(rows)) not in seen:
                     seen.add((shape, len(rows)))
-                    yield self.data.collate(rows, shape, update.visit)
+                    yield self.data.collate(rows or update.batches[0], shape, update.visit)
+
+    def _own_batches(self, update: Update) -> Iterator[tuple[list[int], Shape]]:
+        """Where shapes are planned, all ranks take the same one. They then compile together, and not in turn."""
+        world = self.runtime.world
+        for start in range(0, len(update.batches), world.size):
+            side_by_side = update.batches[start : start + world.size]
+            own = side_by_side[world.rank]
+            together = [own] if self.runtime.max_shapes is None else side_by_side
+            needs = [self.data.needs(rows or update.batches[0]) for rows in together]
+            yield own, tuple(max(sizes) for sizes in zip(*needs, strict=True))
 
     def _collate(self, update: Update) -> list[Batch]:
-        return [self.data.collate(rows, self.plan.fit(self.data.needs(rows)), update.visit) for rows in update.batches]
+        batches = []
+        for rows, need in self._own_batches(update):
+            batch = self.data.collate(rows or update.batches[0], self.plan.fit(need), update.visit)
+            batches.append(batch if rows else batch.as_filler())
+        return batches
 
-    def _count(self, batches: list[Batch], stopwatch: Stopwatch) -> None:
-        tokens = sum(batch.tokens for batch in batches)
-        stopwatch.count_step(sum(len(batch.rows) for batch in batches), tokens)
+    def _count(self, work: _Work, stopwatch: Stopwatch) -> None:
+        stopwatch.count_step(work.rows, work.tokens)
         self.state.global_step += 1
         self.state.epoch = self.state.global_step / self.order.steps_per_epoch
-        self.state.num_input_tokens_seen += tokens
-        shared = sum(batch.shared_tokens for batch in batches)
-        self.state.total_flos += (tokens - shared) * self.task.flops_per_token
-        self.totals.shared_tokens += shared
-        self.totals.positions += sum(batch.positions for batch in batches)
+        self.state.num_input_tokens_seen += work.tokens
+        self.state.total_flos += (work.tokens - work.shared_tokens) * self.task.flops_per_token
+        self.totals.shared_tokens += work.shared_tokens
+        self.totals.positions += work.positions
 
     def _after_step(self, stopwatch: Stopwatch) -> None:
         """Log, evaluate and save, if any is due. Only then is the device read."""
@@ -141,6 +173,7 @@ class Trainer:
             if logs:
                 self._log_loss(stopwatch)
             if evaluates and self.task.eval_data is not None:
+                self.engine.agree_on_statistics()
                 metrics = self.evaluator.evaluate(self.task.eval_data, final=False).metrics
                 self._log(metrics)
                 saves |= self.best.record(self.state, metrics, self.checkpoints.folder(step))
@@ -156,16 +189,17 @@ class Trainer:
                 "the run stops and these weights are not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
             )
         if new := counters.discarded - earlier.discarded:
-            notice(
-                f"The gradient was not finite in {new} of the latest updates up to step {step}, and counted as zero."
+            fate = (
+                "counted as zero" if self.runtime.precision != "fp16" else "those were skipped for a smaller loss scale"
             )
+            notice(f"The gradient was not finite in {new} of the latest updates up to step {step}, and {fate}.")
 
     def _log_loss(self, stopwatch: Stopwatch) -> None:
         step, totals, whole = self.state.global_step, self.totals, stopwatch.whole
         loss_sum, discarded, in_a_row = totals.unlogged
         entry = {"loss": loss_sum / kept} if (kept := step - totals.logged_step - discarded) else {}
-        if not in_a_row:
-            entry["grad_norm"] = self.engine.grad_norm.item()
+        if not in_a_row and math.isfinite(norm := self.engine.grad_norm.item()):
+            entry["grad_norm"] = norm
         if discarded:
             entry["discarded_steps"] = discarded
         entry["learning_rate"] = self.schedule.learning_rate(step - 1)

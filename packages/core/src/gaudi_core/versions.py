@@ -3,7 +3,7 @@
 import platform
 from importlib import metadata
 
-_PACKAGES = ("gaudi-core", "torch", "transformers", "datasets", "peft", "habana-torch-plugin")
+_PACKAGES = ("gaudi-core", "torch", "transformers", "datasets", "peft", "deepspeed", "habana-torch-plugin")
 
 
 def package_versions(*others: str) -> dict[str, str]:

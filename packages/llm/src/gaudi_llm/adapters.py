@@ -69,7 +69,8 @@ def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
 def _check_targets(stock: Any, targets: Sequence[str]) -> None:
     """PEFT says nothing of a misspelt name as long as another one matches."""
     layers = [name for name, module in stock.named_modules() if getattr(module, "weight", None) is not None]
-    layers = [name for name in layers if stock.get_submodule(name).weight.dim() == 2]
+    weights = {name: stock.get_submodule(name).weight for name in layers}
+    layers = [name for name, weight in weights.items() if len(getattr(weight, "ds_shape", weight.shape)) == 2]
     known = sorted({name.rpartition(".")[2] for name in layers})
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_core.engine import Inference
-from gaudi_core.kernels.attention import MASKED, Attention
+from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch
 from gaudi_llm.llama import StaticLlama
@@ -46,7 +46,7 @@ class CachedLlama(nn.Module):
         positions, llama = inputs["positions"], self.llama
         # This also hides what a piece's padding or an earlier text left in later slots, until it is overwritten.
         visible = torch.arange(llama.cos.shape[2], device=positions.device) <= positions[:, None]
-        mask = torch.where(visible, 0, MASKED).to(llama.kernels.dtype)[None, None]
+        mask = torch.where(visible, 0, masked_score(llama.kernels.dtype)).to(llama.kernels.dtype)[None, None]
         caches = [_Cache(getattr(self, keys), getattr(self, values), positions, mask) for keys, values in self._names]
         return {"logits": llama.stock.lm_head(llama(inputs["ids"], positions, inputs["last"], caches))[0].float()}
 

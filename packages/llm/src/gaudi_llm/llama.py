@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
 
 from gaudi_core.kernels.attention import Attention, plain_attention
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.recompute import run_block
 from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
 
@@ -135,8 +135,5 @@ class StaticLlama(nn.Module):
             hidden = self.stock.model.embed_tokens(ids.flatten()).to(self.kernels.dtype)
         rotation = self.cos, self.sin, positions[None]
         for block, context in zip(self.blocks, contexts, strict=True):
-            if self.recompute and self.training:
-                hidden = checkpoint(block, hidden, rotation, context, use_reentrant=False)
-            else:
-                hidden = block(hidden, rotation, context)
+            hidden = run_block(block, hidden, rotation, context, recompute=self.recompute)
         return _normalize(self.stock.model.norm, hidden.index_select(0, wanted), self.kernels)

@@ -1,6 +1,7 @@
 """Finding and loading the base model and the tokenizer that a command names."""
 
 import sys
+from collections import Counter, deque
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from torch import nn
 
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.console import say
+from gaudi_core.distributed.zero_library import shard_each
 from gaudi_core.errors import UserError
 from gaudi_core.files import read_json_object
+from gaudi_core.memory import empty_model
 from gaudi_core.models import ModelKind, load_config, load_model
 from gaudi_core.output import ADAPTER_CONFIG_NAME
 from gaudi_core.pretrained import load_pretrained
 from gaudi_core.runtime.base import Runtime
 from gaudi_llm.arguments import SourceArguments
-from gaudi_llm.kernels.fp8 import Fp8Linear, choose_product
+from gaudi_llm.kernels.fp8 import Fp8Linear, Product, choose_product
 
 _LANGUAGE_MODEL = ModelKind(
     auto_class=transformers.AutoModelForCausalLM,
@@ -82,24 +85,30 @@ class Source:
     def load_stock(self, dtype: torch.dtype | str) -> Any:
         return load_model(self.base, self.config, _LANGUAGE_MODEL, trains=False, dtype=dtype).requires_grad_(False)
 
+    def load_empty(self) -> Any:
+        return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
+
     def load_frozen(self, runtime: Runtime, fp8: bool) -> Any:
-        """The base model on the host, in the form in which it goes to the device."""
-        if not fp8:
+        """The base model in the form in which it goes to the device. Under ZeRO-3, its blocks are there, sharded."""
+        if not (fp8 or runtime.shards_weights):
             return self.load_stock(runtime.dtype)
-        product = choose_product(runtime)
+        if fp8 and runtime.precision == "fp16":
+            raise UserError("--fp8 has scales that fp16 cannot hold. Use --bf16 with it.")
+        product = choose_product(runtime) if fp8 else None
         # In their stored dtype the weights stay mapped from the file, and each is read only as it is converted.
-        stock = self.load_stock("auto")
-        layers = _block_layers(stock)
-        count, stored = sum(getattr(*each).weight.numel() for each in layers), 0
-        for parent, name in layers:
-            layer = Fp8Linear(getattr(parent, name), product, runtime.dtype)
-            setattr(parent, name, layer)
-            stored += layer.weight.nbytes + layer.scale.nbytes
-        scales = {id(module.scale) for module in stock.modules() if isinstance(module, Fp8Linear)}
-        for weight in stock.parameters():  # not stock.to, which would also round the rotary frequencies
-            if weight.is_floating_point() and id(weight) not in scales:
-                weight.data = weight.data.to(runtime.dtype)
-        say(f"In fp8 the blocks' weights take {stored / 2**20:.1f} MB, {stored / 2 / count:.3f} of their size in bf16")
+        stock, sizes = self.load_stock("auto"), Counter[str]()
+        blocks = (_convert(block, product, runtime.dtype, sizes) for block in repeated_blocks(stock))
+        if runtime.shards_weights:
+            shard_each(blocks, self.config, runtime)
+        else:
+            deque(blocks, maxlen=0)
+        inside = {id(weight) for block in repeated_blocks(stock) for weight in block.parameters()}
+        _cast([weight for weight in stock.parameters() if id(weight) not in inside], runtime.dtype)
+        if fp8 and not sizes:
+            raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
+        if fp8:
+            stored, share = sizes["stored"] / 2**20, sizes["stored"] / 2 / sizes["weights"]
+            say(f"In fp8 the blocks' weights take {stored:.1f} MB, {share:.3f} of their size in bf16")
         return stock
 
     def check_ids(self, largest: int) -> None:
@@ -122,11 +131,26 @@ def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | No
         base.model_revision = saved.get("revision") or "main"
 
 
-def _block_layers(stock: Any) -> list[tuple[nn.Module, str]]:
-    """The linear layers inside the repeated blocks, each as its parent and its name there."""
-    blocks = [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
-    parents = [parent for block in blocks for parent in block.modules()]
-    layers = [(parent, name) for parent in parents for name, each in parent.named_children() if type(each) is nn.Linear]
-    if not layers:
-        raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
-    return layers
+def repeated_blocks(stock: Any) -> list[nn.Module]:
+    return [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
+
+
+def _convert(block: nn.Module, product: Product | None, dtype: torch.dtype, sizes: Counter[str]) -> nn.Module:
+    """To `dtype` and, given a `product`, its linear layers to fp8, which `sizes` counts."""
+    layers = [(parent, name, each) for parent in block.modules() for name, each in parent.named_children()]
+    narrowed = set()
+    for parent, name, stock in layers:
+        if product and type(stock) is nn.Linear:
+            setattr(parent, name, layer := Fp8Linear(stock, product, dtype))
+            sizes.update(weights=layer.weight.numel(), stored=layer.weight.nbytes + layer.scale.nbytes)
+            narrowed.add(id(layer.scale))
+    # Copied, because sharding writes to each weight, and written pages of the mapped file would stay for good.
+    _cast([weight for weight in block.parameters() if id(weight) not in narrowed], dtype, copy=True)
+    return block
+
+
+def _cast(weights: list[nn.Parameter], dtype: torch.dtype, copy: bool = False) -> None:
+    """Not `Module.to`, which would also round the rotary frequencies."""
+    for weight in weights:
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype, copy=copy)

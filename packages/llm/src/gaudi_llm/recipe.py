@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import cast
 
 from transformers import set_seed
@@ -10,6 +11,7 @@ from gaudi_core.console import notice
 from gaudi_core.data.rows import Row
 from gaudi_core.data.sources import Purpose
 from gaudi_core.errors import UserError, listing
+from gaudi_core.memory import check_fit
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_llm.adapters import add_adapter, load_adapter
@@ -18,6 +20,7 @@ from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form
 from gaudi_llm.data.preparation import prepare, read_rows
 from gaudi_llm.loading import Source
+from gaudi_llm.memory import estimate_memory
 from gaudi_llm.task import LanguageModelling
 
 
@@ -34,7 +37,9 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
     encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs)
     splits, skipped = prepare(rows, encoder, args)
     del rows
-    _check_fit([example for examples in splits.values() for example in examples], source)
+    _check_tokens([example for examples in splits.values() for example in examples], source)
+    lengths = [len(example.ids) for example in splits["train" if args.do_train else "eval"]]
+    check_fit(estimate_memory(source.load_empty(), args, fmean(lengths)), args, runtime, offers_fp8=True)
 
     model = source.load_frozen(runtime, args.fp8)
     set_seed(args.seed)
@@ -57,7 +62,7 @@ def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: LoraArguments) -> 
     return cast(FormName, form)
 
 
-def _check_fit(examples: Sequence[Example], source: Source) -> None:
+def _check_tokens(examples: Sequence[Example], source: Source) -> None:
     source.check_ids(max(int(example.ids.max()) for example in examples))
     longest = max(len(example.ids) for example in examples)
     if longest > source.positions:

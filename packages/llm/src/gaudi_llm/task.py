@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from torch import Tensor
+from torch import Tensor, nn
 
 from gaudi_core.data.sources import Purpose
-from gaudi_core.pretrained import enable_recompute
+from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Task
 from gaudi_llm.adapters import adapter_settings, read_weights, save_adapter
@@ -18,6 +18,7 @@ from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.forms import save_form
 from gaudi_llm.kernels.loss import rows_per_chunk
+from gaudi_llm.loading import repeated_blocks
 from gaudi_llm.scoring import StaticScores, StockScores
 from gaudi_llm.selfcheck import build_static
 
@@ -47,8 +48,8 @@ class LanguageModelling(Task):
         llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
         chunk, static = rows_per_chunk(runtime.device), runtime.max_shapes is not None
         if llama is None:
-            self.module = StockScores(stock)
-            if args.gradient_checkpointing:
+            self.module, self._stock_blocks = StockScores(stock), repeated_blocks(stock)
+            if args.gradient_checkpointing and not runtime.shards_weights:  # where the engine sees to it
                 enable_recompute(stock)
         else:
             self.module, self.blocks = StaticScores(llama, chunk), list(llama.blocks)
@@ -63,7 +64,13 @@ class LanguageModelling(Task):
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
         # A frozen weight takes two products and a trained one three. The embedding takes none.
         weights = [weight for name, weight in model.named_parameters() if "embed" not in name]
-        self.flops_per_token = sum((4.0 + 2 * weight.requires_grad) * weight.numel() for weight in weights)
+        sizes = [getattr(weight, "ds_numel", weight.numel()) for weight in weights]  # a sharded one looks empty
+        self.flops_per_token = sum(
+            (4.0 + 2 * each.requires_grad) * size for each, size in zip(weights, sizes, strict=True)
+        )
+
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        return self.blocks or self._stock_blocks
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"correct": int(outputs["correct"]), "scored": batch.count}

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gaudi_core.kernels.attention import Attention, plain_attention
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.recompute import run_block
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,5 @@ class StaticClassifier(nn.Module):
         raise NotImplementedError
 
     def run(self, block: nn.Module, *arguments: Any) -> Tensor:
-        recomputes = self.recompute and self.training
-        output: Tensor = checkpoint(block, *arguments, use_reentrant=False) if recomputes else block(*arguments)
+        output: Tensor = run_block(block, *arguments, recompute=self.recompute)
         return output

@@ -7,6 +7,7 @@ from transformers import set_seed
 
 from gaudi_core.classification import adopt_labels, label_names
 from gaudi_core.data.labels import scan_labelled
+from gaudi_core.memory import check_full_training
 from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
@@ -25,6 +26,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_eval and "eval" not in splits:
         splits = hold_out(splits["train"], args)
 
+    check_full_training(CLASSIFIER.auto_class, config, args, runtime)
     set_seed(args.seed)
     replaces = args.do_train and args.ignore_mismatched_sizes
     model = load_model(args, config, CLASSIFIER, trains=args.do_train, replaces_mismatched=replaces, replaces_head=True)

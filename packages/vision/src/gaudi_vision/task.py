@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gaudi_core.classification import ClassificationTask, Classifier, label_ids
 from gaudi_core.console import notice
 from gaudi_core.kernels.attention import choose_attention, demanding_flag, plain_attention
-from gaudi_core.pretrained import enable_recompute
+from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
 from gaudi_vision.framing import Framing, Normalize

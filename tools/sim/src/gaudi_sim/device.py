@@ -105,6 +105,7 @@ def _replace_allocator_calls() -> None:
         Tensor: {
             "is_hpu": property(lambda tensor: tensor.device.type == "hpu"),
             "pin_memory": lambda tensor, device=None: tensor.clone(),
+            "record_stream": lambda tensor, stream: None,  # work runs at once, so memory is never still in use
         },
     }
     for owner, attributes in replacements.items():

@@ -16,6 +16,7 @@ from gaudi_core.console import notice
 from gaudi_core.data.labels import scan_labelled
 from gaudi_core.data.rows import Column, Fault, Split
 from gaudi_core.data.sources import Purpose
+from gaudi_core.memory import check_full_training
 from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
@@ -32,6 +33,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_train:
         adopt_labels(config, splits["train"])
 
+    check_full_training(CLASSIFIER.auto_class, config, args, runtime)
     set_seed(args.seed)
     replaces_head = args.do_train and args.ignore_mismatched_sizes
     model = load_model(args, config, CLASSIFIER, trains=args.do_train, replaces_mismatched=replaces_head)

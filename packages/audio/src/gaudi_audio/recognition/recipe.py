@@ -19,6 +19,7 @@ from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Column, Fault, Row, report_faults
 from gaudi_core.data.sources import Purpose, require_rows
 from gaudi_core.errors import UserError, listing
+from gaudi_core.memory import check_full_training
 from gaudi_core.models import load_config, load_model
 from gaudi_core.recipe import run_task
 from gaudi_core.runtime.base import Runtime
@@ -37,6 +38,7 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
     texts = (apply_orthography(row.target, args) for row in rows.get("train", ()) if not row.fault)
     vocabulary, is_other = choose_vocabulary(args, config, texts)
 
+    check_full_training(RECOGNIZER.auto_class, config, args, runtime)
     set_seed(args.seed)
     model = _load_for_vocabulary(args, config, vocabulary, replaces_head=is_other and has_ctc_head(config))
     reader = make_reader(config, extractor)

@@ -10,10 +10,12 @@ from types import MappingProxyType
 from typing import Any
 
 from gaudi_core.arguments import TrainingArguments
+from gaudi_core.distributed.world import World
 from gaudi_core.errors import UserError, suggestion
 from gaudi_core.flags import flag, refused
 
 _OWN_ATTENTION = "the model's own attention runs; choose it with from_pretrained(attn_implementation=...)"
+_START_RANKS = "start the script with torchrun or mpirun"
 
 
 @dataclass(kw_only=True, init=False)
@@ -25,6 +27,10 @@ class GaudiTrainingArguments(TrainingArguments):
     do_predict: bool = flag(False, "for the script's own use")
     attn_implementation: str | None = refused(None, _OWN_ATTENTION)  # type: ignore[assignment]
     use_flash_attention: bool = refused(False, _OWN_ATTENTION)
+    deepspeed: str | None = refused(None, "only the commands shard")
+    use_deepspeed: bool = refused(False, _START_RANKS)
+    use_mpi: bool = refused(False, _START_RANKS)
+    hostfile: str | None = refused(None, _START_RANKS)
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         names = {name: entry.name for entry in self.flags() for name in (entry.name, *entry.info.aliases)}
@@ -43,10 +49,25 @@ class GaudiTrainingArguments(TrainingArguments):
         if isinstance(self.report_to, str):
             self.report_to = [self.report_to]
         super().__post_init__()
+        size = World.from_environment().size
+        if self.world_size not in (1, size):
+            raise UserError(f"--world_size is not supported: {_START_RANKS}. Remove the flag.")
+        self.world_size = size
 
     # What scripts written for transformers' arguments read.
-    should_log = should_save = True
-    process_index = local_process_index = 0
+    @property
+    def process_index(self) -> int:
+        return World.from_environment().rank
+
+    @property
+    def local_process_index(self) -> int:
+        return World.from_environment().local_rank
+
+    @property
+    def should_save(self) -> bool:
+        return self.process_index == 0
+
+    should_log = should_save
 
     @property
     def train_batch_size(self) -> int:
@@ -61,7 +82,7 @@ class GaudiTrainingArguments(TrainingArguments):
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
-        """Scripts prepare their data inside this. With one process there is nobody to wait for."""
+        """Scripts prepare their data inside this. No rank waits, as none has opened its device yet."""
         yield
 
 

@@ -16,7 +16,7 @@ from transformers.utils.generic import find_labels
 from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.examples import CollatedExamples, Collator, ModelInputs
 from gaudi_core.errors import UserError
-from gaudi_core.pretrained import enable_recompute
+from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import find_mismatch
 from gaudi_core.task import NO_LABEL, Batch, Task

@@ -130,6 +130,8 @@ class GaudiTrainer:
         from gaudi_core.checkpoints import save_model
         from gaudi_core.results import describe_run
 
+        if not self.is_world_process_zero():
+            return
         shapes = {"train": self._train_shapes, "eval": self._evaluator.shapes}
         with replacing_files(self._folder(output_dir)) as staging:
             save_model(self._task, self._runtime, staging)
@@ -138,19 +140,22 @@ class GaudiTrainer:
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         from gaudi_core.results import print_metrics
 
-        print_metrics(split, metrics)
+        if self.is_world_process_zero():
+            print_metrics(split, metrics)
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         from gaudi_core.results import save_metrics
 
         self._saved_splits += [split] if combined else []
-        save_metrics(self._folder(), split, metrics, combine=self._saved_splits if combined else ())
+        if self.is_world_process_zero():
+            save_metrics(self._folder(), split, metrics, combine=self._saved_splits if combined else ())
 
     def save_state(self) -> None:
-        write_json(self._folder() / STATE_NAME, asdict(self.state))
+        if self.is_world_process_zero():
+            write_json(self._folder() / STATE_NAME, asdict(self.state))
 
     def is_world_process_zero(self) -> bool:
-        return True
+        return self._runtime.world.is_main
 
     def _folder(self, given: str | Path | None = None) -> Path:
         folder = Path(given or self.args.output_dir)

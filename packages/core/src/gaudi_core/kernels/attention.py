@@ -12,7 +12,10 @@ from gaudi_core.kernels.dropout import dropout
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept, check_kernel
 
-MASKED = -1e9  # not -inf, which would turn a spare example's row into NaN
+
+def masked_score(dtype: torch.dtype) -> float:
+    """Not -inf, which would turn a spare example's row into NaN."""
+    return max(-1e9, torch.finfo(dtype).min / 2)
 
 
 class Attention(Protocol):
@@ -26,7 +29,7 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: 
         k, v = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (k, v))
     scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
     if causal:
-        mask = scores.new_full(scores.shape[-2:], MASKED).triu(1)
+        mask = scores.new_full(scores.shape[-2:], masked_score(scores.dtype)).triu(1)
     return dropout((scores if mask is None else scores + mask).softmax(dim=-1), rate) @ v
 
 
@@ -97,6 +100,6 @@ def _check(name: str, runtime: Runtime, causal: bool) -> str | None:
     query, key, value = torch.randn(3, 2, 4, 16, 32, generator=torch.Generator().manual_seed(0))
     heads = 2 if causal else 4
     inputs = {"query": query, "key": key[:, :heads], "value": value[:, :heads]}
-    padding = torch.where(torch.arange(16) < torch.tensor([16, 9]).view(2, 1, 1, 1), 0, MASKED)
+    padding = torch.where(torch.arange(16) < torch.tensor([16, 9]).view(2, 1, 1, 1), 0, masked_score(runtime.dtype))
     mask = None if causal else runtime.to_device(padding.to(runtime.dtype))
     return check_kernel(_KERNELS[name], plain_attention, runtime, inputs, mask, 0.0, causal)

@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gaudi_core.arguments import DeviceArguments, ModelArguments
+from gaudi_core.arguments import DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice
+from gaudi_core.distributed.world import World
+from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.environment import bridge_is_installed, configure
 from gaudi_core.errors import UserError
 
@@ -18,13 +20,39 @@ _ELSEWHERE = "Add --device cpu or --device cuda to run the same command without 
 
 def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "Runtime":
     """Set the process environment, import torch and open the device, in that order."""
-    if int(os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1) > 1:
-        raise UserError("A launcher started several ranks, but training runs in one process. Run the command directly.")
+    world, zero = World.from_environment(), None
     config = config or _load_config(args)
+    if isinstance(args, TrainingArguments):
+        zero = _prepare_ranks(args, world, config)
+    elif world.size > 1:
+        raise UserError("A launcher started several ranks, but this command runs in one process. Run it directly.")
     wanted = args.device if args.device != "auto" else "hpu" if args.use_habana else "cpu" if args.use_cpu else "auto"
     runtime = _open(wanted, args, config)
     runtime.announce()
+    if isinstance(args, TrainingArguments) and (world.size > 1 or zero):
+        runtime.join(zero, args.ddp_timeout)
     return runtime
+
+
+def _prepare_ranks(args: TrainingArguments, world: World, config: GaudiConfig) -> ZeroConfig | None:
+    if args.world_size > 1 and not args.hostfile and args.world_size not in (world.size, world.local_size):
+        raise UserError(f"--world_size is {args.world_size}, but a launcher has started {world.size}. Remove the flag.")
+    if world.size > 1 or args.deepspeed:
+        world.export(args.master_port)
+    if not args.deepspeed:
+        if args.use_deepspeed:
+            notice("--use_deepspeed has no effect without --deepspeed, so nothing is sharded.")
+        return None
+    zero = ZeroConfig.read(args, world.size)
+    if zero.get("bf16.enabled") is False:
+        config.use_torch_autocast = False
+    if config.has_op_lists:
+        notice("The Gaudi config's op lists have no effect under DeepSpeed, which casts the weights themselves.")
+        config.autocast_bf16_ops = config.autocast_fp32_ops = None
+    # DeepSpeed would set these only after the bridge has read them.
+    for name in ("PT_HPU_LAZY_ACC_PAR_MODE", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES"):
+        os.environ.setdefault(name, "0")
+    return zero
 
 
 def _load_config(args: DeviceArguments) -> GaudiConfig:

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from gaudi_core.arguments import DeviceArguments
 from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice, say
+from gaudi_core.distributed.world import World
+from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.errors import UserError
 
 DEFAULT_MAX_SHAPES = 4
@@ -41,15 +43,21 @@ class Runtime(ABC):
     """One device. The defaults here suit those that run op by op."""
 
     device: torch.device
+    backend: str
+    """Of `torch.distributed`."""
 
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         self.args = args
         self.config = config
+        self.world = World.from_environment()
+        self.zero: ZeroConfig | None = None
         self.kernels: dict[str, str] = {}
         self.fallbacks: list[dict[str, str]] = []
         self.mode = self._choose_mode()
         self.dtype = torch.float32
-        if args.bf16 or config.use_torch_autocast:
+        if args.fp16:
+            self.dtype = torch.float16
+        elif args.bf16 or config.use_torch_autocast:
             if self.has_bf16():
                 self.dtype = torch.bfloat16
             else:
@@ -65,7 +73,34 @@ class Runtime(ABC):
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.dtype, "fp32")
+
+    @property
+    def shards_weights(self) -> bool:
+        """If so, every forward pass needs all ranks."""
+        return self.zero is not None and self.zero.stage == 3
+
+    def join(self, zero: ZeroConfig | None, timeout: int) -> None:
+        """Meet the other ranks."""
+        self.world.join(self.backend, timeout)
+        if len(set(kinds := self.world.gather(f"{self.device.type} in {self.precision}"))) > 1:
+            raise UserError(f"The ranks differ: {' and '.join(sorted(set(kinds)))}. Give --device, and like machines.")
+        self.zero = zero
+        if zero is not None:
+            from gaudi_core.distributed.zero_library import start_deepspeed
+
+            start_deepspeed(self, zero)
+
+    def sum_over_ranks(self, tensor: Tensor) -> None:
+        """In place, on the device."""
+        if self.world.size > 1:
+            self.mark_step()
+            torch.distributed.all_reduce(tensor)
+
+    def seed_rank(self, seed: int) -> None:
+        """Give each further rank dropout masks of its own."""
+        if not self.world.is_main:
+            torch.manual_seed((seed + 1_000_003 * self.world.rank) % 2**32)
 
     def announce(self) -> None:
         if self.dtype == torch.bfloat16 and not self.args.bf16:
@@ -76,7 +111,8 @@ class Runtime(ABC):
             idle += ["the Gaudi config's use_dynamic_shapes"] * self.config.use_dynamic_shapes
             if idle:
                 notice(f"No effect without a Gaudi: {', '.join(idle)}.")
-        say(f"Device: {self.device_name()}, {self.mode} mode, {self.precision}")
+        ranks = f", {self.world.size} processes" * (self.world.size > 1)
+        say(f"Device: {self.device_name()}, {self.mode} mode, {self.precision}{ranks}")
 
     def fall_back(self, wanted: str, used: str, reason: str) -> None:
         """Announce a fallback, and keep it for `run.json`."""
@@ -165,11 +201,14 @@ class Runtime(ABC):
     def begin_micro_batch(self, module: nn.Module, index: int) -> None:  # noqa: B027
         """Called with the module from `for_training` before each batch of an update."""
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def before_backward(self) -> None:  # noqa: B027
+        """Called between each forward pass and its backward pass."""
 
-    def create_optimizer(self, groups: list[dict[str, Any]], **options: Any) -> Optimizer:
-        """AdamW. `options` are `lr`, `betas` and `eps`; each group has its `weight_decay`."""
+    def create_optimizer(self, groups: list[dict[str, Any]], steps_in_parts: bool = False, **options: Any) -> Optimizer:
+        """AdamW. `options` are `lr`, `betas` and `eps`; each group has its `weight_decay`.
+
+        With `steps_in_parts`, an update calls `step` several times, each for some of the weights.
+        """
         self.kernels["optimizer"] = "torch.optim.AdamW (fused)"
         return torch.optim.AdamW(groups, fused=True, **options)
 

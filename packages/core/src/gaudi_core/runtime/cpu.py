@@ -32,6 +32,7 @@ class HostEvent:
 
 class CpuRuntime(Runtime):
     device = torch.device("cpu")
+    backend = "gloo"
 
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         super().__init__(args, config)

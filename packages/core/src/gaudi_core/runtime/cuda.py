@@ -3,11 +3,24 @@
 import torch
 from torch import Tensor
 
+from gaudi_core.arguments import DeviceArguments
+from gaudi_core.config import GaudiConfig
+from gaudi_core.distributed.world import World
+from gaudi_core.errors import UserError
 from gaudi_core.runtime.base import Event, Memory, Runtime
 
 
 class CudaRuntime(Runtime):
     device = torch.device("cuda")
+    backend = "nccl"
+
+    def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
+        world, count = World.from_environment(), torch.cuda.device_count()
+        if world.local_size > count:
+            raise UserError(f"{world.local_size} processes need a GPU each, and there are {count}. Start fewer.")
+        if world.size > 1:
+            torch.cuda.set_device(world.local_rank)
+        super().__init__(args, config)
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name()

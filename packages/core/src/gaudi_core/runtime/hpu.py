@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from gaudi_core.arguments import DeviceArguments
 from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice
+from gaudi_core.distributed.world import is_launched
+from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.environment import is_lazy
 from gaudi_core.errors import first_line
 from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime
@@ -41,6 +43,8 @@ def load_bridge() -> str | None:
         _bridge("core")
         if not _bridge("hpu").is_available():
             return "no card was found (hl-smi lists the cards)"
+        if is_launched():
+            _bridge("distributed.hccl").initialize_distributed_hpu()  # picks this rank's card
         _bridge("hpu").init()
     except (ImportError, AssertionError, RuntimeError, OSError) as error:
         return f"the bridge could not start ({first_line(error)})"
@@ -48,6 +52,8 @@ def load_bridge() -> str | None:
 
 
 class HpuRuntime(Runtime):
+    backend = "hccl"
+
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         self.device = torch.device("hpu")  # never with an index: a process sees one card
         self._hpu = _bridge("hpu")
@@ -73,6 +79,11 @@ class HpuRuntime(Runtime):
         if (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs) and not args.use_hpu_graphs_for_inference:
             notice("--max_hpu_graphs and --disable_tensor_cache_hpu_graphs need --use_hpu_graphs_for_inference.")
         super().announce()
+
+    def join(self, zero: ZeroConfig | None, timeout: int) -> None:
+        super().join(zero, timeout)
+        if zero and (self.args.use_hpu_graphs_for_training or self.args.use_hpu_graphs_for_inference):
+            self.fall_back("HPU graphs", "plain lazy mode", "a replay would skip DeepSpeed's hooks")
 
     def device_name(self) -> str:
         return str(self._hpu.get_device_name())
@@ -141,7 +152,7 @@ class HpuRuntime(Runtime):
         self.set_rng_state(device_state)
 
     def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:
-        if self.mode != "lazy" or not self.args.use_hpu_graphs_for_inference:
+        if self.mode != "lazy" or not self.args.use_hpu_graphs_for_inference or self.zero:
             return module
         if obstacle := find_obstacle(module, self.to_device(sample), watch_generators=False):
             self.fall_back("HPU graphs for inference", "plain lazy mode", obstacle)
@@ -156,16 +167,17 @@ class HpuRuntime(Runtime):
         if set_iteration_count := getattr(module, "set_iteration_count", None):
             set_iteration_count(index)
 
-    def backward(self, loss: Tensor) -> None:
+    def before_backward(self) -> None:
         if self.args.pipelining_fwd_bwd:
             self.mark_step()
-        loss.backward()
 
     def check_kernels(self) -> dict[str, str | None]:
         return {"FusedAdamW": check_fused_adamw(self.device), "FusedClipNorm": check_fused_clipping(self.device)}
 
-    def create_optimizer(self, groups: list[dict[str, Any]], **options: Any) -> Optimizer:
-        if self.config.use_fused_adam:
+    def create_optimizer(self, groups: list[dict[str, Any]], steps_in_parts: bool = False, **options: Any) -> Optimizer:
+        if self.config.use_fused_adam and steps_in_parts:
+            self.fall_back("FusedAdamW", "torch.optim.AdamW", "it would count each of ZeRO-3's parts as a step")
+        elif self.config.use_fused_adam:
             mismatch = check_fused_adamw(self.device)
             self._fuses_adam = accept(self, "FusedAdamW", mismatch, fallback="torch.optim.AdamW")
         if self._fuses_adam:

@@ -1,0 +1,116 @@
+"""This process's place among the ranks, and what they tell each other on the host. Importing it loads no torch."""
+
+import atexit
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+from gaudi_core.errors import UserError, first_line
+
+Value = TypeVar("Value")
+
+DEFAULT_PORT = 29500
+_VARIABLES = {  # torchrun's name, then DeepSpeed's and Open MPI's
+    "rank": ("RANK", "OMPI_COMM_WORLD_RANK"),
+    "size": ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    "local_rank": ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "local_size": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+}
+
+
+def is_launched() -> bool:
+    return any(os.environ.get(name) for name in _VARIABLES["size"])
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    """The ranks on this machine."""
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        found = {}
+        for field, names in _VARIABLES.items() if is_launched() else ():
+            if name := next((name for name in names if os.environ.get(name)), None):
+                if not os.environ[name].isdecimal():
+                    raise UserError(f"{name} is {os.environ[name]!r}, which is no count. Unset it.")
+                found[field] = int(os.environ[name])
+        if found.get("size", 1) > 1 and found.get("rank", found["size"]) >= found["size"]:
+            raise UserError("WORLD_SIZE is set, but RANK is missing or too large. Unset it, and give --world_size.")
+        return cls(**found)
+
+    @property
+    def is_main(self) -> bool:
+        """The rank that prints and writes."""
+        return self.rank == 0
+
+    def variables(self) -> dict[str, str]:
+        return {names[0]: str(getattr(self, field)) for field, names in _VARIABLES.items()}
+
+    def export(self, port: int | None) -> None:
+        """Set what the Gaudi bridge, torch and DeepSpeed read. Call it before torch loads."""
+        os.environ.update(self.variables())
+        if self.size > self.local_size and "OMPI_COMM_WORLD_SIZE" in os.environ and "MASTER_ADDR" not in os.environ:
+            raise UserError("The ranks are on several machines. Give mpirun the first one: -x MASTER_ADDR=HOST.")
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", str(port or (DEFAULT_PORT if self.size > 1 else free_port())))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // self.local_size)))
+        if not self.is_main:
+            os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+
+    def join(self, backend: str, timeout: int) -> None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            return
+        try:
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        except dist.DistNetworkError as error:
+            address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+            raise UserError(f"The ranks cannot meet at {address}: {first_line(error)}. Try --master_port.") from error
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in rank order. All ranks wait here for each other, but not for their devices."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=_host_group())
+        return values
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def add_up(self, counts: Sequence[int]) -> list[int]:
+        """Each count, summed over the ranks."""
+        if self.size == 1:
+            return list(counts)
+        import torch
+        import torch.distributed as dist
+
+        totals = torch.tensor(counts, dtype=torch.int64)
+        dist.all_reduce(totals, group=_host_group())
+        return totals.tolist()
+
+
+@cache
+def _host_group() -> Any:
+    """On the device's own group, each exchange would wait for the device and compile new shapes."""
+    import torch.distributed as dist
+
+    return dist.new_group(backend="gloo")

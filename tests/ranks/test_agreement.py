@@ -1,0 +1,126 @@
+"""Several ranks, under DDP and each ZeRO stage, end where one process does.
+
+Each test makes one launch and then checks all its runs, so that a parallel test run never launches twice.
+"""
+
+import pytest
+import torch
+import transformers
+
+from tests.launching import launcher, listed, run, run_here, write_json
+from tests.llamas import make_llama, write_llama
+from tests.pictures import make_classifier, write_classifier
+from tests.support import NO_DROPOUT, Output, assert_same_run
+
+pytestmark = pytest.mark.slow
+
+# With the defaults, ZeRO-3 would keep weights as small as these whole.
+SHARDS_ALL = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+
+
+@pytest.fixture
+def recipes(tiny_model, tiny_llama, sounds, speech, images, instructions, tmp_path):
+    """Without dropout. The rows do not fill the last update, so that one rank has none."""
+
+    def folders(data):
+        return ["--train_dir", data / "train", "--validation_dir", data / "test"]
+
+    swin = write_classifier(tmp_path / "start", make_classifier("swin", drop_path_rate=0.0))
+    audio = ["--model_name_or_path", tiny_model, *NO_DROPOUT, "--layerdrop=0.5"]
+    text = ["--train_file", instructions / "train.json", "--validation_file", instructions / "test.json"]
+    commands = {
+        "classify": ["gaudi-audio", "classify", *audio, *folders(sounds), "--no_freeze_feature_encoder"],
+        "asr": ["gaudi-audio", "asr", *audio, *folders(speech), "--final_dropout=0"],
+        "swin": ["gaudi-vision", "classify", "--model_name_or_path", swin, *folders(images)],
+        "lora": ["gaudi-llm", "lora", "--model_name_or_path", tiny_llama, *text, "--lora_dropout=0"],
+    }
+    common = ["--device=cpu", "--report_to=none", "--do_train", "--do_eval", "--max_train_samples=9", "--max_steps=5"]
+    common += ["--learning_rate=1e-3", "--adam_epsilon=1e-4", "--weight_decay=0.1", "--max_grad_norm=0.5"]
+    return {name: [*command, *common, "--logging_steps=1"] for name, command in commands.items()}
+
+
+@pytest.fixture
+def strategies(tmp_path):
+    zero3 = write_json(tmp_path / "zero3.json", {"zero_optimization": SHARDS_ALL})
+    return {"ddp": [], "zero1": ["--deepspeed=zero1"], "zero2": ["--deepspeed=zero2"], "zero3": ["--deepspeed", zero3]}
+
+
+def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategies, tmp_path):
+    qwen = write_llama(tmp_path / "qwen", make_llama(transformers.Qwen2Config))
+    recipes["recomputed"] = [*recipes["lora"], "--gradient_checkpointing", "--fp8", "--gradient_accumulation_steps=2"]
+    recipes["stock"] = [*recipes["lora"], "--model_name_or_path", qwen, "--tokenizer_name", write_llama(tmp_path / "t")]
+    commands = {
+        f"{strategy}-{name}": [*command, *flags, "--per_device_train_batch_size=2"]
+        for strategy, flags in strategies.items()
+        for name, command in recipes.items()
+    }
+    result = run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    assert result.stdout.count("***** train metrics") == result.stderr.count("Device: CPU") == len(commands)
+    for name, command in recipes.items():
+        run_here([*command, "--per_device_train_batch_size=4"], tmp_path / name)
+        alone = Output(tmp_path / name)
+        for strategy in strategies:
+            print(strategy, name)
+            shared = Output(tmp_path / f"{strategy}-{name}")
+            assert_same_run(shared, alone)
+            assert shared.logged("grad_norm") == pytest.approx(alone.logged("grad_norm"), rel=1e-3)
+            assert (shared.run["world_size"], shared.run["kernels"].get("encoder")) == (
+                2,
+                alone.run["kernels"].get("encoder"),
+            )
+            for key in ("num_input_tokens_seen", "epoch"):
+                assert shared.json("trainer_state.json")[key] == alone.json("trainer_state.json")[key]
+
+
+def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strategies, tiny_model, tmp_path):
+    dropout = {"asr": ["--hidden_dropout=0.2"], "lora": ["--lora_dropout=0.2"]}
+    commands = {}
+    for strategy, flags in strategies.items():
+        for name, rates in dropout.items():
+            key, command = f"{strategy}-{name}", [*recipes[name], *flags, *rates, "--per_device_train_batch_size=2"]
+            commands[key] = [*command, "--save_steps=2"]
+            commands[f"{key}-resumed"] = [*command, "--resume_from_checkpoint", tmp_path / key / "checkpoint-2"]
+        commands[f"{strategy}-best"] = [*recipes["swin"], *flags, "--eval_strategy=steps", "--load_best_model_at_end"]
+        commands[f"{strategy}-best"] += ["--greater_is_better"]
+    commands["dropped"] = [*recipes["classify"], *strategies["zero3"], "--layerdrop=1", "--weight_decay=0"]
+    run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    for key in (key for key in commands if key.endswith("-resumed")):
+        whole, resumed = Output(tmp_path / key.removesuffix("-resumed")), Output(tmp_path / key)
+        torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0, msg=key)
+        assert resumed.results["train_loss"] == whole.results["train_loss"]
+    for strategy in strategies:
+        output = Output(tmp_path / f"{strategy}-best")
+        state = output.json("trainer_state.json")
+        assert state["best_global_step"] < 5
+        assert output.results["eval_loss"] == state["best_metric"]
+        torch.testing.assert_close(
+            output.weights, Output(output.path / f"checkpoint-{state['best_global_step']}").weights
+        )
+    start, dropped = Output(tiny_model).weights, Output(tmp_path / "dropped").weights
+    changed = {name for name in start if not torch.equal(start[name], dropped[f"wav2vec2.{name}"])}
+    assert changed
+    assert not any(name.startswith("encoder.layers.") for name in changed)
+
+
+@pytest.mark.parametrize(("ranks", "rows"), [(3, 22), (2, 1)])
+def test_evaluation_does_not_depend_on_the_ranks(
+    recipes, strategies, speech, images, instructions, tmp_path, ranks, rows
+):
+    data = {"asr": ["--validation_dir", speech / "train"], "swin": ["--validation_dir", images / "train"]}
+    data["lora"] = ["--validation_file", instructions / "train.json"]
+    evaluations = {}
+    for name, source in data.items():
+        run_here([*recipes[name], "--max_train_samples=32"], tmp_path / f"model-{name}")
+        evaluations[name] = [*recipes[name], *source, "--do_train=False", f"--max_eval_samples={rows}"]
+        evaluations[name] += ["--model_name_or_path", tmp_path / f"model-{name}", "--per_device_eval_batch_size=3"]
+        run_here(evaluations[name], tmp_path / name)
+    ways = {"plain": [], "static": ["--max_shapes=2"], "zero3": strategies["zero3"]}
+    commands = {f"{name}-{way}": [*each, *flags] for way, flags in ways.items() for name, each in evaluations.items()}
+    run([*launcher("torchrun", ranks), *listed(tmp_path, commands)], tmp_path)
+    for key in commands:
+        shared, alone = Output(tmp_path / key), Output(tmp_path / key.partition("-")[0])
+        assert shared.results["eval_samples"] == rows
+        for metric in {"eval_loss", "eval_accuracy", "eval_wer", "eval_cer"} & alone.results.keys():
+            assert shared.results[metric] == pytest.approx(alone.results[metric], rel=1e-5), key
+        for table in alone.path.glob("*.csv"):
+            assert shared.table(table.name) == alone.table(table.name)

@@ -1,0 +1,140 @@
+"""Starting ranks, and stopping them all when one fails."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from gaudi_core import UserError
+from gaudi_core.distributed.launch import read_hostfile
+from gaudi_core.distributed.world import World
+from tests.launching import environment, launcher, run, run_here
+from tests.support import Output, assert_same_run
+
+# Stands in for ssh: like a real one, it hands its last word to a shell with an environment of its own.
+SSH = (
+    '#!/bin/sh\nfor last; do :; done\necho "$@" >> "$0.log"\ncd /\nexec env -i PYTHONPATH="$PYTHONPATH" sh -c "$last"\n'
+)
+
+
+@pytest.fixture
+def job(tiny_llama, instructions):
+    words = ["gaudi-llm", "lora", "--model_name_or_path", tiny_llama, "--train_file", instructions / "train.json"]
+    return [*words, "--device=cpu", "--do_train", "--lora_dropout=0", "--report_to=none", "--logging_steps=1"]
+
+
+@pytest.fixture
+def two_machines(tmp_path):
+    """The flag and the environment. The second host is reached through the stand-in, and so is this machine too."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "ssh").write_text(SSH)
+    (tmp_path / "bin" / "ssh").chmod(0o755)
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=1  # leads\n\n127.0.0.2 slots=1\n")
+    return "--hostfile=hosts", {"PATH": f"{tmp_path / 'bin'}:{environment()['PATH']}"}
+
+
+@pytest.mark.slow
+def test_two_machines_train_one_job(job, two_machines, tmp_path):
+    flag, variables = two_machines
+    run([*job, flag, "--max_steps=4", "--per_device_train_batch_size=2", "--output_dir=a b;c"], tmp_path, **variables)
+    run_here([*job, "--max_steps=4", "--per_device_train_batch_size=4"], tmp_path / "alone")
+    assert_same_run(Output(tmp_path / "a b;c"), Output(tmp_path / "alone"))
+    assert Output(tmp_path / "a b;c").run["world_size"] == 2
+    call = (tmp_path / "bin" / "ssh.log").read_text()
+    assert "127.0.0.2" in call
+    assert "lora" not in call
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["worker", "launcher"])
+def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, victim):
+    flag, variables = two_machines
+    words = list(map(str, [*job, flag, "--max_steps=100000", "--save_strategy=no"]))
+    with subprocess.Popen(
+        words, cwd=tmp_path, env=environment(**variables), stderr=subprocess.PIPE, text=True
+    ) as leader:
+        assert any(line.startswith("step 2/") for line in leader.stderr)
+        family = psutil.Process(leader.pid).children(recursive=True)
+        assert "libtorch" not in str(psutil.Process(leader.pid).memory_maps())
+        (worker,) = [each for each in family if each.environ().get("RANK") == "1"]
+        os.kill(worker.pid if victim == "worker" else leader.pid, signal.SIGKILL)
+        started, messages = time.monotonic(), leader.stderr.read()  # which ends when the last process has
+    assert time.monotonic() - started < 60
+    psutil.wait_procs(family, timeout=5)
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    if victim == "worker":
+        assert leader.returncode == 128 + signal.SIGKILL
+        assert "Rank 1 was killed by signal 9" in messages
+        assert "Traceback" not in messages
+
+
+@pytest.mark.slow
+def test_one_ranks_mistake_gives_its_message_and_exit_code(job, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('RANK') == '1': os.chdir('/')")
+    (tmp_path / "rows.txt").write_text("red\ndog\n")
+    words, paths = [*job, "--world_size=2", "--train_file=rows.txt"], f"{tmp_path}:{environment()['PYTHONPATH']}"
+    messages = run(words, tmp_path, code=2, PYTHONPATH=paths).stderr
+    assert messages.count("error") == 1
+    assert "gaudi-llm: error on rank 1: rows.txt does not exist" in messages
+
+
+@pytest.mark.slow
+def test_a_mistake_of_all_ranks_is_told_once(job, tmp_path):
+    messages = run([*job, "--world_size=3", "--deepspeed=zero4"], tmp_path, code=2).stderr
+    assert (
+        messages == "gaudi-llm: error: --deepspeed zero4 is no file. Give a JSON file, or one of zero1, zero2, zero3.\n"
+    )
+
+
+SCRIPT = """
+import sys, torch, transformers
+from gaudi_core import GaudiTrainer, GaudiTrainingArguments
+args = GaudiTrainingArguments(sys.argv[1], device="cpu", max_steps=4, report_to="none", learning_rate=1e-3)
+args.per_device_train_batch_size = 4 // args.world_size
+torch.manual_seed(args.process_index)
+sizes = dict(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+rows = [{"input_ids": [row, 1, 2], "labels": row % 2} for row in range(9)]
+trainer = GaudiTrainer(transformers.BertForSequenceClassification(config), args=args, train_dataset=rows)
+trainer.save_metrics("train", trainer.train().metrics)
+result = trainer.predict(rows)
+assert result.label_ids.tolist() == [row["labels"] for row in rows]
+trainer.save_metrics("eval", {"eval_loss": result.metrics["test_loss"]})
+trainer.save_model()
+"""
+
+
+@pytest.mark.slow
+def test_gaudi_trainer_runs_under_torchrun(tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    run([*launcher("torchrun", 2), "script", "shared"], tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "alone")])
+    exec(SCRIPT, {})
+    assert_same_run(Output(tmp_path / "shared"), Output(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "names no host"),
+        ("a slots=0", "line 1 is not"),
+        ("-oX slots=1", "line 1 is not"),
+        ("a slots=1\na slots=2", "again"),
+    ],
+)
+def test_a_bad_hostfile_is_named(tmp_path, content, message):
+    (tmp_path / "hosts").write_text(content)
+    with pytest.raises(UserError, match=message):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_each_launchers_variables_give_the_same_place(monkeypatch):
+    names = [("RANK", "WORLD_SIZE", "LOCAL_RANK", local) for local in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")]
+    names.append([f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")])
+    for each in names:
+        monkeypatch.setattr(os, "environ", dict(zip(each, "5814", strict=True)))
+        assert World.from_environment() == World(rank=5, size=8, local_rank=1, local_size=4)

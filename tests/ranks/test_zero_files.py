@@ -1,0 +1,95 @@
+"""From a DeepSpeed file and the flags to what runs."""
+
+import math
+
+import pytest
+import torch
+
+from gaudi_core import UserError
+from gaudi_core.arguments import TrainingArguments
+from gaudi_core.distributed import zero_library
+from gaudi_core.distributed.zero_config import ZeroConfig
+from gaudi_core.schedule import Schedule
+from tests.launching import write_json, zero_file
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **flags):
+        args = TrainingArguments(deepspeed=str(write_json(tmp_path / "zero.json", content)), **flags)
+        return ZeroConfig.read(args, ranks=2), args
+
+    return read
+
+
+def test_every_auto_is_filled_and_sizes_are_whole(read):
+    flags = {
+        "fp16": True,
+        "learning_rate": 0.1,
+        "adam_beta2": 0.9,
+        "max_grad_norm": 0.3,
+        "gradient_accumulation_steps": 3,
+    }
+    settings = read(zero_file("W3"), **flags)[0].resolved("fp16", hidden_size=15)
+    assert "auto" not in str(settings)
+    assert settings["optimizer"]["params"] == {"lr": 0.1, "betas": [0.9, 0.9], "eps": 1e-6, "weight_decay": 0}
+    assert [settings[key] for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")] == [8, 3]
+    assert (settings["gradient_clipping"], settings["fp16"]["enabled"]) == (0.3, True)
+    sizes = [value for key, value in settings["zero_optimization"].items() if key.endswith(("size", "threshold"))]
+    assert repr(sizes) == "[225, 202, 1000000000, 150]"
+
+
+@pytest.mark.parametrize(("timers", "expected"), [({}, False), ({"throughput": {"synchronized": True}}, True)])
+def test_timers_wait_only_if_the_file_says_so(read, timers, expected):
+    assert read({"timers": timers})[0].get("timers.throughput.synchronized") is expected
+
+
+def test_a_files_values_stand_in_for_flags_that_were_left_alone(read, capsys):
+    content = {
+        "bfloat16": {"enabled": True},
+        "train_batch_size": 64,
+        "steps_per_print": "auto",
+        "zero_optimization": {},
+    }
+    content["zero_optimization"] = {"stage": 2, "cpu_offload": True, "allgather_bucket_size": "auto"}
+    config, args = read(content | {"optimizer": {"type": "Adam", "params": {"lr": 1, "betas": [0.5, "auto"]}}})
+    assert (args.bf16, args.gradient_accumulation_steps, args.learning_rate, args.adam_beta1) == (True, 4, 1, 0.5)
+    assert config.content["zero_optimization"] == {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    messages = capsys.readouterr().err
+    assert all(
+        text in messages for text in ("sets --bf16 True", "steps_per_print has no effect", "DeepSpeed's default")
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (zero_file("L3"), {"max_grad_norm": 0.3}, "has gradient_clipping 1, and --max_grad_norm is 0.3"),
+        (zero_file("L3"), {"fp16": True}, "Both bf16 and fp16"),
+        ({"train_batch_size": 17}, {}, "2 ranks make 16"),
+        ({"gradient_clipping": "1"}, {}, "gradient_clipping stands for a flag"),
+        ({"bf16": True}, {}, "bf16 must be a JSON object"),
+        ({"zero_optimization": {"stage": 4}}, {}, "must be 0, 1, 2 or 3"),
+        ({"zero_optimization": {"overlap_com": True}}, {}, "Did you mean overlap_comm"),
+        ({"zero_optimization": {"reduce_bucket_size": -1}}, {}, "refuses .* reduce_bucket_size"),
+        ({"scheduler": {"type": "Warmup"}}, {}, "not one of WarmupLR"),
+        ({"optimizer": {"type": "Adm"}}, {}, "no optimizer Adm"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(read, content, flags, message):
+    with pytest.raises(UserError, match=message):
+        zero_library.check_file(read(content, **flags)[0], "fp32")
+
+
+def test_the_files_scheduler_gives_the_rates_that_deepspeed_would(read):
+    from deepspeed.runtime.lr_schedules import WarmupLR
+
+    config, args = read(zero_file("W2"), learning_rate=0.5, warmup_steps=8)
+    rates = list(map(Schedule(args, 20, 20, config).learning_rate, range(20)))
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    scheduler, expected = WarmupLR(optimizer, 0, 0.5, 8), []
+    for _ in rates:
+        expected.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert rates == expected
+    assert (rates[3], rates[-1]) == pytest.approx((0.5 * math.log(3) / math.log(8), 0.5))
