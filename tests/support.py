@@ -110,6 +110,11 @@ def assert_same_run(first, second):
         assert first.results[name] == pytest.approx(second.results[name], abs=1e-5)
 
 
+def assert_identical(first, second):
+    torch.testing.assert_close(first.weights, second.weights, rtol=0, atol=0)
+    assert first.results["train_loss"] == second.results["train_loss"]
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

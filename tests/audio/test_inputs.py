@@ -17,6 +17,10 @@ from tests.support import stock_inputs, tone
         ("a.wav", 8_000, 1, "PCM_16"),
         ("a.wav", 16_000, 2, "PCM_U8"),
         ("a.wav", 96_000, 6, "FLOAT"),
+        ("a.wav", 11_025, 3, "PCM_24"),
+        ("a.wav", 32_000, 4, "PCM_32"),
+        ("a.wav", 8_000, 1, "ULAW"),
+        ("a.AIFF", 88_200, 5, "PCM_16"),
         ("a.flac", 22_050, 2, "PCM_24"),
         ("a.ogg", 48_000, 2, "VORBIS"),
         ("a.mp3", 44_100, 2, "MPEG_LAYER_III"),
@@ -42,7 +46,9 @@ def test_the_scan_names_each_fault(tmp_path):
     (tmp_path / "cut.wav").write_bytes((tmp_path / "whole.wav").read_bytes()[:9_000])
     (tmp_path / "text.wav").write_text("not audio")
     (tmp_path / "phone.m4a").write_bytes(b"\0\0\0 ftypM4A ")
+    (tmp_path / "renamed.wav").write_bytes(b"\0\0\0 ftypM4A ")
     expected = {
+        "renamed.wav": "M4A cannot be read; convert it with `ffmpeg",
         "short.wav": "lasts 10 ms, and the model needs at least 25 ms",
         "empty.wav": "lasts 0 ms",
         "nan.wav": "NaN",

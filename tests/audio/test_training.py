@@ -250,3 +250,8 @@ def test_a_diverged_run_stops_and_saves_nothing(classify, capsys):
     output = classify("--do_train", "--learning_rate=1e30", code=2)
     assert "Lower --learning_rate" in capsys.readouterr().err
     assert not list(output.path.rglob("*.safetensors"))
+
+
+def test_a_cache_past_its_limit_is_not_made(classify):
+    (fallback,) = classify("--do_train", "--max_encoder_cache_gb=1e-6").run["fallbacks"]
+    assert "over --max_encoder_cache_gb" in fallback["reason"]

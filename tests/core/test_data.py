@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import unicodedata
 from pathlib import Path
@@ -5,6 +7,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gaudi_core import UserError
 from gaudi_core.arguments import DataArguments
@@ -12,6 +16,7 @@ from gaudi_core.data.labels import class_names
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
 from gaudi_core.data.sources import read_split, sample
+from gaudi_core.data.tables import read_table
 
 LAYOUT = Layout(
     "audio file",
@@ -57,6 +62,7 @@ TABLES = {
     "cr.csv": CSV.replace("\n", "\r").encode(),
     "utf16.csv": CSV.encode("utf-16"),
     "windows.csv": CSV.replace("/", "\\").encode("cp1252"),
+    "utf16-tabs.txt": CSV.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "decomposed.csv": unicodedata.normalize("NFD", CSV).encode(),
     "title.csv": ("Clips, with label, by hand\n\n" + CSV.replace("None\n", "None\n,\n\n")).encode(),
     "header.csv": CSV.replace("audio,label", " Audio , LABEL ").replace(",N", ", N").encode(),
@@ -82,7 +88,8 @@ def test_every_form_of_a_table_gives_the_same_rows(tmp_path, name):
         ("a.csv", b"audio,label\n", "has no rows"),
         ("a.csv", b"", "is empty"),
         ("a.csv", "audio,label\né.wav,".encode() + b"\xe9", "Save it as UTF-8"),
-        ("a.jsonl", b'{"audio": "a", "label": 1}\n{"audio": }', "line 2: not valid JSON"),
+        ("a.json", b'[{"audio": "a", "label": 1},\n{"audio": }]', "line 2: not valid JSON"),
+        ("a.json", b"[" + b"1" * 5000 + b"]", "not valid JSON"),
         ("a.json", b"[" * 200_000, "nested too deeply"),
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.xlsx", b"PK", "Save it as one of .csv"),
@@ -202,3 +209,38 @@ def test_a_partly_quoted_cell_of_a_csv_is_a_fault(tmp_path):
     good, bad = read(train_file=tmp_path / "a.csv").rows
     assert (good.target, good.fault) == ('x, "y"', None)
     assert "encloses only part of a cell" in bad.fault
+
+
+def test_every_broken_json_line_is_a_fault_of_its_own(tmp_path):
+    good = json.dumps(OBJECTS[0])
+    (tmp_path / "a.jsonl").write_text("\n".join([good[:-3], good, "", good[:9], "7", good]))
+    faults = [(row.name[-6:], row.fault[:14]) for row in read(train_file=tmp_path / "a.jsonl").rows if row.fault]
+    assert faults == [("line 1", "not valid JSON"), ("line 4", "not valid JSON"), ("line 5", "it is not a JS")]
+
+
+def test_names_with_spaces_and_accents_and_linked_folders_are_read(tmp_path):
+    touch(tmp_path, "all/thé vert/à b.Wav", "elsewhere/1.wav")
+    (tmp_path / "all" / "linked").symlink_to(tmp_path / "elsewhere")
+    assert found(read(train_dir=tmp_path / "all"), tmp_path / "all") == [
+        ("linked/1.wav", "linked"),
+        ("thé vert/à b.Wav", "thé vert"),
+    ]
+
+
+CELLS = st.one_of(st.sampled_from(["None", "NA", "null", "007", "1e3"]), st.text("aé€ ,;|\"'\\\n=", max_size=8))
+
+
+@given(
+    rows=st.lists(st.tuples(CELLS.map("x{}".format), CELLS), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    above=st.sampled_from(["", "sep={}\n", "A title\n\n"]),
+)
+def test_any_table_reads_back_as_it_was_written(tmp_path_factory, rows, delimiter, encoding, ending, quoting, above):
+    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "property.csv"
+    csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows([("audio", "label"), *rows])
+    path.write_bytes((above.format(delimiter) + text.getvalue()).replace("\n", ending).encode(encoding))
+    table = read_table(path, lambda cells: "label" in cells, keep_spaces=True)
+    assert [(tuple(record.values.values()), record.fault) for record in table.records] == [(row, None) for row in rows]

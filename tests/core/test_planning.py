@@ -136,3 +136,30 @@ def test_prefetch_keeps_order_runs_ahead_and_passes_errors_on():
     assert 2 < len(requested) < 10
     with pytest.raises(ZeroDivisionError):
         list(results)
+
+
+@given(
+    st.lists(st.integers(1, 99), min_size=1, max_size=60),
+    st.integers(1, 5),
+    st.integers(1, 6),
+    st.integers(1, 3),
+    st.integers(1, 4),
+    st.booleans(),
+)
+def test_any_ranks_see_each_row_once_an_epoch_in_the_planned_shapes(sizes, ranks, batch, accumulation, most, sharded):
+    flags = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation, "num_train_epochs": 2}
+    lengths, epochs, needs = np.array(sizes), [[], []], []
+    for update in TrainingOrder(lengths, TrainingArguments(**flags, deepspeed="zero1" * sharded), ranks).updates():
+        assert len(update.batches) % ranks == 0
+        assert len(update.batches) == ranks * accumulation if sharded else len(update.batches) <= ranks * accumulation
+        assert update.batches[0]  # which a rank without rows takes as its filler
+        assert max(map(len, update.batches)) <= batch
+        tokens = [int(lengths[rows].sum()) for rows in update.batches]
+        assert ranks == 1 or max(tokens) - min(tokens) <= max(sizes)
+        epochs[update.visit.epoch] += [row for rows in update.batches for row in rows]
+        needs += [(count, len(rows)) for count, rows in zip(tokens, update.batches, strict=True) if rows]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(len(sizes)))
+    assert len(set(map(plan_shapes(needs, most).fit, needs))) <= most
+    evaluated = evaluation_batches(lengths, batch, sharded, ranks)
+    assert sorted(row for rows in evaluated for row in rows) == list(range(len(sizes)))
+    assert 0 < min(map(len, evaluated)) <= max(map(len, evaluated)) <= batch

@@ -10,7 +10,7 @@ import transformers
 from tests.launching import launcher, listed, run, run_here, write_json
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
-from tests.support import NO_DROPOUT, Output, assert_same_run
+from tests.support import NO_DROPOUT, Output, assert_identical, assert_same_run
 
 pytestmark = pytest.mark.slow
 
@@ -82,12 +82,16 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
             commands[f"{key}-resumed"] = [*command, "--resume_from_checkpoint", tmp_path / key / "checkpoint-2"]
         commands[f"{strategy}-best"] = [*recipes["swin"], *flags, "--eval_strategy=steps", "--load_best_model_at_end"]
         commands[f"{strategy}-best"] += ["--greater_is_better"]
+    resnet = make_classifier("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    half = ["--fp16", "--deepspeed", write_json(tmp_path / "fp16.json", {"fp16": {"initial_scale_power": 4}})]
+    commands["fp16-lora"] = [*recipes["lora"], *half]
+    commands["fp16-resnet"] = [*recipes["swin"], *half, "--model_name", write_classifier(tmp_path / "resnet", resnet)]
+    commands["adapter"] = [*recipes["asr"], *strategies["zero2"], "--add_adapter", "--ctc_zero_infinity"]
     commands["dropped"] = [*recipes["classify"], *strategies["zero3"], "--layerdrop=1", "--weight_decay=0"]
     run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
     for key in (key for key in commands if key.endswith("-resumed")):
         whole, resumed = Output(tmp_path / key.removesuffix("-resumed")), Output(tmp_path / key)
-        torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0, msg=key)
-        assert resumed.results["train_loss"] == whole.results["train_loss"]
+        assert_identical(resumed, whole)
     for strategy in strategies:
         output = Output(tmp_path / f"{strategy}-best")
         state = output.json("trainer_state.json")
@@ -96,6 +100,10 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
         torch.testing.assert_close(
             output.weights, Output(output.path / f"checkpoint-{state['best_global_step']}").weights
         )
+    for key in ("fp16-lora", "fp16-resnet"):
+        assert Output(tmp_path / key).run["precision"] == "fp16"
+        assert Output(tmp_path / key).logged("loss")[-1] < Output(tmp_path / key).logged("loss")[0]
+    assert "LayerDrop" in [each["wanted"] for each in Output(tmp_path / "adapter").run["fallbacks"]]
     start, dropped = Output(tiny_model).weights, Output(tmp_path / "dropped").weights
     changed = {name for name in start if not torch.equal(start[name], dropped[f"wav2vec2.{name}"])}
     assert changed

@@ -1,6 +1,7 @@
 """Starting ranks, and stopping them all when one fails."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from gaudi_core import UserError
 from gaudi_core.distributed.launch import read_hostfile
@@ -70,6 +72,25 @@ def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, 
         assert leader.returncode == 128 + signal.SIGKILL
         assert "Rank 1 was killed by signal 9" in messages
         assert "Traceback" not in messages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["ssh", "mpirun"])
+def test_a_signal_to_the_launcher_saves_on_every_rank(job, two_machines, tmp_path, way):
+    if way == "mpirun" and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI")
+    flag, variables = two_machines
+    flags, number = {"ssh": ([flag], signal.SIGINT), "mpirun": (["--world_size=2", "--use_mpi"], signal.SIGTERM)}[way]
+    words = list(map(str, [*job, *flags, "--max_steps=100000", "--save_strategy=no", "--output_dir=out"]))
+    with subprocess.Popen(
+        words, cwd=tmp_path, env=environment(**variables), stderr=subprocess.PIPE, text=True
+    ) as leader:
+        assert any(line.startswith("step 2/") for line in leader.stderr)
+        leader.send_signal(number)
+        messages = leader.stderr.read()
+    assert (leader.returncode, messages.count("To go on, run the same command again")) == (128 + number, 1), messages
+    (folder,) = (tmp_path / "out").glob("checkpoint-*")
+    assert set(load_file(folder / "rng_state.safetensors")) >= {"cpu", "cpu.1"}
 
 
 @pytest.mark.slow

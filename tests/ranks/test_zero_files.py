@@ -9,6 +9,7 @@ from gaudi_core import UserError
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.distributed import zero_library
 from gaudi_core.distributed.zero_config import ZeroConfig
+from gaudi_core.parsing import parse
 from gaudi_core.schedule import Schedule
 from tests.launching import write_json, zero_file
 
@@ -73,6 +74,8 @@ def test_a_files_values_stand_in_for_flags_that_were_left_alone(read, capsys):
         ({"zero_optimization": {"overlap_com": True}}, {}, "Did you mean overlap_comm"),
         ({"zero_optimization": {"reduce_bucket_size": -1}}, {}, "refuses .* reduce_bucket_size"),
         ({"scheduler": {"type": "Warmup"}}, {}, "not one of WarmupLR"),
+        ({"sparse_gradients": True}, {}, "DeepSpeed refuses"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 500}}}, {"warmup_steps": 2}, "is 2"),
         ({"optimizer": {"type": "Adm"}}, {}, "no optimizer Adm"),
     ],
 )
@@ -93,3 +96,26 @@ def test_the_files_scheduler_gives_the_rates_that_deepspeed_would(read):
         scheduler.step()
     assert rates == expected
     assert (rates[3], rates[-1]) == pytest.approx((0.5 * math.log(3) / math.log(8), 0.5))
+
+
+def test_a_flag_that_is_typed_at_its_default_still_counts(tmp_path):
+    file = write_json(tmp_path / "zero.json", {"gradient_clipping": 0.3})
+    with pytest.raises(UserError, match="--max_grad_norm is 1"):
+        ZeroConfig.read(parse(TrainingArguments, [f"--deepspeed={file}", "--max_grad_norm=1"], ""), ranks=1)
+
+
+def test_keys_without_effect_are_named_and_the_flags_rate_is_the_peak(read, capsys):
+    content = {
+        "nebula": {"enabled": False},
+        "sparse_gradients": False,
+        "optimizer": {"type": "AdamW", "params": {"amsgrad": 1}},
+    }
+    content["zero_optimization"] = {"stage": 2, "mics_shard_size": -1, "offload_param": {"device": "cpu"}}
+    content["scheduler"] = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": "auto"}}
+    config, args = read(content, learning_rate=1e-4)
+    zero_library.check_file(config, "fp32")
+    assert max(map(Schedule(args, 9, 9, config).learning_rate, range(9))) == 1e-4
+    messages = capsys.readouterr().err
+    assert all(
+        f"{key} has no effect" in messages for key in ("nebula", "gradients", "amsgrad", "size", "offload_param")
+    )

@@ -43,6 +43,7 @@ class RecipeArguments(ModelArguments, DataArguments, RegularizationArguments, Tr
         True, "do not train the convolutional encoder", aliases=("freeze_feature_extractor",)
     )
     encoder_cache: bool = flag(True, "run the frozen encoder once for each clip, and keep its output on disk")
+    max_encoder_cache_gb: float = flag(200.0, "do without the cache if it would be larger", minimum=0)
     preprocessing_num_workers: int | None = flag(None, "threads that check the clips (default: the cores)", minimum=1)
 
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import weakref
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,8 +15,9 @@ from gaudi_audio.clips import Clip, ClipReader
 from gaudi_audio.encoder import PackedEncoder
 from gaudi_audio.packing import SLOTS_PER_PASS, ConvStack, as_tensors, fill_bins, pack_waveforms
 from gaudi_core.engine import Inference
+from gaudi_core.errors import FullDisk
 from gaudi_core.evaluation import read_outputs
-from gaudi_core.files import write_text
+from gaudi_core.files import checksum, write_text
 from gaudi_core.prefetch import prefetch
 from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime
@@ -56,24 +56,26 @@ class FeatureCache:
         content = os.pread(self._files[part], self._conv.frames(clip.samples) * self.frame_bytes, offset)
         return np.frombuffer(content, np.uint8).reshape(-1, self.frame_bytes)
 
-    def open(self, folder: Path, encoder: PackedEncoder, threads: int, hidden: bool) -> bool:
+    def open(self, folder: Path, encoder: PackedEncoder, most_gb: float, threads: int, hidden: bool) -> bool:
         """Reuse an interrupted run's files if they are whole, else fill new ones. False where that cannot be."""
         runtime, world, key = self._runtime, self._runtime.world, self._key(encoder)
         paths = [folder / f"{key}-{part}.features" for part in range(world.size)]
         path, problem = paths[world.rank], None
         receipt = path.with_suffix(".crc32")
-        is_whole = path.exists() and receipt.exists() and receipt.read_bytes() == _checksum(path).encode()
+        is_whole = path.exists() and receipt.exists() and receipt.read_bytes() == checksum(path).encode()
         if not all(world.gather(is_whole)):
             if world.local_rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
             world.barrier()
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                if (size := sum(self._sizes)) > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
+                if (size := sum(self._sizes)) > most_gb * 1e9:
+                    raise OSError(f"it needs {size / 1e9:.3g} GB, which is over --max_encoder_cache_gb {most_gb:g}")
+                if size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
                     raise OSError(f"it needs {size / 1e9:.1f} GB, which is over half of the free disk")
                 self._fill(path, Inference(encoder, runtime), runtime.max_shapes is not None, threads, hidden)
-                write_text(receipt, _checksum(path))
-            except OSError as error:
+                write_text(receipt, checksum(path))
+            except (OSError, FullDisk) as error:
                 problem = str(error)
         problem = next(filter(None, world.gather(problem)), None)
         if not (problem or all(world.gather(all(map(Path.exists, paths))))):
@@ -114,11 +116,3 @@ class FeatureCache:
                     file.seek(self._places[clip.digest][1])
                     file.write(features[start : start + self._conv.frames(clip.samples)].tobytes())
                     start += sizes[row]
-
-
-def _checksum(path: Path) -> str:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"

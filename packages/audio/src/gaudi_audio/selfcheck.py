@@ -50,7 +50,7 @@ def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
 
 def _padded_inputs(waveforms: list[Tensor], config: Any) -> dict[str, Any]:
     """A batch with room to spare in every size."""
-    reader = ClipReader(rate=1, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
+    reader = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
     cells = [{"array": waveform.numpy(), "sampling_rate": reader.rate} for waveform in waveforms]
     clips = [Clip(Row("", cell.copy, ""), len(waveform), b"") for cell, waveform in zip(cells, waveforms, strict=True)]
     audio, rows = PackedInputs(clips, reader, config, static=True), range(len(clips))

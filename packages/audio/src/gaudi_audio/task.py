@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from gaudi_audio.arguments import RecipeArguments
 from gaudi_audio.batches import PackedInputs
 from gaudi_audio.cache import FeatureCache
 from gaudi_audio.clips import Clip, ClipReader
@@ -15,7 +16,6 @@ from gaudi_audio.packing import ConvStack
 from gaudi_audio.selfcheck import check_static_forward
 from gaudi_audio.stock import PaddedInputs, StockLogits, fit_minimum_masks, frames_of
 from gaudi_audio.wav2vec2 import StaticHead
-from gaudi_core.arguments import TrainingArguments
 from gaudi_core.kernels.attention import choose_attention
 from gaudi_core.output import SCRATCH_NAME
 from gaudi_core.recompute import enable_recompute
@@ -56,7 +56,7 @@ class AudioTask(Task):
         self.extractor = extractor
         self.reader = reader
         self.runtime = runtime
-        self._cache_args: TrainingArguments | None = None
+        self._cache_args: RecipeArguments | None = None
         self._static: StaticHead | None = None
         mismatch = head.obstacle(model) or check_static_forward(model.config, head)
         if accept(runtime, "a static forward pass", mismatch, fallback="the stock model on padded batches"):
@@ -77,16 +77,18 @@ class AudioTask(Task):
         on_cpu, runs_every_layer = self.runtime.device.type == "cpu", self.runtime.zero is not None
         return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, runs_every_layer)
 
-    def train_on(self, data: AudioExamples, args: TrainingArguments, freeze_encoder: bool, cache: bool) -> None:
+    def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
         self.train_data = data
         if freeze_encoder and hasattr(self.model, "freeze_feature_encoder"):
             self.model.freeze_feature_encoder()
-            self._cache_args = args if cache else None
+            self._cache_args = args if args.encoder_cache else None
         if self._static is None:
             fit_minimum_masks(self.model.config, int(data.lengths.min()))
-            if self.runtime.zero is not None and getattr(self.model.config, "layerdrop", 0):
+            if self.runtime.zero and vars(self.model.config).get("layerdrop"):
                 self.runtime.fall_back("LayerDrop", "every layer", "in the stock model it would make DeepSpeed hang")
-                self.model.config.layerdrop = 0.0
+                for owner in (self.model.config, *self.model.modules()):  # some modules keep a copy
+                    if "layerdrop" in vars(owner):
+                        owner.layerdrop = 0.0
 
     def prepare(self, epochs: float, evaluations: int) -> None:
         args, config, runtime = self._cache_args, self.model.config, self.runtime
@@ -101,7 +103,7 @@ class AudioTask(Task):
             return
         cache = FeatureCache(clips, self.reader, ConvStack.of(config), config.conv_dim[-1], runtime)
         folder, encoder = Path(args.output_dir, SCRATCH_NAME, "features"), self._static.backbone.encoder
-        if cache.open(folder, encoder, args.dataloader_num_workers, args.disable_tqdm):
+        if cache.open(folder, encoder, args.max_encoder_cache_gb, args.dataloader_num_workers, args.disable_tqdm):
             runtime.kernels["encoder"] = "cached"
             for audio in revisited:
                 audio.cache = cache

@@ -1,7 +1,6 @@
 """Writing, rotating and restoring `checkpoint-N` folders. docs/training.md describes the format."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -17,16 +16,14 @@ from gaudi_core.arguments import ModelArguments, TrainingArguments
 from gaudi_core.console import notice
 from gaudi_core.engine import Engine
 from gaudi_core.errors import UserError, first_line
-from gaudi_core.files import read_json_object, staging_folder, write_json
-from gaudi_core.output import ADAPTER_CONFIG_NAME, STATE_NAME, checkpoint_step, list_checkpoints
+from gaudi_core.files import publish_folder, read_json_object, remove_folder, staging_folder, write_json
+from gaudi_core.generators import host_generators, set_host_generators
+from gaudi_core.integrity import FORMAT_VERSION, MANIFEST_NAME, RNG_NAME, STATE_NAME, tensor_checksums
+from gaudi_core.output import ADAPTER_CONFIG_NAME, checkpoint_step, list_checkpoints
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Totals, TrainerState
 from gaudi_core.task import Task
-
-FORMAT_VERSION = 1
-_MANIFEST = "checkpoint.json"
-_RNG = "rng_state.safetensors"
 
 # With any of these changed, a checkpoint's step would point at other rows.
 _ORDER_FLAGS = (
@@ -37,6 +34,9 @@ _ORDER_FLAGS = (
     "group_by_length",
     "dataloader_drop_last",
 )
+# With any of these changed it is another experiment, unless the user names the checkpoint.
+_OPTIMIZER_FLAGS = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE_FLAGS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "max_grad_norm")
 _IF_UNSAID: dict[str, Any] = {"--world_size": 1, "--deepspeed": None}
 _INCIDENTAL_CONFIG_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 _START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"
@@ -54,18 +54,20 @@ class Checkpoints:
         self._settings["--world_size"] = runtime.world.size
         self._settings["--deepspeed"] = f"ZeRO-{runtime.zero.stage} in {runtime.precision}" if runtime.zero else None
         # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.
-        if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, _MANIFEST).exists():
+        if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, MANIFEST_NAME).exists():
             self._settings["--model_name_or_path"] = Path(args.model_name_or_path).name
+        if runtime.zero:  # its shards bring their own values of these
+            self._settings |= {f"--{name}": getattr(args, name) for name in _OPTIMIZER_FLAGS}
+        self._optimization = {f"--{name}": getattr(args, name) for name in _OPTIMIZER_FLAGS + _SCHEDULE_FLAGS}
         self._first_step: int | None = 0
         """Where this process began, until its first checkpoint."""
 
     def folder(self, step: int) -> Path:
         return Path(self._args.output_dir, f"checkpoint-{step}")
 
-    def save(self, state: TrainerState, totals: Totals) -> None:
+    def save(self, state: TrainerState, totals: Totals, resumable: bool) -> None:
         """The folder appears whole or not at all, and older ones go only after that."""
         target, world = self.folder(state.global_step), self._runtime.world
-        resumable = not self._args.save_only_model
         generators = world.gather(self._generators() if resumable else {})
         with staging_folder(target.parent) if world.is_main else nullcontext() as own:
             staging = Path(target.parent, world.gather(own.name if own else "")[0])
@@ -74,13 +76,13 @@ class Checkpoints:
                 self._engine.save_state(staging)
             if world.is_main:
                 write_json(staging / STATE_NAME, asdict(state))
-                manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
-                write_json(staging / _MANIFEST, manifest)
                 if resumable:
-                    save_file({key: value for each in generators for key, value in each.items()}, staging / _RNG)
+                    save_file({key: value for each in generators for key, value in each.items()}, staging / RNG_NAME)
+                manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
+                manifest |= {"optimization": self._optimization, "checksums": tensor_checksums(staging)}
+                write_json(staging / MANIFEST_NAME, manifest)
                 self._supersede_later_checkpoints()
-                shutil.rmtree(target, ignore_errors=True)  # a folder of that name that was no whole checkpoint
-                staging.rename(target)
+                publish_folder(staging, target)
                 self._rotate(keep={target, self.folder(state.best_global_step or state.global_step)})
         world.barrier()
 
@@ -90,12 +92,12 @@ class Checkpoints:
             if self._runtime.world.is_main:
                 save_model(self._task, self._runtime, folder)
 
-    def _generator_key(self, device: str) -> str:
-        return device if self._runtime.world.is_main else f"{device}.{self._runtime.world.rank}"
+    def _generator_key(self, name: str) -> str:
+        return name if self._runtime.world.is_main else f"{name}.{self._runtime.world.rank}"
 
     def _generators(self) -> dict[str, torch.Tensor]:
-        states = {"cpu": torch.get_rng_state(), self._runtime.device.type: self._runtime.rng_state()}
-        return {self._generator_key(device): state for device, state in states.items()}
+        states = host_generators() | {self._runtime.device.type: self._runtime.rng_state()}
+        return {self._generator_key(name): state for name, state in states.items()}
 
     def _supersede_later_checkpoints(self) -> None:
         """Those of another run, past the step where this one began, would win the rotation and the next resume."""
@@ -106,7 +108,7 @@ class Checkpoints:
         self._first_step = None
         if self._args.overwrite_output_dir and source not in map(Path.resolve, later):
             for folder in later:
-                shutil.rmtree(folder)
+                remove_folder(folder)
         elif later:
             aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=output))
             for folder in later:
@@ -117,10 +119,10 @@ class Checkpoints:
         if limit := self._args.save_total_limit:
             others = [folder for folder in list_checkpoints(Path(self._args.output_dir)) if folder not in keep]
             for folder in others[: max(0, len(others) + len(keep) - limit)]:
-                shutil.rmtree(folder)
+                remove_folder(folder)
 
     def restore(self, folder: Path) -> tuple[TrainerState, Totals]:
-        manifest = read_json_object(folder / _MANIFEST) if (folder / _MANIFEST).exists() else None
+        manifest = read_json_object(folder / MANIFEST_NAME) if (folder / MANIFEST_NAME).exists() else None
         if manifest is not None:
             self._check(folder, manifest)
         if manifest is None or not (folder / self._engine.state_name).exists():
@@ -134,14 +136,19 @@ class Checkpoints:
             totals = Totals(**manifest["totals"])
             self.load_weights(folder)
             self._engine.load_state(folder, state.global_step)
-            generators = load_file(folder / _RNG)
-            torch.set_rng_state(generators[self._generator_key("cpu")])
+            saved = load_file(folder / RNG_NAME)
+            generators = {
+                name: saved[key]
+                for name in (*host_generators(), self._runtime.device.type)
+                if (key := self._generator_key(name)) in saved
+            }
+            set_host_generators(generators)
         except (OSError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(
                 f"{folder} is damaged ({first_line(error)}). Delete it to resume from the checkpoint before it."
             ) from error
-        if (key := self._generator_key(self._runtime.device.type)) in generators:
-            self._runtime.set_rng_state(generators[key])
+        if self._runtime.device.type in generators:
+            self._runtime.set_rng_state(generators[self._runtime.device.type])
         self._engine.set_counters(totals.unlogged)
         self._first_step = state.global_step
         return state, totals
@@ -171,6 +178,18 @@ class Checkpoints:
         ]
         if changes:
             raise UserError(f"Cannot resume from {folder}: {'; '.join(changes)}. Undo that, {_START_AFRESH}.")
+        changed = "; ".join(
+            f"{name} has changed from {old} to {self._optimization[name]}"
+            for name, old in manifest.get("optimization", {}).items()
+            if self._optimization.get(name, old) != old
+        )
+        if changed and isinstance(self._args, ModelArguments) and not self._args.resume_from_checkpoint:
+            raise UserError(
+                f"Cannot resume from {folder}: {changed}. To go on regardless, add --resume_from_checkpoint {folder}. "
+                f"Or undo that, {_START_AFRESH}."
+            )
+        if changed:
+            notice(f"Since {folder}, {changed}.")
 
 
 def save_model(task: Task, runtime: Runtime, folder: Path) -> None:

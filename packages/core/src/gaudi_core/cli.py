@@ -17,6 +17,7 @@ from gaudi_core.distributed.world import World, is_launched
 from gaudi_core.errors import UserError, suggestion
 from gaudi_core.flags import Arguments
 from gaudi_core.parsing import parse
+from gaudi_core.stopping import Stopped
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def run_program(program: str, commands: Mapping[str, Command], words: Sequence[s
             raise
         say(f"{program}: error: {error}")
         return 2
+    except Stopped as stopped:
+        return stopped.exit_code
     except KeyboardInterrupt:
         say(f"{program}: interrupted")
         return 130

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the cure; commands print it and exit with code 2."""
 
 
+class FullDisk(UserError):
+    pass
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the closest known word, or nothing when none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -6,10 +6,11 @@ from dataclasses import MISSING, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from gaudi_core.console import notice
+from gaudi_core.console import keep_secret, notice
 from gaudi_core.errors import UserError
 
 REQUIRED: Any = MISSING
+TYPED_ATTRIBUTE = "_typed"
 _ACCEPTED_TYPES: dict[type, type] = {bool: bool, int: Integral, float: Real, str: str}
 
 
@@ -35,7 +36,7 @@ def flag(default: Any, help: str, **info: Any) -> Any:
     """A field of an `Arguments` class. `info` takes the fields of `FlagInfo`."""
     text = _Help(help.replace("%", "%%"))
     text.info = FlagInfo(help, **info)
-    return field(default=default, metadata={"help": text})
+    return field(default=default, metadata={"help": text}, repr=not text.info.secret)
 
 
 def with_default(owner: type["Arguments"], name: str, default: Any) -> Any:
@@ -89,6 +90,8 @@ class Arguments:
 
     def __post_init__(self) -> None:
         for entry in self.flags():
+            if entry.info.secret:
+                keep_secret(str(getattr(self, entry.name)))
             entry.check(getattr(self, entry.name))
 
     @classmethod
@@ -107,6 +110,10 @@ class Arguments:
 
     def changed_flags(self) -> list[Flag]:
         return [entry for entry in self.flags() if getattr(self, entry.name) != entry.default]
+
+    def given_names(self) -> set[str]:
+        """The flags that the user gave, also at their defaults."""
+        return {entry.name for entry in self.changed_flags()} | vars(self).get(TYPED_ATTRIBUTE, set())
 
     def announce_ignored(self) -> None:
         for entry in self.changed_flags():

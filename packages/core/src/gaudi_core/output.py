@@ -1,15 +1,18 @@
 """The output folder: whether a run may use it, and what it resumes from. Nothing here imports torch."""
 
+import fcntl
 import os
 import re
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gaudi_core.arguments import ModelArguments, TrainingArguments
+from gaudi_core.console import is_heard, notice
 from gaudi_core.errors import UserError
-from gaudi_core.files import PARTIAL_PREFIX
+from gaudi_core.files import PARTIAL_PREFIX, finish_replacing, remove_folder
+from gaudi_core.integrity import MANIFEST_NAME, STATE_NAME, find_damage
 
-STATE_NAME = "trainer_state.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
@@ -27,8 +30,41 @@ _LEFTOVERS = (SCRATCH_NAME, "runs", "profile", "skipped.csv", ".DS_Store")
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Oldest first."""
     folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    whole = [folder for folder in folders if (folder / STATE_NAME).exists()]
-    return sorted(whole, key=checkpoint_step)
+    known = [folder for folder in folders if (folder / STATE_NAME).exists() or (folder / MANIFEST_NAME).exists()]
+    return sorted(known, key=checkpoint_step)
+
+
+def newest_whole_checkpoint(output_dir: Path) -> Path | None:
+    checkpoints = list_checkpoints(output_dir)
+    for folder in reversed(checkpoints):
+        if (damage := find_damage(folder)) is None:
+            return folder
+        notice(f"Passing over {folder}, which is damaged: {damage}.")
+    if checkpoints:
+        raise UserError(
+            f"Every checkpoint in {output_dir} is damaged. "
+            "Restore one, choose another --output_dir, or add --overwrite_output_dir to start afresh."
+        )
+    return None
+
+
+@contextmanager
+def locked(output_dir: Path) -> Iterator[None]:
+    """Keep other runs out. The lock is on the folder itself, and goes with its process however that ends."""
+    descriptor = os.open(output_dir, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another run is using {output_dir}. Wait for it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            notice(f"{output_dir} cannot be locked ({error.strerror}), so take care that no other run uses it.")
+        finish_replacing(output_dir)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def checkpoint_step(folder: Path) -> int:
@@ -47,6 +83,9 @@ def check_output(args: TrainingArguments) -> Path | None:
         raise UserError("There is nothing to do. Add --do_train, --do_eval or both.")
     output = Path(args.output_dir)
     check_writable(output)
+    if output.exists() and is_heard():
+        with locked(output):  # only to find out now, before the slow part
+            pass
     model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None
     if not args.do_train:
         holds_model = (output / "config.json").exists() or (output / ADAPTER_CONFIG_NAME).exists()
@@ -57,21 +96,19 @@ def check_output(args: TrainingArguments) -> Path | None:
             )
         return None
     checkpoints = list_checkpoints(output)
-    contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
-    if not (args.overwrite_output_dir or checkpoints) and any(path.name not in _LEFTOVERS for path in contents):
-        raise UserError(
-            f"{output} is not empty and has no checkpoint to resume. "
-            "Choose another --output_dir, or add --overwrite_output_dir."
-        )
+    if not (args.overwrite_output_dir or checkpoints):
+        require_unused(output)
     if args.resume_from_checkpoint:
         if not Path(args.resume_from_checkpoint, STATE_NAME).exists():
             raise UserError(
                 f"--resume_from_checkpoint {args.resume_from_checkpoint} has no {STATE_NAME}. "
                 "Name a checkpoint-N folder."
             )
+        if damage := find_damage(Path(args.resume_from_checkpoint)):
+            raise UserError(f"{args.resume_from_checkpoint} is damaged: {damage}. Name an earlier checkpoint.")
         return Path(args.resume_from_checkpoint)
     if not args.overwrite_output_dir:
-        return checkpoints[-1] if checkpoints else None
+        return newest_whole_checkpoint(output)
     if model in [folder.resolve() for folder in checkpoints]:
         raise UserError(
             f"--overwrite_output_dir would delete {model}, which is the starting model. Choose another --output_dir."
@@ -79,9 +116,17 @@ def check_output(args: TrainingArguments) -> Path | None:
     return None
 
 
+def require_unused(output: Path) -> None:
+    if any(not (path.name.startswith(PARTIAL_PREFIX) or path.name in _LEFTOVERS) for path in output.glob("*")):
+        raise UserError(
+            f"{output} is not empty and has no checkpoint to resume. "
+            "Choose another --output_dir, or add --overwrite_output_dir."
+        )
+
+
 def clear_earlier_run(output_dir: Path) -> None:
     """Remove an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
     for folder in list_checkpoints(output_dir):
-        shutil.rmtree(folder)
+        remove_folder(folder)
     for name in _RESULT_NAMES:
         (output_dir / name).unlink(missing_ok=True)

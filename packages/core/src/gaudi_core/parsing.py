@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from gaudi_core.errors import UserError, listing, suggestion
 from gaudi_core.files import read_json_object
-from gaudi_core.flags import REQUIRED, Arguments, Flag
+from gaudi_core.flags import REQUIRED, TYPED_ATTRIBUTE, Arguments, Flag
 
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
 
@@ -27,7 +27,10 @@ def parse(kind: type[ArgumentsT], words: Sequence[str], program: str, descriptio
     if len(words) == 1 and words[0].lower().endswith(".json") and not words[0].startswith("-"):
         words = _words_from_json(Path(words[0]))
     parser = _build_parser(flags, program, description)
-    return kind(**vars(parser.parse_intermixed_args(_spell_out(words, flags, program))))
+    typed = vars(parser.parse_intermixed_args(_spell_out(words, flags, program)))
+    arguments = kind(**typed)
+    setattr(arguments, TYPED_ATTRIBUTE, set(typed))
+    return arguments
 
 
 def _boolean(word: str) -> bool:

@@ -26,6 +26,8 @@ def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **o
             else "There is no such folder. If it is a Hub id, check its spelling and the network; "
             "a gated or private model needs --token."
         )
+        if "trust_remote_code" in str(error):
+            cure = "If you trust its authors, add --trust_remote_code."
         raise UserError(f"Cannot load the {what} of {name}: {first_line(error)}.\n{cure}") from error
 
 

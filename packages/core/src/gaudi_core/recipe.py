@@ -15,8 +15,16 @@ from gaudi_core.distributed.world import World
 from gaudi_core.engine import place
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
-from gaudi_core.files import read_json_object, replacing_files, staging_folder, write_json, write_table
-from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, STATE_NAME, clear_earlier_run
+from gaudi_core.files import (
+    explaining_full_disk,
+    read_json_object,
+    replacing_files,
+    staging_folder,
+    write_json,
+    write_table,
+)
+from gaudi_core.integrity import STATE_NAME
+from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked, require_unused
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Task
@@ -52,46 +60,58 @@ def run_task(
     # Every check has passed on every rank, and only now is anything written.
     world.barrier()
     if world.is_main:
-        output.mkdir(parents=True, exist_ok=True)
-    if trainer and world.size > world.local_size and _needs_shared_folder(args):
-        _require_shared(output, world)
-    if world.is_main:
-        if trainer and checkpoint is None:
-            clear_earlier_run(output)
-        if skipped:
-            write_table(output / "skipped.csv", ["row", "reason"], skipped)
-
-    metrics: dict[str, float] = {}
-    trains_now = bool(trainer and trainer.steps_left)
-    if trainer:
-        metrics |= _train(trainer, output, len(skipped))
-    if args.do_eval and task.eval_data is not None:
-        scores, totals = evaluator.evaluate(task.eval_data, final=True)
-        scores |= task.final_metrics(scores) | memory_metrics(runtime)
-        scores["skipped_samples"] = len(skipped)
-        if trainer:
-            scores["epoch"] = trainer.state.epoch
-        else:
-            scores["eval_model_preparation_time"] = round(preparation_seconds, 4)
+        with explaining_full_disk(output):
+            output.mkdir(parents=True, exist_ok=True)
+    with locked(output) if world.is_main else nullcontext():
+        _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
+        trains_now = bool(trainer and trainer.steps_left)
+        metrics = _train(trainer, output, len(skipped)) if trainer else {}
+        if args.do_eval and task.eval_data is not None:
+            extra = (
+                {"epoch": trainer.state.epoch}
+                if trainer
+                else {"eval_model_preparation_time": round(preparation_seconds, 4)}
+            )
+            metrics |= _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+        if trainer and world.local_rank == 0:
+            shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
         if world.is_main:
-            task.save_evaluation(output, totals)
-            results.print_metrics("eval", scores)
-            results.save_metrics(output, "eval", scores)
-        metrics |= scores
-    if trainer and world.local_rank == 0:
-        shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
-
-    if world.is_main:
-        shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
-        run = results.describe_run(args, runtime, package, shapes)
-        # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
-        keeps_record = not trains_now and _holds_another_record(output / "run.json")
-        write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
-        if trainer and not keeps_record:
-            results.save_model_card(output, args, run, pipeline_tag, metrics)
+            shapes = {"train": trainer.plan.shapes if trainer else (), "eval": evaluator.shapes}
+            run = results.describe_run(args, runtime, package, shapes)
+            # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
+            keeps_record = not trains_now and _holds_another_record(output / "run.json")
+            if trainer and not keeps_record:
+                results.save_model_card(output, args, run, pipeline_tag, metrics)
+            write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
     world.barrier()
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
     return metrics
+
+
+def _prepare_folder(
+    output: Path, args: TrainingArguments, world: World, clears: bool, skipped: Sequence[Fault]
+) -> None:
+    if world.is_main and clears and not args.overwrite_output_dir:
+        require_unused(output)  # another run may have come and gone while this one loaded
+    if args.do_train and world.size > world.local_size and _needs_shared_folder(args):
+        _require_shared(output, world)
+    if world.is_main and clears:
+        clear_earlier_run(output)
+    if world.is_main and skipped:
+        write_table(output / "skipped.csv", ["row", "reason"], skipped)
+
+
+def _evaluate(
+    task: Task, evaluator: Evaluator, runtime: Runtime, output: Path, extra: dict[str, float]
+) -> dict[str, float]:
+    assert task.eval_data is not None
+    scores, totals = evaluator.evaluate(task.eval_data, final=True)
+    scores |= task.final_metrics(scores) | memory_metrics(runtime) | extra
+    if runtime.world.is_main:
+        results.print_metrics("eval", scores)
+        task.save_evaluation(output, totals)
+        results.save_metrics(output, "eval", scores)
+    return scores
 
 
 def _needs_shared_folder(args: TrainingArguments) -> bool:
@@ -125,7 +145,9 @@ def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
         notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
     metrics = trainer.train() | {"skipped_samples": skipped}
     if was_finished:
-        return read_json_object(earlier_results) if world.is_main else metrics
+        if world.is_main:  # a kill may have come between it and all_results.json
+            results.save_metrics(output, "train", metrics := read_json_object(earlier_results))
+        return metrics
     if not world.is_main:
         trainer.checkpoints.save_model(output)
         return metrics

@@ -1,13 +1,14 @@
 """The one training loop."""
 
 import math
+import signal
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from gaudi_core.arguments import TrainingArguments
+from gaudi_core.arguments import ModelArguments, TrainingArguments
 from gaudi_core.batching import TrainingOrder, Update
 from gaudi_core.best import BestModel
 from gaudi_core.checkpoints import Checkpoints
@@ -16,6 +17,7 @@ from gaudi_core.distributed.world import World
 from gaudi_core.engine import create_engine
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
+from gaudi_core.files import explaining_full_disk
 from gaudi_core.prefetch import prefetch
 from gaudi_core.profiling import profiled
 from gaudi_core.progress import track
@@ -24,6 +26,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.schedule import Schedule
 from gaudi_core.shapes import ShapePlan, plan_shapes
 from gaudi_core.state import Counters, Totals, TrainerState
+from gaudi_core.stopping import Stopped, stop_requests
 from gaudi_core.task import Batch, Shape, Task
 from gaudi_core.throughput import Stopwatch
 
@@ -79,6 +82,8 @@ class Trainer:
         if checkpoint:
             self.best.relocate(self.state, checkpoint.parent)
             say(f"Resuming from {checkpoint}, after step {state.global_step} of {self.order.total_steps}")
+            if state.max_steps != self.order.total_steps:
+                notice(f"The run was to have {state.max_steps} steps, so the learning rate's curve changes from here.")
         self._last_log = (0, 0.0)  # this process's steps, and the seconds that they took
 
     @property
@@ -97,6 +102,8 @@ class Trainer:
         updates = prefetch(self._collate, self.order.updates(state.global_step), threads)
         steps = track(updates, "Training", state.max_steps, state.global_step, args.disable_tqdm)
         with (
+            stop_requests(has_peers=self.runtime.world.size > 1) as request,
+            explaining_full_disk(Path(args.output_dir)),
             closing(self.reporter),
             closing(steps),
             profiled(args, self.runtime, args.profiling_warmup_steps, args.profiling_steps) as profiler_step,
@@ -105,8 +112,10 @@ class Trainer:
                 work = _Work.of_all_ranks(batches, self.runtime.world)
                 self.engine.update(batches, self.schedule.learning_rate(state.global_step), work.terms)
                 self._count(work, stopwatch)
-                self._after_step(stopwatch)
+                is_saved = self._after_step(stopwatch)
                 profiler_step()
+                if self.runtime.world.add_up([request.number])[0]:  # one rank's request stops all
+                    self._stop(request.number or signal.SIGTERM, is_saved and not args.save_only_model)
         self.engine.agree_on_statistics()
         metrics = self._summary(stopwatch)
         state.log_history.append({**metrics, "step": state.global_step})
@@ -162,12 +171,12 @@ class Trainer:
         self.totals.shared_tokens += work.shared_tokens
         self.totals.positions += work.positions
 
-    def _after_step(self, stopwatch: Stopwatch) -> None:
-        """Log, evaluate and save, if any is due. Only then is the device read."""
+    def _after_step(self, stopwatch: Stopwatch) -> bool:
+        """Log, evaluate and save, if any is due. Only then is the device read. Returns whether it saved."""
         step = self.state.global_step
         logs, evaluates, saves = self.schedule.logs(step), self.schedule.evaluates(step), self.schedule.saves(step)
         if not (logs or evaluates or saves):
-            return
+            return False
         with stopwatch.paused():
             self._read_counters()
             if logs:
@@ -175,10 +184,27 @@ class Trainer:
             if evaluates and self.task.eval_data is not None:
                 self.engine.agree_on_statistics()
                 metrics = self.evaluator.evaluate(self.task.eval_data, final=False).metrics
+                metrics = self.runtime.world.gather(metrics)[0]  # a user's metric may be random, and all must agree
                 self._log(metrics)
                 saves |= self.best.record(self.state, metrics, self.checkpoints.folder(step))
             if saves:
-                self.checkpoints.save(self.state, self.totals)
+                self.checkpoints.save(self.state, self.totals, resumable=not self.args.save_only_model)
+        return saves
+
+    def _stop(self, signal_number: int, is_saved: bool) -> NoReturn:
+        args, state, folder = self.args, self.state, self.checkpoints.folder(self.state.global_step)
+        if not is_saved:
+            self._read_counters()
+            self.checkpoints.save(state, self.totals, resumable=True)
+        if not isinstance(args, ModelArguments):
+            way = "call train(resume_from_checkpoint=True)"
+        elif args.overwrite_output_dir or args.resume_from_checkpoint:
+            way = f"run the same command with --resume_from_checkpoint {folder}"
+        else:
+            way = "run the same command again"
+        say(f"Stopped after step {state.global_step} of {state.max_steps}, and saved {folder}. To go on, {way}.")
+        self.runtime.world.barrier()  # the launcher ends the rest when the first rank exits
+        raise Stopped(signal_number)
 
     def _read_counters(self) -> None:
         earlier, counters = self.totals.unlogged, self.engine.read_counters()
@@ -189,9 +215,7 @@ class Trainer:
                 "the run stops and these weights are not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
             )
         if new := counters.discarded - earlier.discarded:
-            fate = (
-                "counted as zero" if self.runtime.precision != "fp16" else "those were skipped for a smaller loss scale"
-            )
+            fate = "counted as zero" if self.runtime.precision != "fp16" else "those were skipped"
             notice(f"The gradient was not finite in {new} of the latest updates up to step {step}, and {fate}.")
 
     def _log_loss(self, stopwatch: Stopwatch) -> None:
@@ -225,10 +249,12 @@ class Trainer:
         self._read_counters()
         totals = self.totals
         kept_steps = state.global_step - totals.logged_discarded - totals.unlogged.discarded
+        if not kept_steps:
+            raise UserError("Every update overflowed, so nothing was learnt. Lower the loss scale, or use --bf16.")
         computed_tokens = state.num_input_tokens_seen - totals.shared_tokens
         return {
             "epoch": state.epoch,
-            "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / max(kept_steps, 1),
+            "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / kept_steps,
             "train_samples": len(self.data),
             "train_padding_fraction": round(1 - computed_tokens / totals.positions, 4),
             "total_flos": state.total_flos,

@@ -8,12 +8,12 @@ from pickle import UnpicklingError
 from typing import Any
 
 import peft
+import torch
 from safetensors import SafetensorError
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line, listing, suggestion
 from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.kernels.fp8 import Fp8Linear
 from gaudi_llm.loading import Source
 
 _WEIGHTS_NAME = "adapter_model.safetensors"
@@ -52,8 +52,10 @@ def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
         if str(config.init_lora_weights).lower().startswith(_CHANGE_THE_BASE):
             raise ValueError(f"its initialisation, {config.init_lora_weights}, changes the base weights")
         config.init_lora_weights, config.eva_config = True, None  # the saved weights replace the first ones
-        if config.use_dora and any(isinstance(module, Fp8Linear) for module in stock.modules()):
-            raise UserError(f"{source.adapter} holds a DoRA adapter, which needs the wide base weights. Remove --fp8.")
+        if config.use_dora and any(each.dtype == torch.uint8 or hasattr(each, "ds_id") for each in stock.parameters()):
+            raise UserError(
+                f"{source.adapter} holds a DoRA adapter, which needs whole, wide base weights. Do without --fp8 and ZeRO-3."
+            )
         model = _wrap(stock, config, source)
         read_weights(model, source.adapter)
     except UserError:

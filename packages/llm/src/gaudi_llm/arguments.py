@@ -76,6 +76,7 @@ class LoraArguments(SourceArguments, TextArguments, KernelArguments, TrainingArg
     lora_alpha: float = flag(16, "an adapter's output is scaled by alpha / rank", minimum=0)
     lora_dropout: float = flag(0.05, "on each adapter's input", minimum=0, maximum=1)
     lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: q_proj v_proj)")
+    fp16: bool = with_default(TrainingArguments, "fp16", False)
     save_last_ckpt: bool = with_default(TrainingArguments, "save_last_ckpt", True)
     include_tokens_per_second: bool = with_default(TrainingArguments, "include_tokens_per_second", True)
 

@@ -94,6 +94,8 @@ class Source:
             return self.load_stock(runtime.dtype)
         if fp8 and runtime.precision == "fp16":
             raise UserError("--fp8 has scales that fp16 cannot hold. Use --bf16 with it.")
+        if runtime.shards_weights and not repeated_blocks(self.load_empty()):
+            raise UserError(f"A {self.config.model_type} model names no blocks to shard. Use --deepspeed zero2.")
         product = choose_product(runtime) if fp8 else None
         # In their stored dtype the weights stay mapped from the file, and each is read only as it is converted.
         stock, sizes = self.load_stock("auto"), Counter[str]()

@@ -24,7 +24,7 @@ def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> E
 
     def estimate(setup: Setup) -> float:
         stored: float = block_weights * (1 if setup.fp8 else setup.value_bytes)
-        if setup.stage == 3:  # a block in use and the next one are whole
+        if setup.stage == 3 and blocks:  # a block in use and the next one are whole
             stored = min(stored, (0 if setup.offloads_weights else stored / setup.ranks) + 2 * stored / len(blocks))
         if not args.do_train:
             values = kept

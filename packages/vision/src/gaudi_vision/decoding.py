@@ -36,6 +36,9 @@ _UPRIGHT_BY = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_MOST_PIXELS = 2**28
+_MOST_FILE_BYTES = 2**30
+Image.MAX_IMAGE_PIXELS = None  # ours holds instead: Pillow's is below the largest phone cameras
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
 
 
@@ -51,6 +54,8 @@ def read_bytes(media: Media) -> bytes:
     try:
         if media.exists() and not media.is_file():  # reading a pipe would never end
             raise ImageError("it is not a file")
+        if media.stat().st_size > _MOST_FILE_BYTES:
+            raise ImageError(f"it is larger than {_MOST_FILE_BYTES >> 30} GB")
         return media.read_bytes()
     except OSError as error:
         raise ImageError(f"it cannot be read ({error.strerror})") from error
@@ -64,6 +69,8 @@ class Encoded:
             raise ImageError("it is empty")
         with _explaining():
             self._image: Image.Image = Image.open(io.BytesIO(content), formats=list(_FORMATS))
+            if math.prod(self._image.size) > _MOST_PIXELS:
+                raise ImageError(f"it has {math.prod(self._image.size):,} pixels, and the limit is {_MOST_PIXELS:,}")
             if self._image.format == "PNG":  # its EXIF may follow the pixels, whose damage must not pass for EXIF's
                 self._image.load()
         orientation = _orientation(self._image)
@@ -101,8 +108,6 @@ def _explaining() -> Iterator[None]:
         raise
     except UnidentifiedImageError as error:
         raise ImageError("it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image; convert it to one") from error
-    except Image.DecompressionBombError as error:
-        raise ImageError(f"it is too large ({first_line(error)})") from error
     except _DAMAGE as error:
         raise ImageError(f"it is truncated or damaged ({first_line(error)})") from error
 

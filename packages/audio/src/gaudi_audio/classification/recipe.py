@@ -42,7 +42,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
 
     task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
     if args.do_train:
-        task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder, args.encoder_cache)
+        task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = task.examples(clips["eval"])
     names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}

@@ -31,7 +31,11 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
     splits = read_splits(args, Column.named(args.text_column_name, _TEXT_COLUMNS, "--text_column_name"), False)
     most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
     rows = {purpose: split.rows[: most[purpose]] for purpose, split in splits.items()}
-    other_metrics = [LoadedMetric(name) for name in args.eval_metrics or () if name not in BUILT_IN and args.do_eval]
+    other_metrics = [
+        LoadedMetric(name, args.trust_remote_code)
+        for name in args.eval_metrics or ()
+        if name not in BUILT_IN and args.do_eval
+    ]
     config = load_config(args, RECOGNIZER)
     config.update(args.config_overrides())
     extractor = load_extractor(args, args.feature_extractor_name)
@@ -49,9 +53,7 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
 
     task = Recognition(model, extractor, vocabulary, reader, runtime, args.gradient_checkpointing, other_metrics)
     if args.do_train:
-        task.train_on(
-            TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder, args.encoder_cache
-        )
+        task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = TranscribedClips(task, utterances["eval"])
     names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}

@@ -39,8 +39,14 @@ def error_rates(transcripts: Sequence[Transcript]) -> dict[str, float]:
 class LoadedMetric:
     """A name on the Hub or a local path, for the `evaluate` library."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, trusts_remote_code: bool) -> None:
         self._name = Path(source).stem
+        is_local = Path(source).is_file() or Path(source, f"{Path(source).name}.py").is_file()
+        if not (is_local or trusts_remote_code):
+            raise UserError(
+                f"Cannot use --eval_metrics {source}: there is no such script here, and one from the Hub is code. "
+                "Check the path, or add --trust_remote_code."
+            )
         try:
             import evaluate
         except ImportError as error:

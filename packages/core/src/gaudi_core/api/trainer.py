@@ -1,6 +1,7 @@
 """`GaudiTrainer`. It imports torch late, so that `configure` can follow `from gaudi_core import GaudiTrainer`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -10,7 +11,8 @@ from gaudi_core.config import GaudiConfig
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError
 from gaudi_core.files import replacing_files, write_json
-from gaudi_core.output import STATE_NAME, check_writable, list_checkpoints
+from gaudi_core.integrity import STATE_NAME
+from gaudi_core.output import check_writable, list_checkpoints, locked, newest_whole_checkpoint
 from gaudi_core.runtime import start_runtime
 from gaudi_core.state import TrainerState
 
@@ -102,7 +104,8 @@ class GaudiTrainer:
         if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
         self.state = trainer.state
-        metrics = trainer.train()
+        with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
+            metrics = trainer.train()
         self._train_shapes = trainer.plan.shapes
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -167,8 +170,8 @@ class GaudiTrainer:
         asked = self.args.resume_from_checkpoint if asked is None else asked
         if asked is not True:
             return Path(asked) if asked else None
-        if checkpoints := list_checkpoints(Path(self.args.output_dir)):
-            return checkpoints[-1]
+        if checkpoint := newest_whole_checkpoint(Path(self.args.output_dir)):
+            return checkpoint
         raise UserError(f"{self.args.output_dir} has no checkpoint to resume. Leave resume_from_checkpoint out.")
 
     def _examples(self, dataset: Any, name: str, keeps_outputs: bool | None = None) -> Any:

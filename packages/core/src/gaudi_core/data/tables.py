@@ -20,7 +20,9 @@ PARQUET = ".parquet"
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
-_MOST_CELL_CHARACTERS = 2**24
+MOST_CELL_CHARACTERS = 2**24
+_MOST_LINE_BYTES = 2**24
+_MOST_JSON_LINE_BYTES = 2**30  # a whole array often stands on one
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], keep_spac
 
 def read_text(path: Path) -> str:
     try:
+        _check_line_lengths(path)
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
@@ -77,6 +80,17 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise UserError(f"{path} is not a text file. Save it as UTF-8 CSV or JSON Lines.")
     return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _check_line_lengths(path: Path) -> None:
+    """In blocks, before any of the file is kept."""
+    most, length = _MOST_JSON_LINE_BYTES if path.suffix.lower() == ".json" else _MOST_LINE_BYTES, 0
+    with path.open("rb") as file:
+        while path.is_file() and (block := file.read(1 << 16)):  # a pipe can be read only once
+            last_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+            length = length + len(block) if last_end < 0 else len(block) - last_end
+            if length > most:
+                raise UserError(f"{path} has a line of over {most >> 20} MB. Give one example on each line.")
 
 
 def _decode_legacy(path: Path, content: bytes) -> str:
@@ -97,7 +111,7 @@ def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], 
     start, delimiter = _find_header(lines, is_header)
     # A space after each delimiter of the header is the file's style, and no part of a cell.
     skips_spaces = not keep_spaces or f"{delimiter} " in "".join(lines[start : start + 1])
-    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARACTERS))
     dialect = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
     rows = list(_split_rows(path, lines, start, dialect))
     if delimiter == "\t" and any(_has_literal_quotes(row, len(rows[0].cells)) for row in rows):
@@ -169,6 +183,9 @@ def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -
 
 def _read_json(path: Path, text: str) -> Table:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.lstrip().startswith("[") and any(map(_is_whole_object, text.lstrip().split("\n", 3)[:3])):
+        lines = enumerate(text.split("\n"), 1)
+        return _table_of([_read_json_line(f"line {number}", line) for number, line in lines if line.strip()])
     decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
     items: list[tuple[str, Any]] = []
     position, line, counted = len(text) - len(text.lstrip()), 1, 0
@@ -180,12 +197,34 @@ def _read_json(path: Path, text: str) -> Table:
             position = blank.match(text, position).end()  # type: ignore[union-attr]
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line.") from error
-    except RecursionError as error:
-        raise UserError(f"{path}, line {line}: the JSON is nested too deeply. Give flat objects.") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}, line {line}: {_json_fault(error)}. Mend it.") from error
     if len(items) == 1 and isinstance(items[0][1], list):
         items = [(f"item {number}", item) for number, item in enumerate(items[0][1], 1)]
-    records = [
-        Record(place, item) if isinstance(item, dict) else Record(place, {}, "it is not a JSON object")
-        for place, item in items
-    ]
+    return _table_of([_record(place, item) for place, item in items])
+
+
+def _is_whole_object(line: str) -> bool:
+    return line.startswith("{") and _read_json_line("", line).fault is None
+
+
+def _read_json_line(place: str, line: str) -> Record:
+    """A broken line is one faulty row, so that all are named together."""
+    try:
+        return _record(place, json.loads(line))
+    except (RecursionError, ValueError) as error:
+        return Record(place, {}, _json_fault(error))
+
+
+def _json_fault(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    return f"not valid JSON ({getattr(error, 'msg', None) or first_line(error)})"
+
+
+def _record(place: str, item: object) -> Record:
+    return Record(place, item) if isinstance(item, dict) else Record(place, {}, "it is not a JSON object")
+
+
+def _table_of(records: list[Record]) -> Table:
     return Table(list(dict.fromkeys(key for record in records for key in record.values)), records)

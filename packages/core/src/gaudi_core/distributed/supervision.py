@@ -15,11 +15,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from gaudi_core.console import say
 from gaudi_core.distributed.world import World
 from gaudi_core.errors import UserError
 
 WORDS_VARIABLE = "GAUDI_LAUNCH_WORDS"
-_LIFELINE_VARIABLE = "GAUDI_LAUNCH_LIFELINE"
 _POLL_SECONDS = 0.05
 _SECONDS_TO_STOP = 10
 _SECONDS_FOR_THE_MAIN_RANK = 4
@@ -37,26 +37,36 @@ class Child(NamedTuple):
 
 def workers(module: str, ranks: Sequence[Mapping[str, str]], variables: Mapping[str, str]) -> list[Child]:
     command = [sys.executable, "-m", module]
-    return [Child(f"Rank {rank['RANK']}", command, {**variables, **rank, _LIFELINE_VARIABLE: "1"}) for rank in ranks]
+    return [Child(f"Rank {rank['RANK']}", command, {**variables, **rank}) for rank in ranks]
 
 
 def supervise(children: Sequence[Child]) -> int:
     """Returns the exit code of the first child that fails, or 0."""
     running: dict[subprocess.Popen[bytes], str] = {}
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    request = 0
+
+    def pass_on(number: int, _: object) -> None:
+        nonlocal request
+        if request == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request = number
+        for process in running:
+            _send(process, "stop\n")
+
+    earlier = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         for child in children:
-            process = subprocess.Popen(
-                child.command, stdin=subprocess.PIPE, env={**os.environ, **child.variables}, bufsize=0
-            )
+            # In a session of its own, as ssh and mpirun would answer the terminal's Ctrl-C by killing the ranks.
+            variables = {**os.environ, **child.variables}
+            process = subprocess.Popen(child.command, 0, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+            _send(process, child.order)
             running[process] = child.name
-            assert process.stdin is not None
-            with suppress(BrokenPipeError):  # its exit code follows
-                process.stdin.write(child.order.encode())
         while True:
             codes = {process: process.poll() for process in running}
             for process, code in codes.items():
                 if code:
+                    if request and code in (-signal.SIGTERM, 128 + signal.SIGTERM):
+                        return 128 + request
                     if code != 2:  # a user's mistake has been explained
                         cause = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
                         print(f"{running[process]} {cause}, so the job stops.", file=sys.stderr)
@@ -66,35 +76,43 @@ def supervise(children: Sequence[Child]) -> int:
             time.sleep(_POLL_SECONDS)
     finally:
         _stop(list(running))
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _send(process: "subprocess.Popen[bytes]", text: str) -> None:
+    assert process.stdin is not None
+    with suppress(BrokenPipeError, ValueError):  # it has ended, and its exit code says why
+        process.stdin.write(text.encode())
 
 
 def _stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
     for process in processes:
-        process.terminate()
+        assert process.stdin is not None
+        process.stdin.close()
     deadline = time.monotonic() + _SECONDS_TO_STOP
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 def launched_words() -> list[str] | None:
     """The command line, if our launcher started this process. From then on it ends when the launcher does."""
-    if os.environ.pop(_LIFELINE_VARIABLE, None):
-        _hold_lifeline(signal.SIGKILL)
     words: list[str] | None = json.loads(os.environ.pop(WORDS_VARIABLE, "null"))
+    if words and os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":  # mpirun gives its input to one rank
+        _hold_lifeline()
     return words
 
 
-def _hold_lifeline(number: int) -> None:
-    """Standard input closes when the launcher, or the connection to it, is gone."""
+def _hold_lifeline() -> None:
+    """A line on standard input asks for a stop. It closes when the job has failed, or the launcher is gone."""
 
     def watch() -> None:
-        while os.read(0, 1):
-            pass
-        os.kill(os.getpid(), number)
+        while os.read(0, 1024):
+            os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True, name="lifeline").start()
 
@@ -108,14 +126,14 @@ def end_rank(program: str, world: World, error: Exception) -> NoReturn:
     time.sleep(_SECONDS_FOR_THE_CAUSE if is_symptom else 0 if world.is_main else _SECONDS_FOR_THE_MAIN_RANK)
     is_mistake = isinstance(error, UserError)
     text = str(error) if is_mistake else "\n" + "".join(traceback.format_exception(error))
-    print(f"{program}: error{f' on rank {world.rank}' * (not world.is_main)}: {text}", file=sys.stderr, flush=True)
+    say(f"{program}: error{f' on rank {world.rank}' * (not world.is_main)}: {text}", on_any_rank=True)
     sys.stdout.flush()
     os._exit(2 if is_mistake else 1)  # an orderly exit may wait for the other ranks
 
 
 def _serve_machine() -> int:
     order = json.loads(sys.stdin.readline())
-    _hold_lifeline(signal.SIGTERM)
+    _hold_lifeline()
     try:
         os.chdir(order["folder"])
     except OSError:

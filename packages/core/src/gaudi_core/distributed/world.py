@@ -6,7 +6,6 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 from gaudi_core.errors import UserError, first_line
@@ -20,6 +19,8 @@ _VARIABLES = {  # torchrun's name, then DeepSpeed's and Open MPI's
     "local_rank": ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "local_size": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 }
+# At most one. On the device's own group, each exchange would wait for the device and compile new shapes.
+_host_groups: list[Any] = []
 
 
 def is_launched() -> bool:
@@ -74,10 +75,12 @@ class World:
     def join(self, backend: str, timeout: int) -> None:
         import torch.distributed as dist
 
-        if dist.is_initialized():
+        if _host_groups:
             return
         try:
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+            if not dist.is_initialized():  # a user's script may have done it
+                dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+            _host_groups.append(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
         except dist.DistNetworkError as error:
             address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
             raise UserError(f"The ranks cannot meet at {address}: {first_line(error)}. Try --master_port.") from error
@@ -90,7 +93,7 @@ class World:
         import torch.distributed as dist
 
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_host_group())
+        dist.all_gather_object(values, value, group=_host_groups[0])
         return values
 
     def barrier(self) -> None:
@@ -104,13 +107,5 @@ class World:
         import torch.distributed as dist
 
         totals = torch.tensor(counts, dtype=torch.int64)
-        dist.all_reduce(totals, group=_host_group())
+        dist.all_reduce(totals, group=_host_groups[0])
         return totals.tolist()
-
-
-@cache
-def _host_group() -> Any:
-    """On the device's own group, each exchange would wait for the device and compile new shapes."""
-    import torch.distributed as dist
-
-    return dist.new_group(backend="gloo")

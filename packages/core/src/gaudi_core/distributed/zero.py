@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.distributed.zero_library import hidden_size
 from gaudi_core.engine import Engine, decay_groups
-from gaudi_core.errors import UserError
+from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import recompute_inside_hooks
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Task
@@ -62,6 +62,11 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
     for weight in shell.parameters():  # DeepSpeed casts none if some are sharded already
         if weight.is_floating_point() and not hasattr(weight, "ds_id"):
             weight.data = weight.data.to(runtime.dtype)
+    for norm in task.model.modules():
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm):  # its statistics must be of its weights' dtype
+            for statistic in (norm.running_mean, norm.running_var):
+                if statistic is not None and norm.affine:
+                    statistic.data = statistic.data.to(norm.weight.dtype)
     if runtime.shards_weights and shell.blocks:
         set_z3_leaf_modules(shell, list({type(block) for block in shell.blocks}))
         shell.blocks[0].register_forward_pre_hook(_ask_for_input_gradient)
@@ -70,7 +75,10 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
         settings.pop("optimizer", None)
     # It formats every weight for a message that it never prints, which takes a hundred reads from the device each.
     with redirect_stdout(sys.stderr), torch._tensor_str.printoptions(threshold=0, edgeitems=0):
-        engine = deepspeed.initialize(model=shell, config=settings, dist_init_required=False, **options)[0]
+        try:
+            engine = deepspeed.initialize(model=shell, config=settings, dist_init_required=False, **options)[0]
+        except (ValueError, TypeError, AssertionError, ImportError, NotImplementedError) as error:
+            raise UserError(f"DeepSpeed cannot run {runtime.zero.name} here: {first_line(error)}.") from error
     task.module = shell
     runtime.mark_step()
     return engine
@@ -100,9 +108,8 @@ class ZeroEngine(Engine):
         runtime, config = self._runtime, self._runtime.zero
         assert config is not None
         self._offloads = config.offloads("optimizer")
-        kind, given = config.get("optimizer.type"), config.get("optimizer.params") or {}
-        has_l2_penalty = str(kind).lower() == "adam" and not given.get("adam_w_mode", True)
-        if str(kind).lower() not in ("none", "adam", "adamw") or has_l2_penalty:
+        kind = config.get("optimizer.type")
+        if not config.uses_our_adamw:
             runtime.kernels["optimizer"] = f"DeepSpeed's {kind}"
             return None
         groups = decay_groups(task.model, self._parameters, args.weight_decay)
@@ -146,8 +153,8 @@ class ZeroEngine(Engine):
         norm = torch.as_tensor(torch.inf if skipped else zero.get_global_grad_norm())
         self.grad_norm = runtime.to_device(norm.float().reshape(()))
         is_bad = ~(self.grad_norm + total).isfinite() | (self.grad_norm < 0)
-        # Skipping is how fp16 finds its loss scale, and is a sign of trouble only if the loss is not finite.
-        self._count(total, is_bad, ~total.isfinite() if runtime.dtype == torch.float16 else is_bad)
+        # Skipping is how a dynamic loss scale is found, and is a sign of trouble only if the loss is not finite.
+        self._count(total, is_bad, ~total.isfinite() if zero.optimizer.dynamic_loss_scale else is_bad)
         runtime.mark_step()
 
     def _before_part(self, optimizer: Optimizer, *_: object) -> None:

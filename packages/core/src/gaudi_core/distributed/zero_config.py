@@ -1,6 +1,7 @@
 """`--deepspeed`: from a user's file, or a preset, to settings that agree with the flags. Nothing here imports torch."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ _FLAGS = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
     "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
 }
 _BY_HIDDEN_SIZE: dict[str, Callable[[int], int]] = {
     f"{ZERO}.reduce_bucket_size": lambda hidden: hidden * hidden,
@@ -48,6 +50,11 @@ _NO_EFFECT = {
     "amp": "the bf16 and fp16 blocks set the precision",
     "torch_autocast": "the bf16 and fp16 blocks set the precision",
 }
+# DeepSpeed has dropped these, and refuses them even when they are off.
+_DROPPED = (
+    *["nebula", "sparse_gradients", "elasticity", "graph_harvesting", "curriculum_learning", "progressive_layer_drop", "eigenvalue"],
+    *(f"{ZERO}.mics_shard_size", f"{ZERO}.mics_hierarchical_params_gather"),
+)
 _OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_params": "offload_param"}
 _BLOCKS = (ZERO, "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "timers")
 
@@ -62,7 +69,7 @@ class ZeroConfig:
     def read(cls, args: TrainingArguments, ranks: int) -> "ZeroConfig":
         """Where the file has a value and its flag was left alone, `args` takes that value."""
         name = str(args.deepspeed)
-        if name not in _PRESETS and not Path(name).exists():
+        if name not in _PRESETS and not os.path.exists(name):  # noqa: PTH110 - Path raises on a long text
             raise UserError(f"--deepspeed {name} is no file. Give a JSON file, or one of {', '.join(_PRESETS)}.")
         config = cls(name, copy.deepcopy(_PRESETS[name]) if name in _PRESETS else read_json_object(Path(name)))
         config._modernise()
@@ -73,6 +80,12 @@ class ZeroConfig:
     @property
     def stage(self) -> int:
         return int(self.content[ZERO]["stage"])
+
+    @property
+    def uses_our_adamw(self) -> bool:
+        """DeepSpeed's Adam decays weights as AdamW does, unless the file says otherwise."""
+        kind = str(self.get("optimizer.type") or "adamw").lower()
+        return kind == "adamw" or (kind == "adam" and self.get("optimizer.params.adam_w_mode") is not False)
 
     def offloads(self, what: str) -> bool:
         """`what` is "optimizer" or "param"."""
@@ -112,7 +125,13 @@ class ZeroConfig:
         for path, value in list(_leaves(self.content)):
             if isinstance(value, float) and value.is_integer():  # such as 2e8
                 self._set(path, int(value))
-        for path, reason in _NO_EFFECT.items():
+        values = {path: self.get(path) for path in _DROPPED}
+        off = [
+            path
+            for path, value in values.items()
+            if value in (False, -1) or (isinstance(value, dict) and not value.get("enabled"))
+        ]
+        for path, reason in (_NO_EFFECT | dict.fromkeys(off, "it is off")).items():
             if _owner(self.content, path).pop(path.rpartition(".")[2], None) is not None:
                 notice(f"{self.name}: {path} has no effect, since {reason}.")
 
@@ -123,7 +142,14 @@ class ZeroConfig:
                 "optimizer.params.betas",
                 dict(zip("01", betas if isinstance(betas, list) else [betas] * 2, strict=False)),
             )
-        flags, typed = {entry.name: entry for entry in args.flags()}, {entry.name for entry in args.changed_flags()}
+        if (
+            self.get("scheduler.type") in ("WarmupLR", "WarmupDecayLR")
+            and self.get("scheduler.params.warmup_max_lr") is None
+        ):
+            self._set(
+                "scheduler.params.warmup_max_lr", _AUTO
+            )  # DeepSpeed's default may be 0.001, whatever the flag says
+        flags, typed = {entry.name: entry for entry in args.flags()}, args.given_names()
         literals = {path: self.get(path) for path in _FLAGS if self.get(path) not in (None, _AUTO)}
         if "scheduler.params.warmup_max_lr" in literals:  # the scheduler then overrides the optimizer's rate
             literals.pop("optimizer.params.lr", None)
@@ -145,7 +171,7 @@ class ZeroConfig:
             raise UserError(f"Both bf16 and fp16 are on, by {self.name} and the flags. Keep one.")
         self._agree_on_batch(args, ranks, may_accumulate="gradient_accumulation_steps" not in {*typed, *literals})
         for path, name in _FLAGS.items():
-            if self.get(path) is not None or "." not in path:
+            if path not in _BY_RUN_LENGTH and (self.get(path) is not None or "." not in path):
                 self._set(path, getattr(args, name))
         if betas is not None:
             self._set("optimizer.params.betas", [args.adam_beta1, args.adam_beta2])
@@ -168,6 +194,14 @@ class ZeroConfig:
             self._set(f"{ZERO}.stage", 1)
         if self.get(f"{ZERO}.stage") not in (1, 2, 3):
             raise UserError(f"{self.name}: {ZERO}.stage must be 0, 1, 2 or 3, got {self.get(f'{ZERO}.stage')!r}.")
+        if self.stage < 3 and self.content[ZERO].pop("offload_param", None):
+            notice(f"{self.name}: {ZERO}.offload_param has no effect below stage 3.")
+        if self.uses_our_adamw:
+            given = (self.get("optimizer.params") or {}).keys() - {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
+            if given:
+                notice(f"{self.name}: the device's AdamW runs, so {listing(sorted(given))} has no effect.")
+        if any("mom" in key for key in self.get("scheduler.params") or ()):
+            notice(f"{self.name}: the scheduler sets only the learning rate, so its momentum keys have no effect.")
         if self.get("scheduler.params.warmup_min_lr") == _AUTO:
             self._set("scheduler.params.warmup_min_lr", 0)
         later = {*_BY_HIDDEN_SIZE, *_BY_RUN_LENGTH}

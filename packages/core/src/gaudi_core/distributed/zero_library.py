@@ -52,7 +52,7 @@ def start_deepspeed(runtime: "Runtime", config: ZeroConfig) -> None:
 
 def check_file(config: ZeroConfig, precision: str) -> None:
     from deepspeed.runtime import constants
-    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig, DeepSpeedConfigError
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     fields = getattr(DeepSpeedZeroConfig, "model_fields", None) or DeepSpeedZeroConfig.__fields__
@@ -65,7 +65,7 @@ def check_file(config: ZeroConfig, precision: str) -> None:
     try:
         DeepSpeedConfig(config.resolved(precision, hidden_size=1))
         scheduled_rate(config, peak=1.0, warmup_steps=2, total_steps=2**62)
-    except (ValueError, TypeError, AssertionError) as error:
+    except (ValueError, TypeError, AssertionError, DeepSpeedConfigError) as error:
         details: Any = getattr(error, "errors", list)()  # pydantic's first line is only a count
         cause = f"{'.'.join(map(str, details[0]['loc']))}: {details[0]['msg']}" if details else first_line(error)
         raise UserError(f"DeepSpeed refuses {config.name}: {cause}") from error

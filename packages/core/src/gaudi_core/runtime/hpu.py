@@ -19,6 +19,7 @@ from gaudi_core.distributed.world import is_launched
 from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.environment import is_lazy
 from gaudi_core.errors import first_line
+from gaudi_core.generators import host_generators, set_host_generators
 from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime
 from gaudi_core.runtime.hpu_kernels import (
     check_fused_adamw,
@@ -141,14 +142,14 @@ class HpuRuntime(Runtime):
     @contextmanager
     def _leaving_no_trace(self, module: nn.Module) -> Iterator[None]:
         """Trial forward passes must not advance a generator or a batch norm's statistics."""
-        host_state, device_state = torch.get_rng_state(), self.rng_state()
+        host_state, device_state = host_generators(), self.rng_state()
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         self.mark_step()
         yield
         for buffer, before in buffers:
             buffer.copy_(before)
         self.mark_step()
-        torch.set_rng_state(host_state)
+        set_host_generators(host_state)
         self.set_rng_state(device_state)
 
     def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:

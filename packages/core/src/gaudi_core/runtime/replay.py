@@ -1,13 +1,13 @@
 """Whether a forward pass may be captured. A replay skips Python, and so freezes whatever the host decided."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from gaudi_core.generators import host_generators
 
 _READS = ("item", "tolist", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__", "__contains__")
 _VALUE_DEPENDENT = ("nonzero", "masked_select", "unique", "unique_consecutive", "bincount")
@@ -37,9 +37,8 @@ def _selects_by_value(name: str, args: tuple[Any, ...]) -> bool:
     return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in indices)
 
 
-def _generator_states() -> tuple[object, ...]:
-    _, keys, position, *_ = np.random.get_state()
-    return torch.get_rng_state().tolist(), np.asarray(keys).tolist(), position, random.getstate()
+def _generator_states() -> list[object]:
+    return [state.tolist() for state in host_generators().values()]
 
 
 def find_obstacle(module: nn.Module, inputs: Any, watch_generators: bool = True) -> str | None:

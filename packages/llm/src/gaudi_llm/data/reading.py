@@ -8,7 +8,16 @@ from typing import Any
 
 from gaudi_core.console import notice
 from gaudi_core.data.rows import Column, Row, Split
-from gaudi_core.data.tables import JSON, PARQUET, Record, read_parquet, read_table, read_text, require_file
+from gaudi_core.data.tables import (
+    JSON,
+    MOST_CELL_CHARACTERS,
+    PARQUET,
+    Record,
+    read_parquet,
+    read_table,
+    read_text,
+    require_file,
+)
 from gaudi_core.errors import UserError, listing
 from gaudi_llm.arguments import FormName, LoraArguments
 
@@ -143,6 +152,8 @@ def _messages(value: Any) -> list[dict[str, Any]]:
 
 
 def _encodable(text: str, name: str) -> str:
+    if len(text) > MOST_CELL_CHARACTERS:
+        raise ValueError(f"its {name} has over {MOST_CELL_CHARACTERS:,} characters")
     try:
         text.encode()
     except UnicodeEncodeError:
