@@ -113,7 +113,7 @@ class Arguments:
 
     def given_names(self) -> set[str]:
         """The flags that the user gave, also at their defaults."""
-        return {entry.name for entry in self.changed_flags()} | vars(self).get(TYPED_ATTRIBUTE, set())
+        return {entry.name for entry in self.changed_flags()} | set(getattr(self, TYPED_ATTRIBUTE, ()))
 
     def announce_ignored(self) -> None:
         for entry in self.changed_flags():

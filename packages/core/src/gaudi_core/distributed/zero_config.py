@@ -52,8 +52,15 @@ _NO_EFFECT = {
 }
 # DeepSpeed has dropped these, and refuses them even when they are off.
 _DROPPED = (
-    *["nebula", "sparse_gradients", "elasticity", "graph_harvesting", "curriculum_learning", "progressive_layer_drop", "eigenvalue"],
-    *(f"{ZERO}.mics_shard_size", f"{ZERO}.mics_hierarchical_params_gather"),
+    "nebula",
+    "sparse_gradients",
+    "elasticity",
+    "graph_harvesting",
+    "curriculum_learning",
+    "progressive_layer_drop",
+    "eigenvalue",
+    f"{ZERO}.mics_shard_size",
+    f"{ZERO}.mics_hierarchical_params_gather",
 )
 _OLD_OFFLOADS = {"cpu_offload": "offload_optimizer", "cpu_offload_params": "offload_param"}
 _BLOCKS = (ZERO, "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "timers")
