@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 -
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-fast test-oldest lint bench bench-images
+.PHONY: demo test test-fast test-oldest lint budgets bench bench-images
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -25,6 +25,9 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+budgets: $(VENV)/dev.stamp
+	$(BIN)/python -m tests.budgets
 
 bench: $(VENV)/dev.stamp
 	$(if $(DATA),,$(error Name the data folder: make bench DATA=DIR. docs/performance.md gives its layout))

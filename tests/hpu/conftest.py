@@ -2,24 +2,8 @@ import sys
 
 import pytest
 
-from tests.simulation import Running
+from tests.simulation import DRIVER, Running
 from tests.support import Output
-
-# Runs the command with some code of a test's own first. That code may import torch only inside `after_start`.
-DRIVER = """
-import sys
-from gaudi_{package} import cli
-
-def after_start(): pass
-{patch}
-def start_runtime(args, start=cli.start_runtime):
-    runtime = start(args)
-    after_start()
-    return runtime
-
-cli.start_runtime = start_runtime
-sys.exit(cli.main(sys.argv[1:]))
-"""
 
 
 def _start(package, words, folder, patch, **variables):

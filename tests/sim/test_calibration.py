@@ -139,3 +139,28 @@ def test_stock_wav2vec2_waits_and_keeps_compiling(tmp_path):
     assert min(run.each_step("host_syncs")) >= 3
     assert all(run.each_step("new_graphs")[10:30])
     assert "modeling_wav2vec2.py" in run.stderr
+
+
+def test_ops_flops_and_copied_bytes_are_counted(tmp_path):
+    source = """
+        import torch, habana_frameworks.torch.core as core
+        from habana_frameworks.torch.hpex.kernels import FusedSDPA
+        weight = torch.ones(4, 3, 5, device="hpu", requires_grad=True)
+        matrix, heads = torch.ones(6, 7, device="hpu"), torch.ones(2, 3, 8, 16, device="hpu")
+        optimizer = torch.optim.SGD([torch.ones(1, device="hpu")])  # without a gradient, it only ends a step
+        cases = [
+            lambda: None,
+            lambda: (matrix @ matrix.t()).relu(),
+            lambda: torch.conv1d(torch.ones(2, 3, 14).to("hpu"), weight).sum().backward(),
+            lambda: FusedSDPA.apply(heads, heads, heads),
+        ]
+        for case in cases:
+            case(), core.mark_step(), optimizer.step(), core.mark_step()
+    """
+    _, product, convolution, attention = run_script(tmp_path, source).report["work"]
+    assert product == {"ops": 2, "matrix_flops": 2 * 6 * 7 * 6, "bytes_to_device": 0}
+    assert (convolution["matrix_flops"], convolution["bytes_to_device"]) == (
+        2 * 2 * (2 * 4 * 10) * 3 * 5,
+        4 * 2 * 3 * 14,
+    )
+    assert attention["matrix_flops"] == 2 * 2 * (2 * 3 * 8 * 8) * 16

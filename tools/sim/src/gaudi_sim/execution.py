@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gaudi_sim import rng, rules
+from gaudi_sim.arithmetic import matrix_flops
 from gaudi_sim.ledger import here, ledger
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import allocation, rebind, to_device, to_host
@@ -81,10 +82,16 @@ class DeviceOp:
         if name in rules.ALLOCATIONS:
             return result
         waited_for = self._cause_of_wait(operands, args, kwargs)
+        is_transfer = name in rules.COPIES and bool(operands.on_host)
+        work = partial(
+            _count_work, matrix_flops(name, host_args, result), operands.on_host[0].nbytes if is_transfer else None
+        )
+        work()
         if recorder.capture is not None:
             recorder.capture.append(partial(self._rerun, host_args, host_kwargs, operands.fresh))
-        if name in rules.COPIES and operands.on_host:
-            return result  # a transfer, which is no part of a graph
+            recorder.capture.append(work)
+        if is_transfer:
+            return result  # no part of a graph
         if waited_for == "fallback":
             ledger.count("fallback", here(name))
             ledger.fallback_ops[name] += 1
@@ -142,6 +149,14 @@ class DeviceOp:
         results = [tensor for tensor in _tensors(self._run(args, kwargs)) if id(tensor) not in inputs]
         for buffer, result in zip(buffers, results, strict=True):
             buffer.copy_(result)
+
+
+def _count_work(flops: int, transferred: int | None) -> None:
+    if transferred is None:
+        ledger.count("ops")
+        ledger.count("matrix_flops", amount=flops)
+    else:
+        ledger.count("bytes_to_device", amount=transferred)
 
 
 def _describe(value: Any) -> Hashable:

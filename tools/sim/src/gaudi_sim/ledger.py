@@ -10,7 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-Kind = Literal["graph", "sync", "fallback", "missing_mark_step", "compiled_call"]
+Kind = Literal[
+    "graph", "sync", "fallback", "missing_mark_step", "compiled_call", "ops", "matrix_flops", "bytes_to_device"
+]
+_WORK: tuple[Kind, ...] = ("ops", "matrix_flops", "bytes_to_device")
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")
 
@@ -48,9 +51,9 @@ class Ledger:
         self._open: Counter[tuple[Kind, Site | None]] = Counter()
         self._closed: list[tuple[object, Counter[tuple[Kind, Site | None]]]] = []
 
-    def count(self, kind: Kind, site: Site | None = None) -> None:
-        self.totals[kind] += 1
-        self._open[kind, site] += 1
+    def count(self, kind: Kind, site: Site | None = None, amount: int = 1) -> None:
+        self.totals[kind] += amount
+        self._open[kind, site] += amount
 
     def close_step(self, optimizer: object) -> None:
         """`optimizer` is any key that tells one optimizer from another."""
@@ -104,6 +107,7 @@ class Ledger:
             "steps": steps,
             "after_last_step": after,
             "compiled_calls": [each["compiled_call"] for each in sums[:-1]],
+            "work": [{kind: each[kind] for kind in _WORK} for each in sums[:-1]],
             "graph_sites": listed("graph"),
             "sync_sites": listed("sync"),
             "fallback_sites": listed("fallback"),

@@ -1,0 +1,57 @@
+"""No recipe costs more than tests/budgets.json allows."""
+
+import json
+
+import pytest
+
+from tests import budgets
+from tests.simulation import simulated
+
+pytestmark = simulated
+
+BUDGETS = json.loads(budgets.FILE.read_text())
+PLANTS = {
+    "an item": """
+def after_start():
+    from gaudi_core.engine import Engine
+    update = Engine.update
+    Engine.update = lambda self, *arguments: (update(self, *arguments), self.grad_norm.item())
+""",
+    "a copy in each block": """
+def after_start():
+    from gaudi_llm.llama import Block
+    forward = Block.forward
+    Block.forward = lambda *arguments: forward(*arguments).clone()
+""",
+    "a doubled width": """
+def after_start():
+    from gaudi_core.shapes import ShapePlan
+    fit = ShapePlan.fit
+    ShapePlan.fit = lambda *arguments: tuple(size * (1 + (index == 2)) for index, size in enumerate(fit(*arguments)))
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    return budgets.write_jobs(tmp_path_factory.mktemp("budgets"))
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_each_recipe_keeps_its_budget(jobs, tmp_path, name):
+    assert jobs.keys() == BUDGETS.keys()
+    counts = budgets.measure(jobs[name], tmp_path)
+    assert budgets.exceeded(name, counts) == [], f"{counts}. If that is meant, run `make budgets`."
+    assert counts == pytest.approx(BUDGETS[name], rel=0.05), "It costs less now. Run `make budgets` to keep the gain."
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"),
+    [
+        ("an item", {"host_syncs"}),
+        ("a copy in each block", {"ops_per_step"}),
+        ("a doubled width", {"matrix_flops_per_step", "bytes_to_device_per_step"}),
+    ],
+)
+def test_planted_waste_breaks_the_budget(jobs, tmp_path, plant, caught_by):
+    assert caught_by <= set(budgets.exceeded("lora", budgets.measure(jobs["lora"], tmp_path, PLANTS[plant])))
