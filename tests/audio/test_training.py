@@ -224,7 +224,7 @@ def test_a_resumed_run_ends_bit_identical(classify, monkeypatch, tmp_path, damag
 def test_repeating_a_finished_run_keeps_its_results(classify, capsys):
     first = classify("--do_train")
     results, run, card = first.results, first.run, (first.path / "README.md").read_text()
-    again = classify("--do_train", "--learning_rate=0.5")
+    again = classify("--do_train", "--logging_steps=3")
     assert (again.results, again.run, (again.path / "README.md").read_text()) == (results, run, card)
     assert "nothing is left to train" in capsys.readouterr().err
 
