@@ -6,12 +6,15 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 -
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-fast test-oldest lint budgets bench bench-images
+.PHONY: demo test test-all test-fast test-oldest lint budgets bench bench-images
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
 
 test: $(VENV)/dev.stamp
+	$(PYTEST) -m "not thorough"
+
+test-all: $(VENV)/dev.stamp
 	$(PYTEST)
 
 test-fast: $(VENV)/dev.stamp

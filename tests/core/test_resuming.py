@@ -19,7 +19,7 @@ import soundfile
 import torch
 import transformers
 
-from gaudi_core import files
+from gaudi_core import files, recipe
 from gaudi_core.classification import Classifier
 from gaudi_core.engine import Engine
 from gaudi_core.output import locked
@@ -50,14 +50,14 @@ def test_a_signal_saves_and_the_same_command_ends_bit_identical(
 ):
     random_parts = {"classify": ["--max_length_seconds=0.3"], "asr": ["--hidden_dropout=0.1", "--layerdrop=0.3"]}
     random_parts["classify_images"] = ["--model_name_or_path", tiny_swin]
-    recipe = request.getfixturevalue(name)
+    train = request.getfixturevalue(name)
     flags = [*SEVEN_STEPS, f"--dataloader_num_workers={workers}", *random_parts.get(name, [])]
-    unbroken, handler = recipe(*flags, out="unbroken"), signal.getsignal(number)
+    unbroken, handler = train(*flags, out="unbroken"), signal.getsignal(number)
     before_update(monkeypatch, 3, lambda: signal.raise_signal(number))
-    stopped = recipe(*flags, code=128 + number)
+    stopped = train(*flags, code=128 + number)
     assert (stopped.checkpoints, signal.getsignal(number)) == ([3], handler)
     assert "checkpoint-3. To go on, run the same command again." in capsys.readouterr().err
-    assert_identical(recipe(*flags), unbroken)
+    assert_identical(train(*flags), unbroken)
 
 
 def test_a_stop_can_be_resumed_whatever_the_flags_say_and_a_second_ctrl_c_does_not_wait(lora, monkeypatch, capsys):
@@ -190,6 +190,19 @@ def test_two_runs_cannot_share_a_folder(lora, monkeypatch, capsys):
     before_update(monkeypatch, 2, lambda: lora(*SEVEN_STEPS, "--overwrite_output_dir", code=2))
     assert lora(*SEVEN_STEPS, "--save_steps=1").checkpoints == [1, 2, 3, 4, 5, 6, 7]
     assert "Another run is using" in capsys.readouterr().err
+
+
+def test_a_run_that_came_and_went_during_loading_is_kept(lora, monkeypatch, capsys):
+    place = recipe.place
+
+    def place_late(*arguments):
+        monkeypatch.undo()
+        lora(*SEVEN_STEPS, "--max_steps=2")
+        place(*arguments)
+
+    monkeypatch.setattr(recipe, "place", place_late)
+    assert lora(*SEVEN_STEPS, code=2).checkpoints == [2]
+    assert "Another run wrote to" in capsys.readouterr().err
 
 
 def test_another_learning_rate_resumes_only_from_a_named_checkpoint(lora, capsys):

@@ -45,6 +45,7 @@ def test_it_is_static(on_hpu, varied, mode):
     assert output.results["train_padding_fraction"] <= 0.2
 
 
+@pytest.mark.thorough
 def test_it_is_static_with_crops_accumulation_recompute_and_unfused_kernels(on_hpu, varied, tmp_path):
     (tmp_path / "unfused.json").write_text('{"use_dynamic_shapes": true}')
     shared = [*SIXTY_STEPS, "--max_length_seconds=0.8", "--gradient_accumulation_steps=2"]

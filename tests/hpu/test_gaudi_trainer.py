@@ -42,6 +42,7 @@ def test_graphs_and_compile_are_static_and_give_the_cpus_losses(kind, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "lazy"), [("bert", False), ("gpt2", True)])
+@pytest.mark.thorough
 def test_they_learn_under_default_and_custom_op_lists(kind, lazy, tmp_path):
     shared = {"kind": kind, "watch": True, "dropout": 0.1, "max_steps": 100, "use_lazy_mode": lazy}
     config = {"use_fused_adam": True, "use_fused_clip_norm": True, "use_torch_autocast": True}

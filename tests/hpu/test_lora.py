@@ -39,6 +39,7 @@ def test_it_is_static_in_fp8_on_both_cards(lora_on_hpu, varied, mode, cards):
         assert output.logged("loss")[-1] < output.logged("loss")[0]
 
 
+@pytest.mark.thorough
 def test_it_is_static_with_blocks_recompute_and_the_fast_softmax(lora_on_hpu):
     flags = [*FP8, "--dataset_concatenation", "--max_seq_length=100", "--gradient_checkpointing"]
     flags += ["--flash_attention_fast_softmax", "--attn_softmax_bf16", "--flash_attention_causal_mask", "True"]

@@ -68,6 +68,7 @@ def test_two_ranks_with_graphs_are_static(on_hpu):
     assert (output.run["kernels"]["training"], output.run["world_size"]) == ("HPU graphs", 2)
 
 
+@pytest.mark.thorough
 def test_two_compiled_ranks_are_static(lora_on_hpu):
     simulation, output = lora_on_hpu(
         "compile", *SIXTY_STEPS, "--bf16", "--world_size=2", "--per_device_train_batch_size=3"
@@ -77,6 +78,7 @@ def test_two_compiled_ranks_are_static(lora_on_hpu):
 
 
 @pytest.mark.parametrize("mode", ["lazy", "compile"])
+@pytest.mark.thorough
 def test_each_stage_follows_ddp(tiny_model, tiny_vit, tiny_llama, speech, images, instructions, tmp_path, mode):
     recipes = {
         "asr": ["gaudi-audio", "asr", "--model_name", tiny_model, "--train_dir", speech / "train", "--layerdrop=0.3"],

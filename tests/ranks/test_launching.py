@@ -52,18 +52,21 @@ def test_two_machines_train_one_job(job, two_machines, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["worker", "launcher"])
+@pytest.mark.parametrize("victim", ["worker", "launcher", "launcher of mpirun"])
 def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, victim):
+    if "mpirun" in victim and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI")
     flag, variables = two_machines
-    words = list(map(str, [*job, flag, "--max_steps=100000", "--save_strategy=no"]))
+    flags = ["--world_size=2", "--use_mpi"] if "mpirun" in victim else [flag]
+    words = list(map(str, [*job, *flags, "--max_steps=100000", "--save_strategy=no"]))
     with subprocess.Popen(
         words, cwd=tmp_path, env=environment(**variables), stderr=subprocess.PIPE, text=True
     ) as leader:
         assert any(line.startswith("step 2/") for line in leader.stderr)
         family = psutil.Process(leader.pid).children(recursive=True)
         assert "libtorch" not in str(psutil.Process(leader.pid).memory_maps())
-        (worker,) = [each for each in family if each.environ().get("RANK") == "1"]
-        os.kill(worker.pid if victim == "worker" else leader.pid, signal.SIGKILL)
+        second_rank = [each for each in family if each.environ().get("RANK") == "1"]
+        os.kill(second_rank[0].pid if victim == "worker" else leader.pid, signal.SIGKILL)
         started, messages = time.monotonic(), leader.stderr.read()  # which ends when the last process has
     assert time.monotonic() - started < 60
     psutil.wait_procs(family, timeout=5)

@@ -19,7 +19,9 @@ def bench(module, *words):
     return result.stdout
 
 
-@pytest.mark.parametrize("job", ["classify", "asr", "vit", "lora"])
+@pytest.mark.parametrize(
+    "job", [*(pytest.param(job, marks=pytest.mark.thorough) for job in ("classify", "asr", "vit")), "lora"]
+)
 def test_both_sides_run_and_the_ratio_is_printed(sounds, speech, images, tiny_vit, tiny_llama, tmp_path, job):
     for name, folder in {"spoken-digits": sounds, "read-speech": speech / "train", "cifar10-small": images}.items():
         (tmp_path / name).symlink_to(folder)
@@ -33,5 +35,6 @@ def test_both_sides_run_and_the_ratio_is_printed(sounds, speech, images, tiny_vi
         assert float(qualities[0]) == pytest.approx(float(qualities[1]), rel=0.01)
 
 
+@pytest.mark.thorough
 def test_the_image_pipelines_run():
     assert len(re.findall(r"KB .* [\d.]+x$", bench("bench.images", "--crops=1"), re.MULTILINE)) == 3

@@ -96,8 +96,12 @@ def check_output(args: TrainingArguments) -> Path | None:
             )
         return None
     checkpoints = list_checkpoints(output)
-    if not (args.overwrite_output_dir or checkpoints):
-        require_unused(output)
+    contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
+    if not (args.overwrite_output_dir or checkpoints) and any(path.name not in _LEFTOVERS for path in contents):
+        raise UserError(
+            f"{output} is not empty and has no checkpoint to resume. "
+            "Choose another --output_dir, or add --overwrite_output_dir."
+        )
     if args.resume_from_checkpoint:
         if not Path(args.resume_from_checkpoint, STATE_NAME).exists():
             raise UserError(
@@ -114,14 +118,6 @@ def check_output(args: TrainingArguments) -> Path | None:
             f"--overwrite_output_dir would delete {model}, which is the starting model. Choose another --output_dir."
         )
     return None
-
-
-def require_unused(output: Path) -> None:
-    if any(not (path.name.startswith(PARTIAL_PREFIX) or path.name in _LEFTOVERS) for path in output.glob("*")):
-        raise UserError(
-            f"{output} is not empty and has no checkpoint to resume. "
-            "Choose another --output_dir, or add --overwrite_output_dir."
-        )
 
 
 def clear_earlier_run(output_dir: Path) -> None:

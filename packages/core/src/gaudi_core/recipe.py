@@ -24,7 +24,7 @@ from gaudi_core.files import (
     write_table,
 )
 from gaudi_core.integrity import STATE_NAME
-from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked, require_unused
+from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, list_checkpoints, locked
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Task
@@ -91,8 +91,9 @@ def run_task(
 def _prepare_folder(
     output: Path, args: TrainingArguments, world: World, clears: bool, skipped: Sequence[Fault]
 ) -> None:
-    if world.is_main and clears and not args.overwrite_output_dir:
-        require_unused(output)  # another run may have come and gone while this one loaded
+    replaces_unasked = world.is_main and clears and not args.overwrite_output_dir
+    if replaces_unasked and (list_checkpoints(output) or (output / STATE_NAME).exists()):
+        raise UserError(f"Another run wrote to {output} while this one was loading. Choose another --output_dir.")
     if args.do_train and world.size > world.local_size and _needs_shared_folder(args):
         _require_shared(output, world)
     if world.is_main and clears:
