@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -74,7 +75,7 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
     if options.get("optimizer") or not options:
         settings.pop("optimizer", None)
     # It formats every weight for a message that it never prints, which takes a hundred reads from the device each.
-    with redirect_stdout(sys.stderr), torch._tensor_str.printoptions(threshold=0, edgeitems=0):
+    with redirect_stdout(sys.stderr), mock.patch("torch._tensor_str._str", return_value="tensor"):
         try:
             engine = deepspeed.initialize(model=shell, config=settings, dist_init_required=False, **options)[0]
         except (ValueError, TypeError, AssertionError, ImportError, NotImplementedError) as error:
