@@ -2,39 +2,103 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from bench import contest
+from bench.__main__ import main
+from bench.jobs import JOBS
+from tests import text_models, warm
+from tests.launching import write_json
 from tests.llamas import make_rows, write_rows
+from tests.simulation import Running
 from tests.support import write_recognizer
 
 pytestmark = pytest.mark.slow
+TOOLS = str(Path(__file__).parents[2] / "tools")
 
 
-def bench(module, *words):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "tools")}
-    result = subprocess.run([sys.executable, "-m", module, *words], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@pytest.mark.parametrize(
-    "job", [*(pytest.param(job, marks=pytest.mark.thorough) for job in ("classify", "asr", "vit")), "lora"]
-)
-def test_both_sides_run_and_the_ratio_is_printed(sounds, speech, images, tiny_vit, tiny_llama, tmp_path, job):
+@pytest.fixture
+def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
     for name, folder in {"spoken-digits": sounds, "read-speech": speech / "train", "cifar10-small": images}.items():
         (tmp_path / name).symlink_to(folder)
     write_rows(tmp_path / "code-alpaca-2k.json", make_rows(100, seed=0))
-    model = {"vit": tiny_vit, "lora": tiny_llama}.get(job) or write_recognizer(tmp_path / "model", "ДОМ")
-    table = bench("bench", "--data", tmp_path, "--jobs", job, "--model", model, "--steps=2")
-    qualities = re.findall(r"^(?:stock Trainer|gaudi-\w+) .* s .* GB +([\d.]+)$", table, re.MULTILINE)
-    assert len(qualities) == 2
-    assert re.search(r"Speed: [\d.]+x stock. Peak memory: [\d.]+x stock.", table)
-    if job == "lora":  # both have hardly trained, so they must score the same tokens
-        assert float(qualities[0]) == pytest.approx(float(qualities[1]), rel=0.01)
+
+    def for_job(job):
+        model = {"vit": tiny_vit, "lora": tiny_llama}.get(job, tmp_path / "model")
+        if job == "bert":
+            parts = text_models.job("bert")
+            parts["processing_class"].model_max_length = 15
+            for name in ("model", "processing_class"):
+                parts[name].save_pretrained(model)
+        elif job in ("classify", "asr"):
+            write_recognizer(model, "ДОМ")
+        return [f"--data={tmp_path}", f"--jobs={job}", f"--model={model}", "--steps=2", "--rounds=1", "--skip_compile"]
+
+    return for_job
+
+
+def qualities(table):
+    assert re.search(r"Speed: [\d.]+x stock, [\d.]+x tuned", table)
+    return [float(each) for each in re.findall(r"^(?:\w+ Trainer|gaudi-\w+) .* GB +([\d.]+)$", table, re.MULTILINE)]
+
+
+@pytest.mark.parametrize(
+    "job", [*(pytest.param(job, marks=pytest.mark.thorough) for job in ("classify", "asr", "vit", "bert")), "lora"]
+)
+def test_all_sides_run_and_the_ratios_are_printed(words, job, monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", TOOLS)
+    monkeypatch.setattr(contest, "python", lambda arguments: warm.command([sys.executable, *arguments]))
+    main(words(job))
+    stock, tuned, ours = qualities(capsys.readouterr().out)
+    if job == "lora":  # all have hardly trained, so they must score the same tokens
+        assert [stock, tuned] == pytest.approx([ours, ours], rel=0.01)
+
+
+@pytest.mark.thorough
+def test_all_sides_run_on_the_simulated_gaudi(words, tmp_path):
+    command = [sys.executable, "-m", "bench", *words("lora"), "--device=hpu"]
+    table = Running(tmp_path / "run", command, cold=True, PYTHONPATH=TOOLS, PT_HPU_LAZY_MODE="0").result().stdout
+    stock, tuned, ours = qualities(table)
+    assert "GAUDI2" in table
+    assert [stock, tuned] == pytest.approx([ours, ours], rel=0.01)
+
+
+@pytest.mark.parametrize(("compiled", "tuned"), [(5, "5.00 s      0%"), (50, "8.00 s      0%"), (None, "8.00 s")])
+def test_the_sides_take_turns_and_compilation_is_kept_only_if_it_pays(words, monkeypatch, capsys, compiled, tuned):
+    order, ours = [], [2, 9, 4]
+
+    def attempt(self, side, arguments, limit=None):
+        order.append(side)
+        run = {"precision": "fp32", "device_name": "", "versions": {}, "fallbacks": []}
+        write_json(self._folder / side / "run.json", run)
+        write_json(self._folder / "probe.json", {"tuning": {"attention": "eager"}, "matrix_flops": 1e9})
+        assert side == "ours" or "fp32" in arguments
+        seconds = (
+            ours.pop() if side == "ours" else compiled if "compile" in arguments[-1] else {"stock": 12}.get(side, 8)
+        )
+        return seconds and contest.Measurement(seconds, 1, seconds + 1, 1, {"eval_loss": 1, "total_flos": 3e9})
+
+    monkeypatch.setattr(contest.Contest, "_attempt", attempt)
+    monkeypatch.setattr(contest, "python", lambda arguments: ["true"])
+    main(words("lora")[:-2])
+    table = capsys.readouterr().out
+    assert order == ["ours", "stock", "tuned", "tuned", "stock", "tuned", "ours", "tuned", "ours", "stock"]
+    assert tuned in table
+    assert "4.00 s    175%" in table
+    assert "Speed: 3.00x stock" in table
+    assert "Limit: 4.00x stock at 1 GFLOP/s, of which ours reaches 75%" in table
+
+
+def test_a_side_that_outlasts_its_limit_is_stopped(tmp_path):
+    job = replace(JOBS["asr"], data={})
+    assert contest.Contest(job, "cpu", tmp_path)._attempt("tuned", ["-c", "import signal; signal.pause()"], 0.2) is None
 
 
 @pytest.mark.thorough
 def test_the_image_pipelines_run():
-    assert len(re.findall(r"KB .* [\d.]+x$", bench("bench.images", "--crops=1"), re.MULTILINE)) == 3
+    command = [sys.executable, "-m", "bench.images", "--crops=1"]
+    table = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": TOOLS}, text=True)
+    assert len(re.findall(r"KB .* [\d.]+x$", table, re.MULTILINE)) == 3

@@ -1,4 +1,4 @@
-"""The jobs, as the settings that both sides share."""
+"""The jobs, as the settings that all sides share."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 class Job:
     package: str
     """`gaudi_<package>` is ours, and `bench.stock_<package>` the peer."""
-    command: str
+    command: str | None
+    """None for a job that runs through `GaudiTrainer`."""
     model: str
     data: dict[str, str]
     """Flags that name a path, relative to the data folder."""
@@ -20,6 +21,7 @@ class Job:
     """If positive, it wins over `epochs`."""
     held_out: int = 0
     """How many of the last rows of `train_file`, a JSON array, are evaluated on and not trained on."""
+    lengths_vary: bool = True
     warmup_ratio: float = 0.1
     adam_epsilon: float = 1e-6
     flags: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +55,7 @@ _VIT = Job(
     steps=30,
     batch_size=16,
     learning_rate=1e-4,
+    lengths_vary=False,
     flags={"augmentation": "none"},
 )
 
@@ -63,7 +66,7 @@ JOBS = {
         model=_WAV2VEC2,
         data={"train_dir": "spoken-digits/train", "validation_dir": "spoken-digits/test"},
         quality="eval_accuracy",
-        epochs=6,
+        epochs=3,
         batch_size=16,
         learning_rate=5e-5,
     ),
@@ -99,5 +102,16 @@ JOBS = {
             "train_on_inputs": False,
             "save_last_ckpt": False,
         },
+    ),
+    "bert": Job(
+        package="core",
+        command=None,
+        model="google-bert/bert-base-uncased",
+        data={"train_file": "code-alpaca-2k.json"},
+        held_out=80,
+        quality="eval_accuracy",
+        steps=20,
+        batch_size=16,
+        learning_rate=5e-5,
     ),
 }

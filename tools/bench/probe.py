@@ -1,0 +1,60 @@
+"""Trials outside every clock: the device's matrix rate, and the settings that an expert would give the peer."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.jobs import Job
+from bench.stock import build_trainer
+
+_CLEAR_WIN = 0.97  # a trial is short, so a near tie stays with the default
+
+
+def least_seconds(work: Callable[[], torch.Tensor], repeats: int) -> float:
+    """The first call warms up and is not timed."""
+    times = []
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def matrix_flops(device: str, precision: str) -> float:
+    side = 2048 if device == "cpu" else 8192
+    matrix = torch.randn(side, side).to(device, torch.bfloat16 if precision == "bf16" else torch.float32)
+    return 2 * side**3 / least_seconds(lambda: matrix @ matrix, repeats=10)
+
+
+def tuning(trainer: Any, job: Job) -> dict[str, Any]:
+    """Only what differs from the defaults."""
+    found: dict[str, Any] = {"train_sampling_strategy": "group_by_length"} if job.lengths_vary else {}
+    if trainer.args.optim != "adamw_torch_fused" and trainer.args.device.type != "hpu":  # PyTorch has none for it
+        found["optim"] = "adamw_torch_fused"
+    model, on_cpu = trainer.accelerator.prepare(trainer.model).train(), trainer.args.device.type == "cpu"
+    batch = {name: value[:2] if on_cpu else value for name, value in next(iter(trainer.get_train_dataloader())).items()}
+
+    def step() -> torch.Tensor:
+        torch.manual_seed(0)  # the same layers are dropped each time
+        model(**batch).loss.backward()
+        return next(weight.grad for weight in model.parameters() if weight.grad is not None)  # type: ignore[no-any-return]
+
+    default, seconds = model.config._attn_implementation, {}
+    for attention in dict.fromkeys([default, "eager"]):
+        model.set_attn_implementation(attention)
+        seconds[attention] = least_seconds(step, repeats=2 if on_cpu else 10)
+    return found | ({"attention": "eager"} if seconds["eager"] < _CLEAR_WIN * seconds[default] else {})
+
+
+def main(job: Job, device: str, precision: str, folder: Path) -> None:
+    found = tuning(build_trainer(job, device, precision, folder, {}), job)
+    (folder / "probe.json").write_text(json.dumps({"tuning": found, "matrix_flops": matrix_flops(device, precision)}))
+
+
+if __name__ == "__main__":
+    main(Job(**json.loads(sys.argv[1])), sys.argv[2], sys.argv[3], Path(sys.argv[4]))
