@@ -13,7 +13,7 @@ from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.decoding import CachedLlama
 from gaudi_llm.kernels import fp8
-from gaudi_llm.kernels.pointwise import plain_norm, torch_norm
+from gaudi_llm.kernels.pointwise import cpu_norm, plain_norm, torch_norm
 from gaudi_llm.llama import Kernels, StaticLlama
 from gaudi_llm.scoring import StaticScores
 from tests.llamas import VOCABULARY, make_llama
@@ -80,10 +80,8 @@ def stock_results(model, examples):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_adapter_gradients_are_stocks(variant, layout):
     model, examples = adapted(*VARIANTS[variant]), make_examples()
-    fused = layout in ("ragged", "padded")
-    scores = static(
-        model, attention=cpu_attention if fused else plain_attention, norm=torch_norm if fused else plain_norm
-    )
+    norm = {"ragged": cpu_norm, "padded": torch_norm}.get(layout, plain_norm)
+    scores = static(model, attention=plain_attention if norm is plain_norm else cpu_attention, norm=norm)
     batch = collate(examples, layout)
     logits, expected = stock_results(model, examples)
     assert all(each.abs().max() > 1e-4 for each in expected.values())
@@ -98,7 +96,7 @@ def test_bf16_stays_near_stock_and_the_adapters_get_fp32_gradients():
     expected, batch = stock_results(model, examples)[1], collate(examples, "ragged")
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
-    scores = static(model, attention=cpu_attention, dtype=torch.bfloat16, adapter_dtype=torch.bfloat16)
+    scores = static(model, attention=cpu_attention, norm=cpu_norm, dtype=torch.bfloat16, adapter_dtype=torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
         loss = scores(batch.inputs)["loss"]
     found = with_gradients(model, loss, batch.count)
@@ -180,6 +178,20 @@ def test_the_cache_gives_stocks_logits_also_after_a_longer_text():
         found = [step(torch.nn.functional.pad(ids[:5], (0, 3)), 0, 4)]
         found += [step(ids[index, None], index, 0) for index in range(5, length)]
         torch.testing.assert_close(torch.stack(found), model(ids[None]).logits[0, 4:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trains_weight", [False, True])
+def test_the_cpus_norm_is_its_twin(dtype, trains_weight):
+    torch.manual_seed(0)
+    hidden = (torch.randn(4, 48) * torch.tensor([[0], [0.3], [1], [1000]])).to(dtype).requires_grad_()
+    weight, upstream = torch.randn(48, dtype=dtype, requires_grad=trains_weight), torch.randn(4, 48, dtype=dtype)
+
+    def results(norm):
+        output = norm(hidden, weight, 0.1)
+        return output, torch.autograd.grad(output, [hidden, weight][: 1 + trains_weight], upstream)
+
+    torch.testing.assert_close(results(cpu_norm), results(plain_norm), **CLOSE[dtype])
 
 
 def test_fp8_keeps_each_row_to_three_bits_within_gaudi_2s_range():

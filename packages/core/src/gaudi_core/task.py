@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from gaudi_core.pretrained import cpu_state_dict
 
+__all__ = ["Batch", "Examples", "Shape", "Task", "Visit"]
+
 NO_LABEL = -100
 """A label that no loss counts, as in PyTorch and transformers."""
 
@@ -94,6 +96,8 @@ class Task(ABC):
     """None where only an evaluation shows them."""
     flops_per_token: float = 0.0
     """Forward and backward."""
+    flops_per_term: float = 0.0
+    """The same, of a head that runs only where the loss has a term."""
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""

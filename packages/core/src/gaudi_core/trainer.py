@@ -168,6 +168,7 @@ class Trainer:
         self.state.epoch = self.state.global_step / self.order.steps_per_epoch
         self.state.num_input_tokens_seen += work.tokens
         self.state.total_flos += (work.tokens - work.shared_tokens) * self.task.flops_per_token
+        self.state.total_flos += work.terms * self.task.flops_per_term
         self.totals.shared_tokens += work.shared_tokens
         self.totals.positions += work.positions
 

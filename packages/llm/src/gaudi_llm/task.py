@@ -26,6 +26,11 @@ _PURPOSES: tuple[Purpose, Purpose] = ("train", "eval")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
 
 
+def _flops(module: nn.Module) -> float:
+    """For one token. A frozen weight takes two products and a trained one three. A sharded one looks empty."""
+    return sum((4.0 + 2 * each.requires_grad) * getattr(each, "ds_numel", each.numel()) for each in module.parameters())
+
+
 class LanguageModelling(Task):
     metric_names = ("accuracy",)
 
@@ -43,7 +48,7 @@ class LanguageModelling(Task):
         self._tokenizer = tokenizer
         self._form = form
         self._args = args
-        stock = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+        stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
         llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
         chunk, static = rows_per_chunk(runtime.device), runtime.max_shapes is not None
@@ -62,12 +67,8 @@ class LanguageModelling(Task):
             return PackedExamples(examples, multiple, args.share_prefixes, ragged)
 
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
-        # A frozen weight takes two products and a trained one three. The embedding takes none.
-        weights = [weight for name, weight in model.named_parameters() if "embed" not in name]
-        sizes = [getattr(weight, "ds_numel", weight.numel()) for weight in weights]  # a sharded one looks empty
-        self.flops_per_token = sum(
-            (4.0 + 2 * each.requires_grad) * size for each, size in zip(weights, sizes, strict=True)
-        )
+        self.flops_per_token = _flops(nn.ModuleList(self.sharded_blocks()))
+        self.flops_per_term = _flops(stock.get_output_embeddings())
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         return self.blocks or self._stock_blocks

@@ -1,7 +1,7 @@
 """RMSNorm and the rotary position embedding."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,30 @@ def torch_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(hidden, weight.shape, weight, eps)
 
 
+def cpu_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """PyTorch has no fused RMSNorm for a CPU, and autograd's backward pass through the plain one is slow."""
+    if weight.requires_grad:
+        return plain_norm(hidden, weight, eps)
+    return cast(Tensor, _FrozenNorm.apply(hidden, weight, eps))  # type: ignore[no-untyped-call]
+
+
+class _FrozenNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = hidden.float()
+        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / wide.shape[-1] + eps).rsqrt()
+        normed: Tensor = (wide * scale).to(hidden.dtype)
+        ctx.save_for_backward(normed, weight, scale)
+        return normed * weight
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        normed, weight, scale = ctx.saved_tensors
+        gradient = upstream * weight
+        gradient.addcmul_(normed, (gradient * normed).mean(dim=-1, keepdim=True), value=-1)
+        return gradient.mul_(scale.to(gradient.dtype)), None, None
+
+
 def gaudi_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 
@@ -48,6 +72,7 @@ def gaudi_rope(states: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> T
 _FUSED_NORMS: dict[str, tuple[str, Norm]] = {
     "hpu": ("FusedRMSNorm", gaudi_norm),
     "cuda": ("PyTorch RMSNorm", torch_norm),
+    "cpu": ("CPU RMSNorm", cpu_norm),
 }
 _FUSED_ROPE = "RotaryPosEmbeddingHelperV2"
 
@@ -69,12 +94,12 @@ def choose_rope(runtime: Runtime, wants_fused: bool) -> Rope:
 
 
 def check_norm(runtime: Runtime) -> dict[str, str | None]:
-    if runtime.device.type not in _FUSED_NORMS:
-        return {}
     name, kernel = _FUSED_NORMS[runtime.device.type]
     weight, *rows = torch.randn(9, 32, generator=torch.Generator().manual_seed(0))
-    # An epsilon that is large enough to matter.
-    return {name: check_kernel(kernel, plain_norm, runtime, {"input": torch.stack(rows), "weight": weight}, 0.5)}
+    inputs, eps = {"input": torch.stack(rows)}, 0.5  # large enough to matter
+    if kernel is cpu_norm:  # which has a path of its own only for a frozen weight
+        return {name: check_kernel(kernel, plain_norm, runtime, inputs, weight.to(runtime.dtype), eps)}
+    return {name: check_kernel(kernel, plain_norm, runtime, inputs | {"weight": weight}, eps)}
 
 
 def check_rope(runtime: Runtime) -> dict[str, str | None]:
