@@ -1,3 +1,3 @@
-"""Comparing finished runs. The command is `gaudi-report`."""
+"""Comparing and drawing finished runs. The command is `gaudi-report`."""
 
 __all__: list[str] = []

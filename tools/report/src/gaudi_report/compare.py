@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gaudi_report.runs import ReportError, Run
+from gaudi_report.runs import ReportError, Run, leaves
 
 _SPEEDS = ("train_samples_per_second", "eval_samples_per_second")
 _QUALITIES = ("eval_accuracy", "eval_wer", "eval_cer", "perplexity")
-_SHOWN = (
+SHOWN = (
     *_SPEEDS,
     "train_runtime",
     "eval_runtime",
@@ -51,7 +51,7 @@ def find_changes(baseline: Run, run: Run, speed_loss: float, quality_loss: float
     allowed = dict.fromkeys(speeds, speed_loss) | dict.fromkeys(qualities, quality_loss)
     if not allowed:
         raise ReportError(f"The baseline has no speed or quality to compare, such as {_SPEEDS[0]} or eval_loss.")
-    names = [name for name in _SHOWN if name in baseline.results or name in run.results]
+    names = [name for name in SHOWN if name in baseline.results or name in run.results]
     return [Change(name, baseline.results.get(name), run.results.get(name), allowed.get(name)) for name in names]
 
 
@@ -67,15 +67,10 @@ def describe(changes: list[Change], baseline: Run, run: Run) -> Iterator[str]:
     if baseline.record is None or run.record is None:
         yield "\nVersions and arguments are not compared, since a side has no run.json."
         return
-    old, new = dict(_leaves(baseline.record)), dict(_leaves(run.record))
+    old, new = dict(leaves(baseline.record)), dict(leaves(run.record))
     differing = [
         key for key in sorted({*old, *new}) if old.get(key) != new.get(key) and not key.startswith(_INCIDENTAL)
     ]
     yield "\nWhat differs:" if differing else "\nVersions, arguments, device and kernels are the same."
     for key in differing:  # as JSON, which keeps a terminal from acting on the text
         yield f"  {json.dumps(key)[1:-1]}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
-
-
-def _leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
