@@ -6,6 +6,8 @@ from typing import Literal
 from gaudi_core.errors import UserError
 from gaudi_core.flags import REQUIRED, Arguments, flag, ignored, refused
 
+__all__ = ["DataArguments", "DeviceArguments", "ModelArguments", "TrainingArguments"]
+
 Strategy = Literal["no", "steps", "epoch"]
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -13,7 +15,6 @@ Schedule = Literal[
 
 _ONE_REDUCTION = "all gradients are summed at once, after the backward pass"
 _NO_FSDP = "--deepspeed zero3 shards the weights"
-_NO_UPLOAD = "nothing is uploaded; run `hf upload` on the output folder"
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
 
@@ -123,9 +124,20 @@ class RunArguments(Arguments):
     seed: int = flag(42, "seed of everything random", minimum=0, maximum=2**32 - 1)
     data_seed: int | None = flag(None, "another seed for the order of the rows", minimum=0)
     skip_memory_check: bool = flag(False, "start a job that by the estimate cannot fit")
+    push_to_hub: bool = flag(False, "upload the model and its results when the run ends")
 
-    push_to_hub: bool = refused(False, _NO_UPLOAD)
-    hub_model_id: str | None = ignored(_NO_UPLOAD, aliases=("push_to_hub_model_id",))
+
+@dataclass(kw_only=True)
+class HubArguments(Arguments):
+    """Uploading."""
+
+    hub_model_id: str | None = flag(
+        None, "the repository (default: the output folder's name)", aliases=("push_to_hub_model_id",)
+    )
+    hub_private_repo: bool = flag(False, "make the repository private")
+    hub_token: str | None = flag(None, "a token that may write; `hf auth login` also works", secret=True)
+
+    hub_strategy: str | None = ignored("the model is uploaded once, at the end")
 
 
 @dataclass(kw_only=True)
@@ -243,6 +255,7 @@ class ReportArguments(Arguments):
 @dataclass(kw_only=True)
 class TrainingArguments(
     RunArguments,
+    HubArguments,
     BatchArguments,
     OptimizerArguments,
     CheckpointArguments,

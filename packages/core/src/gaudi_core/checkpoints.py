@@ -2,8 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from gaudi_core.arguments import ModelArguments, TrainingArguments
 from gaudi_core.console import notice
+from gaudi_core.distributed.world import World
 from gaudi_core.engine import Engine
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.files import publish_folder, read_json_object, remove_folder, staging_folder, write_json
@@ -69,8 +70,7 @@ class Checkpoints:
         """The folder appears whole or not at all, and older ones go only after that."""
         target, world = self.folder(state.global_step), self._runtime.world
         generators = world.gather(self._generators() if resumable else {})
-        with staging_folder(target.parent) if world.is_main else nullcontext() as own:
-            staging = Path(target.parent, world.gather(own.name if own else "")[0])
+        with shared_staging_folder(target.parent, world) as staging:
             self.save_model(staging)
             if resumable:
                 self._engine.save_state(staging)
@@ -164,11 +164,7 @@ class Checkpoints:
                 f"{folder} has checkpoint format {manifest.get('format_version')}, and this gaudi-core reads "
                 f"{FORMAT_VERSION}. Upgrade gaudi-core."
             )
-        changes = [
-            f"{name} has changed" + (f" from {old} to {self._settings[name]}" if name.startswith("--") else "")
-            for name, old in (_IF_UNSAID | manifest.get("settings", {})).items()
-            if self._settings.get(name, old) != old
-        ]
+        changes = _changes(_IF_UNSAID | manifest.get("settings", {}), self._settings)
         saved = {} if (folder / ADAPTER_CONFIG_NAME).exists() else read_json_object(folder / "config.json")
         current = json.loads(self._task.model.config.to_json_string())
         changes += [
@@ -178,11 +174,7 @@ class Checkpoints:
         ]
         if changes:
             raise UserError(f"Cannot resume from {folder}: {'; '.join(changes)}. Undo that, {_START_AFRESH}.")
-        changed = "; ".join(
-            f"{name} has changed from {old} to {self._optimization[name]}"
-            for name, old in manifest.get("optimization", {}).items()
-            if self._optimization.get(name, old) != old
-        )
+        changed = "; ".join(_changes(manifest.get("optimization", {}), self._optimization))
         if changed and isinstance(self._args, ModelArguments) and not self._args.resume_from_checkpoint:
             raise UserError(
                 f"Cannot resume from {folder}: {changed}. To go on regardless, add --resume_from_checkpoint {folder}. "
@@ -190,6 +182,21 @@ class Checkpoints:
             )
         if changed:
             notice(f"Since {folder}, {changed}.")
+
+
+def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} has changed" + (f" from {old} to {current[name]}" if name.startswith("--") else "")
+        for name, old in saved.items()
+        if current.get(name, old) != old
+    ]
+
+
+@contextmanager
+def shared_staging_folder(parent: Path, world: World) -> Iterator[Path]:
+    """The main rank makes and removes it, and the others wait until it is there."""
+    with staging_folder(parent) if world.is_main else nullcontext() as own:
+        yield Path(parent, world.gather(own.name if own else "")[0])
 
 
 def save_model(task: Task, runtime: Runtime, folder: Path) -> None:

@@ -23,6 +23,8 @@ from gaudi_core.progress import track
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import NO_LABEL, Batch, Examples, Task
 
+__all__ = ["ClassificationTask", "Classifier", "adopt_labels", "label_ids", "label_names", "pad_labels"]
+
 
 def _counts_from_zero(config: Any) -> bool:
     return sorted(config.id2label) == list(range(config.num_labels))

@@ -19,6 +19,8 @@ from gaudi_core.flags import Arguments
 from gaudi_core.parsing import parse
 from gaudi_core.stopping import Stopped
 
+__all__ = ["Command", "run_program"]
+
 
 @dataclass(frozen=True)
 class Command:

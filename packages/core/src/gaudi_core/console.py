@@ -4,6 +4,8 @@ import os
 import re
 import sys
 
+__all__ = ["notice", "say"]
+
 # Terminal escapes, and the marks that reorder text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")

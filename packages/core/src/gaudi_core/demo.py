@@ -9,6 +9,8 @@ from gaudi_core.errors import UserError
 from gaudi_core.flags import flag
 from gaudi_core.output import check_writable
 
+__all__ = ["DemoArguments"]
+
 
 @dataclass(kw_only=True)
 class DemoArguments(DeviceArguments):
@@ -19,6 +21,20 @@ class DemoArguments(DeviceArguments):
     def device_flags(self) -> dict[str, Any]:
         """Those that were given, to hand on to the commands that a demo runs."""
         return {entry.name: getattr(self, entry.name) for entry in self.changed_flags() if entry.name != "output_dir"}
+
+    def training_flags(self) -> dict[str, Any]:
+        """What every demo's training has in common."""
+        return self.device_flags() | {
+            "model_name_or_path": str(Path(self.output_dir, "untrained")),
+            "output_dir": str(Path(self.output_dir, "trained")),
+            "overwrite_output_dir": True,
+            "do_train": True,
+            "per_device_train_batch_size": 16,
+            "warmup_ratio": 0.1,
+            "eval_strategy": "epoch",
+            "logging_strategy": "epoch",
+            "save_strategy": "no",
+        }
 
     def claim_folder(self, program: str) -> Path:
         """The output folder, made and marked as one that `program`'s demo may write over."""

@@ -18,6 +18,8 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Counters
 from gaudi_core.task import Batch, Task
 
+__all__ = ["Inference", "place", "place_module"]
+
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -117,12 +119,8 @@ class Engine:
         self._forward: nn.Module = _Forward(task.module, runtime, loss_only=True)
         self._accumulates = args.gradient_accumulation_steps > 1
         self._recomputes = args.gradient_checkpointing or recomputes(task.model)
-        self._optimizer = runtime.create_optimizer(
-            decay_groups(task.model, self._parameters, args.weight_decay),
-            lr=args.learning_rate,
-            betas=(args.adam_beta1, args.adam_beta2),
-            eps=args.adam_epsilon,
-        )
+        groups = decay_groups(task.model, self._parameters, args.weight_decay)
+        self._optimizer = runtime.create_optimizer(groups, **adamw_options(args))
         self._clip = runtime.create_clipper(self._optimizer, self._parameters, args.max_grad_norm or math.inf)
         runtime.clear_gradients(self._parameters)
 
@@ -217,6 +215,10 @@ class Engine:
                 key: moments[f"{name}.{key}"].to(weight.device, copy=True) for key in _MOMENTS
             }
         self._runtime.set_optimizer_step(self._optimizer, step)
+
+
+def adamw_options(args: TrainingArguments) -> dict[str, Any]:
+    return {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
 
 
 def decay_groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:

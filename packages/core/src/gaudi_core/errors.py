@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+__all__ = ["FullDisk", "UserError", "first_line", "listing", "suggestion"]
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the cure; commands print it and exit with code 2."""

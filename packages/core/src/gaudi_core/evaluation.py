@@ -18,6 +18,8 @@ from gaudi_core.shapes import plan_shapes
 from gaudi_core.task import Batch, Examples, Shape, Task
 from gaudi_core.throughput import Stopwatch
 
+__all__ = ["read_outputs"]
+
 
 def read_outputs(
     batches: Iterable[Batch], launch: Callable[[Batch], dict[str, Tensor]]

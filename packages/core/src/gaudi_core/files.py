@@ -14,6 +14,16 @@ from typing import Any
 
 from gaudi_core.errors import FullDisk, UserError
 
+__all__ = [
+    "PARTIAL_PREFIX",
+    "checksum",
+    "read_json_object",
+    "replacing_files",
+    "write_json",
+    "write_table",
+    "write_text",
+]
+
 PARTIAL_PREFIX = ".partial-"
 _MOVING = f"{PARTIAL_PREFIX}moving"
 _FULL_DISK_SIGNS = ("No space left", "quota exceeded", "File too large", "file write failed", "unexpected pos")

@@ -9,6 +9,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from gaudi_core.console import keep_secret, notice
 from gaudi_core.errors import UserError
 
+__all__ = ["REQUIRED", "Arguments", "flag", "ignored", "refused", "with_default"]
+
 REQUIRED: Any = MISSING
 TYPED_ATTRIBUTE = "_typed"
 _ACCEPTED_TYPES: dict[type, type] = {bool: bool, int: Integral, float: Real, str: str}

@@ -13,6 +13,8 @@ from gaudi_core.errors import UserError
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
 
+__all__ = ["Estimate", "Setup", "check_fit", "check_full_training", "empty_model"]
+
 _CARDS_IN_A_SERVER = 8
 
 

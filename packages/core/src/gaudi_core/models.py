@@ -12,6 +12,8 @@ from gaudi_core.console import notice
 from gaudi_core.errors import UserError, listing
 from gaudi_core.pretrained import load_pretrained
 
+__all__ = ["ModelKind", "load_config", "load_model"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKind:

@@ -13,6 +13,8 @@ from gaudi_core.errors import UserError
 from gaudi_core.files import PARTIAL_PREFIX, finish_replacing, remove_folder
 from gaudi_core.integrity import MANIFEST_NAME, STATE_NAME, find_damage
 
+__all__ = ["ADAPTER_CONFIG_NAME", "PREDICTIONS_NAME", "SCRATCH_NAME", "check_output", "check_writable"]
+
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
@@ -67,6 +69,10 @@ def locked(output_dir: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / ADAPTER_CONFIG_NAME).exists()
+
+
 def checkpoint_step(folder: Path) -> int:
     return int(folder.name.partition("-")[2])
 
@@ -81,6 +87,8 @@ def check_output(args: TrainingArguments) -> Path | None:
     """Refuse a folder where the run would destroy something. Returns the checkpoint to resume, if any."""
     if not (args.do_train or args.do_eval):
         raise UserError("There is nothing to do. Add --do_train, --do_eval or both.")
+    if args.hub_model_id and not args.push_to_hub:
+        notice("--hub_model_id has no effect without --push_to_hub.")
     output = Path(args.output_dir)
     check_writable(output)
     if output.exists() and is_heard():
@@ -88,8 +96,9 @@ def check_output(args: TrainingArguments) -> Path | None:
             pass
     model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None
     if not args.do_train:
-        holds_model = (output / "config.json").exists() or (output / ADAPTER_CONFIG_NAME).exists()
-        if holds_model and model != output.resolve() and not args.overwrite_output_dir:
+        if args.push_to_hub and model != output.resolve():
+            raise UserError("--push_to_hub needs a model in --output_dir. Add --do_train, or remove the flag.")
+        if holds_model(output) and model != output.resolve() and not args.overwrite_output_dir:
             raise UserError(
                 f"{output} holds another model, whose results this evaluation would replace. "
                 "Choose another --output_dir, or add --overwrite_output_dir."

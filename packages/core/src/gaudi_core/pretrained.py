@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.errors import UserError, first_line
 
+__all__ = ["hub_options", "load_pretrained", "quiet_transformers"]
+
 
 def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **options: Any) -> Any:
     """Call `loader.from_pretrained`. `what` names the thing in an error, such as "config"."""

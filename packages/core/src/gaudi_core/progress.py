@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from gaudi_core.console import is_heard, say
 
+__all__ = ["track"]
+
 Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 30

@@ -9,26 +9,23 @@ from pathlib import Path
 
 from gaudi_core import results
 from gaudi_core.arguments import TrainingArguments
+from gaudi_core.checkpoints import shared_staging_folder
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Fault
 from gaudi_core.distributed.world import World
 from gaudi_core.engine import place
 from gaudi_core.errors import UserError
 from gaudi_core.evaluation import Evaluator
-from gaudi_core.files import (
-    explaining_full_disk,
-    read_json_object,
-    replacing_files,
-    staging_folder,
-    write_json,
-    write_table,
-)
+from gaudi_core.files import explaining_full_disk, read_json_object, replacing_files, write_json, write_table
 from gaudi_core.integrity import STATE_NAME
 from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, list_checkpoints, locked
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Task
 from gaudi_core.trainer import Trainer
+from gaudi_core.upload import Destination
+
+__all__ = ["run_task"]
 
 _SHARE_IT = "Put --output_dir on a file system that all machines share."
 
@@ -56,6 +53,7 @@ def run_task(
         hand_over(task, runtime)
     preparation_seconds = time.perf_counter() - started
     trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
+    destination = Destination(args, output) if args.push_to_hub and world.is_main else None
 
     # Every check has passed on every rank, and only now is anything written.
     world.barrier()
@@ -85,6 +83,9 @@ def run_task(
             write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
     world.barrier()
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
+    if destination:  # last, so that no rank waits for it
+        with locked(output):
+            destination.upload(output)
     return metrics
 
 
@@ -121,8 +122,8 @@ def _needs_shared_folder(args: TrainingArguments) -> bool:
 
 
 def _require_shared(output: Path, world: World) -> None:
-    with staging_folder(output) if world.is_main else nullcontext() as own:
-        is_seen = world.gather(Path(output, world.gather(own.name if own else "")[0]).exists())
+    with shared_staging_folder(output, world) as staging:
+        is_seen = world.gather(staging.exists())
     if not all(is_seen):
         raise UserError(f"Rank {is_seen.index(False)} does not see {output}, and checkpoints need it. {_SHARE_IT}")
 

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from gaudi_core.errors import UserError, first_line
 
+__all__ = ["enable_recompute", "run_block"]
+
 _INSIDE = "recomputes_inside_its_hooks"
 
 

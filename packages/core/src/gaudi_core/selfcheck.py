@@ -9,6 +9,8 @@ from torch import Tensor
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.runtime.base import Runtime
 
+__all__ = ["accept", "check_kernel", "find_mismatch"]
+
 # The largest error, as a share of the largest value in the twin's tensor.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2, torch.float8_e5m2: 0.15}
 _SMALLEST_SCALE = 1e-3  # some gradients are zero but for rounding

@@ -9,6 +9,8 @@ import numpy as np
 
 from gaudi_core.task import Shape
 
+__all__ = ["plan_shapes"]
+
 _TOKEN_MULTIPLE = 8
 _CLOSE_SHARE = 0.75
 _MOST_CUTS = 256  # bounds the planning time, whatever the size of the data

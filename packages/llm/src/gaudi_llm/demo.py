@@ -32,24 +32,15 @@ To train on your own rows of instruction, input and output, run:
 def demo(args: DemoArguments, runtime: Runtime) -> None:
     folder, device_flags = args.claim_folder("gaudi-llm"), args.device_flags()
     training = LoraArguments(
-        model_name_or_path=str(folder / "untrained"),
         train_file=str(folder / "numbers.json"),
         validation_split_percentage=10,
-        output_dir=str(folder / "trained"),
-        overwrite_output_dir=True,
-        do_train=True,
         train_on_inputs=False,
         lora_target_modules=["all-linear"],
         lora_rank=16,
         lora_dropout=0.0,
         num_train_epochs=8,
-        per_device_train_batch_size=16,
         learning_rate=5e-3,
-        warmup_ratio=0.1,
-        eval_strategy="epoch",
-        logging_strategy="epoch",
-        save_strategy="no",
-        **device_flags,
+        **args.training_flags(),
     )
     check_output(training)
 

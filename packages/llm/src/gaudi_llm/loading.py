@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.console import say
-from gaudi_core.distributed.zero_library import shard_each
+from gaudi_core.distributed.zero_library import hidden_size
 from gaudi_core.errors import UserError
 from gaudi_core.files import read_json_object
 from gaudi_core.memory import empty_model
@@ -101,7 +102,7 @@ class Source:
         stock, sizes = self.load_stock("auto"), Counter[str]()
         blocks = (_convert(block, product, runtime.dtype, sizes) for block in repeated_blocks(stock))
         if runtime.shards_weights:
-            shard_each(blocks, self.config, runtime)
+            _shard_each(blocks, self.config, runtime)
         else:
             deque(blocks, maxlen=0)
         inside = {id(weight) for block in repeated_blocks(stock) for weight in block.parameters()}
@@ -135,6 +136,17 @@ def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | No
 
 def repeated_blocks(stock: Any) -> list[nn.Module]:
     return [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
+
+
+def _shard_each(blocks: Iterable[nn.Module], config: Any, runtime: Runtime) -> None:
+    """Under ZeRO-3, keep only this rank's share of each block before the next one is made."""
+    import deepspeed
+
+    assert runtime.zero is not None
+    settings = runtime.zero.resolved(runtime.precision, hidden_size(config))
+    for block in blocks:
+        deepspeed.zero.Init(module=block.to(runtime.device), config_dict_or_path=settings)
+        runtime.mark_step()
 
 
 def _convert(block: nn.Module, product: Product | None, dtype: torch.dtype, sizes: Counter[str]) -> nn.Module:

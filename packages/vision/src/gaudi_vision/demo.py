@@ -44,20 +44,11 @@ _PATTERNS: dict[str, Callable[[Grid, Grid], Grid]] = {
 def demo(args: DemoArguments, runtime: Runtime) -> None:
     folder, device_flags = args.claim_folder("gaudi-vision"), args.device_flags()
     training = ClassifyArguments(
-        model_name_or_path=str(folder / "untrained"),
         train_dir=str(folder / "images" / "train"),
         validation_dir=str(folder / "images" / "test"),
-        output_dir=str(folder / "trained"),
-        overwrite_output_dir=True,
-        do_train=True,
         num_train_epochs=12,
-        per_device_train_batch_size=16,
         learning_rate=1e-3,
-        warmup_ratio=0.1,
-        eval_strategy="epoch",
-        logging_strategy="epoch",
-        save_strategy="no",
-        **device_flags,
+        **args.training_flags(),
     )
     check_output(training)
 

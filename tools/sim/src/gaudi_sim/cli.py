@@ -25,7 +25,7 @@ _SITE_FILES = {
 }
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gaudi-sim",
         usage="gaudi-sim [--card gaudi2|gaudi3] [--report FILE] -- COMMAND...",
@@ -35,6 +35,11 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("--card", choices=("gaudi2", "gaudi3"), default="gaudi2", help="default: gaudi2")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write the counts of each optimizer step as JSON")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     args = parser.parse_args(words)
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:

@@ -15,6 +15,7 @@ from gaudi_core.integrity import STATE_NAME
 from gaudi_core.output import check_writable, list_checkpoints, locked, newest_whole_checkpoint
 from gaudi_core.runtime import start_runtime
 from gaudi_core.state import TrainerState
+from gaudi_core.upload import Destination
 
 # Methods that subclasses of transformers' Trainer override. Our loop would pass them over without a word.
 _HOOKS = """compute_loss training_step prediction_step evaluation_loop create_optimizer create_scheduler log
@@ -74,6 +75,8 @@ class GaudiTrainer:
         self.compute_metrics = compute_metrics
         self.state = TrainerState()
         self._task = ModelTask(model, self.processing_class, self.args, self._runtime, preprocess_logits_for_metrics)
+        if self.args.push_to_hub and self.is_world_process_zero():
+            Destination(self.args, Path(self.args.output_dir))
         set_seed(self.args.seed)
         place(self._task, self._runtime)
         self._evaluator = Evaluator(self._task, self.args, self._runtime)
@@ -129,7 +132,23 @@ class GaudiTrainer:
         return PredictionOutput(*gather_predictions(totals), metrics)
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
-        """Write the model, its processor, `gaudi_config.json` and `run.json`."""
+        """Write the model, its processor, `gaudi_config.json` and `run.json`. With `args.push_to_hub`, upload them."""
+        self._write_model(output_dir)
+        if self.args.push_to_hub:
+            self._upload(output_dir)
+
+    def push_to_hub(self, commit_message: str | None = None, **unsupported: Any) -> str | None:
+        """Save the model and upload it. The first process gets the commit's address."""
+        _refuse("GaudiTrainer.push_to_hub", unsupported)
+        self._write_model(None)
+        return self._upload(None, commit_message)
+
+    def _upload(self, output_dir: str | Path | None, message: str | None = None) -> str | None:
+        if not self.is_world_process_zero():
+            return None
+        return Destination(self.args, Path(self.args.output_dir)).upload(self._folder(output_dir), message)
+
+    def _write_model(self, output_dir: str | Path | None) -> None:
         from gaudi_core.checkpoints import save_model
         from gaudi_core.results import describe_run
 

@@ -11,6 +11,8 @@ from gaudi_core.data.scanning import Usable
 from gaudi_core.data.sources import Purpose, require_rows, sample
 from gaudi_core.errors import UserError, listing
 
+__all__ = ["scan_labelled"]
+
 
 def class_names(split: Split) -> list[str]:
     """In the source's own order if it has one, else sorted: by value when all are whole numbers."""

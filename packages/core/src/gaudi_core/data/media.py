@@ -8,6 +8,8 @@ from gaudi_core.data.folders import read_folder
 from gaudi_core.data.manifests import read_arrow, read_manifest
 from gaudi_core.data.rows import Layout, Split
 
+__all__ = ["MediaReader"]
+
 
 @dataclass(frozen=True)
 class MediaReader:

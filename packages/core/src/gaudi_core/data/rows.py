@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, listing
 
+__all__ = ["Column", "Fault", "Layout", "Media", "Row", "Split", "list_faults", "report_faults"]
+
 Media = Path | bytes | Mapping[str, Any]
 """A file, a file's content, a data set's decoded form of it, or the cells of a row of text."""
 

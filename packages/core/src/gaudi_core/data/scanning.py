@@ -10,6 +10,8 @@ from gaudi_core.errors import UserError
 from gaudi_core.prefetch import prefetch
 from gaudi_core.progress import track
 
+__all__ = ["scan_files", "scan_rows"]
+
 Usable = TypeVar("Usable")
 
 

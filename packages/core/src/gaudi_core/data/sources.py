@@ -13,6 +13,8 @@ from gaudi_core.data.rows import Reader, Split
 from gaudi_core.errors import UserError
 from gaudi_core.files import read_json_object
 
+__all__ = ["Purpose", "doubt_held_out", "has_evaluation_data", "read_split", "require_rows"]
+
 Purpose = Literal["train", "eval"]
 
 

@@ -14,6 +14,17 @@ from typing import Any, NamedTuple
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line
 
+__all__ = [
+    "JSON",
+    "MOST_CELL_CHARACTERS",
+    "PARQUET",
+    "Record",
+    "read_parquet",
+    "read_table",
+    "read_text",
+    "require_file",
+]
+
 DELIMITED = (".csv", ".tsv", ".txt")
 JSON = (".json", ".jsonl", ".ndjson")
 PARQUET = ".parquet"

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.distributed.zero_library import hidden_size
-from gaudi_core.engine import Engine, decay_groups
+from gaudi_core.engine import Engine, adamw_options, decay_groups
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import recompute_inside_hooks
 from gaudi_core.runtime.base import Runtime
@@ -116,8 +116,7 @@ class ZeroEngine(Engine):
         groups = decay_groups(task.model, self._parameters, args.weight_decay)
         if kind or not args.weight_decay:  # a file's optimizer decays every weight
             groups = [{"params": self._parameters, "weight_decay": args.weight_decay}]
-        options: dict[str, Any] = {"lr": args.learning_rate, "eps": args.adam_epsilon}
-        options["betas"] = args.adam_beta1, args.adam_beta2
+        options = adamw_options(args)
         if self._offloads:
             runtime.kernels["optimizer"] = "torch.optim.AdamW (fused, on the host)"
             optimizer = torch.optim.AdamW(groups, **options)

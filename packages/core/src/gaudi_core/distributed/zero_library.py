@@ -5,12 +5,11 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from gaudi_core.console import notice, say
 from gaudi_core.distributed.zero_config import ZERO, ZeroConfig
@@ -18,6 +17,8 @@ from gaudi_core.errors import UserError, first_line, listing, suggestion
 
 if TYPE_CHECKING:
     from gaudi_core.runtime.base import Runtime
+
+__all__ = ["hidden_size"]
 
 _SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 _MORE_KEYS = (ZERO, "timers", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger", "aio")
@@ -100,14 +101,3 @@ def scheduled_rate(
 def hidden_size(model_config: Any) -> int:
     config = model_config.get_text_config()
     return int(getattr(config, "hidden_size", None) or max(getattr(config, "hidden_sizes", [1024])))
-
-
-def shard_each(blocks: Iterable[nn.Module], model_config: Any, runtime: "Runtime") -> None:
-    """Under ZeRO-3, keep only this rank's share of each block before the next one is made."""
-    import deepspeed
-
-    assert runtime.zero is not None
-    settings = runtime.zero.resolved(runtime.precision, hidden_size(model_config))
-    for block in blocks:
-        deepspeed.zero.Init(module=block.to(runtime.device), config_dict_or_path=settings)
-        runtime.mark_step()

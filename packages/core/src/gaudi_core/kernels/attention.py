@@ -12,6 +12,8 @@ from gaudi_core.kernels.dropout import dropout
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept, check_kernel
 
+__all__ = ["Attention", "check_attention", "choose_attention", "demanding_flag", "masked_score", "plain_attention"]
+
 
 def masked_score(dtype: torch.dtype) -> float:
     """Not -inf, which would turn a spare example's row into NaN."""

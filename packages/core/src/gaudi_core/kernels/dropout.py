@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+__all__ = ["dropout_like"]
+
 
 def dropout(hidden: Tensor, rate: float) -> Tensor:
     """As in training mode."""

@@ -15,6 +15,8 @@ from gaudi_core.errors import UserError
 if TYPE_CHECKING:
     from gaudi_core.runtime.base import Runtime
 
+__all__ = ["start_runtime"]
+
 _ELSEWHERE = "Add --device cpu or --device cuda to run the same command without one."
 
 

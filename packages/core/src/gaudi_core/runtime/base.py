@@ -16,6 +16,8 @@ from gaudi_core.distributed.world import World
 from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.errors import UserError
 
+__all__ = ["Runtime"]
+
 DEFAULT_MAX_SHAPES = 4
 
 Clipper = Callable[[], Tensor]
@@ -37,6 +39,10 @@ class Memory(NamedTuple):
     in_use: int
     peak: int
     total: int
+
+
+def gradient_norm(parameters: list[nn.Parameter], foreach: bool) -> Tensor:
+    return torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None], foreach=foreach)
 
 
 class Runtime(ABC):
@@ -225,7 +231,7 @@ class Runtime(ABC):
         """With an infinite `max_norm` it only measures."""
 
         def clip() -> Tensor:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+            norm = gradient_norm(parameters, foreach=True)
             # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
             optimizer.grad_scale = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)  # type: ignore[attr-defined]
             return norm

@@ -20,7 +20,7 @@ from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.environment import is_lazy
 from gaudi_core.errors import first_line
 from gaudi_core.generators import host_generators, set_host_generators
-from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime
+from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime, gradient_norm
 from gaudi_core.runtime.hpu_kernels import (
     check_fused_adamw,
     check_fused_clipping,
@@ -199,9 +199,7 @@ class HpuRuntime(Runtime):
 
     def create_clipper(self, optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float) -> Clipper:
         if math.isinf(max_norm):
-            return lambda: torch.nn.utils.get_total_norm(
-                [p.grad for p in parameters if p.grad is not None], foreach=False
-            )
+            return partial(gradient_norm, parameters, foreach=False)
         if self.config.use_fused_clip_norm:
             mismatch = check_fused_clipping(self.device)
             if accept(self, "FusedClipNorm", mismatch, fallback="PyTorch's clipping"):
