@@ -1,0 +1,1 @@
+"""Releasing one package of the repository. docs/releasing.md is the manual."""
