@@ -26,7 +26,7 @@ def start(folder, lazy, cold=False, **options):
     return finish
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.parametrize("kind", ["bert", pytest.param("gpt2", marks=pytest.mark.thorough)])
 def test_graphs_and_compile_are_static_and_give_the_cpus_losses(kind, tmp_path):
     shared = {"kind": kind, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "learning_rate": 1e-3}
     runs = start(tmp_path / "graphs", True, **shared, **GRAPHS), start(tmp_path / "compile", False, **shared)

@@ -23,7 +23,7 @@ PUBLISHED = """gaudi-llm lora --use_deepspeed --world_size 2
 --validation_split_percentage 4 --use_flash_attention True --flash_attention_causal_mask True --fp8 True"""
 
 
-@pytest.mark.parametrize("device", ["hpu", "cpu"])
+@pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=pytest.mark.thorough)])
 def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
     write_rows(tmp_path / "alpaca" / "train.json", make_rows(250, seed=0))
     words = PUBLISHED.format(tiny_llama, write_json(tmp_path / "L3.json", zero_file("L3")), tmp_path / "alpaca").split()

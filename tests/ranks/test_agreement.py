@@ -110,7 +110,7 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
     assert not any(name.startswith("encoder.layers.") for name in changed)
 
 
-@pytest.mark.parametrize(("ranks", "rows"), [(3, 22), (2, 1)])
+@pytest.mark.parametrize(("ranks", "rows"), [pytest.param(3, 22, marks=pytest.mark.thorough), (2, 1)])
 def test_evaluation_does_not_depend_on_the_ranks(
     recipes, strategies, speech, images, instructions, tmp_path, ranks, rows
 ):

@@ -66,7 +66,7 @@ def check_cell(folder, inputs, family, precision, ranks):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_the_loss_falls_and_stock_reproduces_it_in_every_cell(inputs, tmp_path, ranks):
     cells = list(product(("W2", "W3"), FAMILIES, ("fp32", "fp16")))
     commands = {"-".join(cell): command(inputs, *cell) for cell in cells}

@@ -84,7 +84,8 @@ def test_results_alone_make_a_page_that_says_what_is_missing(folder):
 
 
 def test_fallbacks_are_named_and_of_many_classes_the_worst_are_drawn(folder):
-    write_json(folder / "run.json", {"fallbacks": [{"wanted": "bf16", "used": "fp32", "reason": "a <b>"}]})
+    fallback, versions = {"wanted": "bf16", "used": "fp32", "reason": "a <b>"}, {"habana-torch-plugin": "1+simulated"}
+    write_json(folder / "run.json", {"fallbacks": [fallback], "versions": versions})
     names = [f"class{index}." for index in range(120)]
     rows = [
         [name, *(int(column == (index if index < 119 else 0)) for column in range(120))]
@@ -95,6 +96,7 @@ def test_fallbacks_are_named_and_of_many_classes_the_worst_are_drawn(folder):
     assert main(["html", "run"]) == 0
     page = (folder.parent / "report.html").read_text()
     assert "run used fp32 in place of bf16: a &lt;b&gt;." in page
+    assert "run ran on gaudi-sim" in page
     assert ("class119." in page, "class118." in page) == (True, False)
 
 

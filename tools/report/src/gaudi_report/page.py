@@ -64,6 +64,7 @@ def _details(run: Run) -> dict[str, Any]:
     return {
         "confusion": _drawn(*plots.confusion(matrix)) if matrix else None,
         "transcripts": run.table("eval_predictions.csv", _WORST_TRANSCRIPTS),
+        "is_simulated": "+simulated" in str((run.record or {}).get("versions")),
         "fallbacks": fallbacks if isinstance(fallbacks, list) else None,
     }
 

@@ -16,7 +16,7 @@ _NOT_SCORES = ("_runtime", "_per_second", "_duration", "_time", "_samples")
 _MOST_MARKERS = 60
 _MOST_WRITTEN_CLASSES = 20
 _MOST_DRAWN_CLASSES = 100
-_LAYOUT = {"template": "plotly_white", "margin": {"l": 60, "r": 15, "t": 10, "b": 45}}
+_LAYOUT = {"template": "plotly_white", "margin": {"l": 60, "r": 15, "t": 32, "b": 45}}
 
 COLOURS: Sequence[str] = colors.qualitative.D3
 
