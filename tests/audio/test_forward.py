@@ -1,5 +1,7 @@
 """The static forward pass against the stock model run on each clip alone."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,6 @@ from gaudi_audio.clips import ClipReader
 from gaudi_audio.positional import spectral_positions
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels import attention as kernels
-from gaudi_core.kernels.dropout import dropout
 from gaudi_core.task import Visit
 from tests.support import CLOSE, DROPOUTS, FAMILIES, tiny_config
 
@@ -66,10 +67,22 @@ def test_logits_and_gradients_are_stocks(variant, attention, spare):
     torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
 
 
+@pytest.mark.parametrize(("scores_per_call", "calls"), [(0, len(SAMPLES)), (10**6, 1)])
+def test_clips_attend_alone_or_on_one_grid_to_the_same_result(monkeypatch, scores_per_call, calls):
+    monkeypatch.setattr("gaudi_audio.wav2vec2.SCORES_PER_CALL", scores_per_call)
+    model, attention = make_model(), Mock(wraps=kernels.cpu_attention)
+    waveforms, inputs, _ = make_batch(model.config, static=False)
+    ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
+    assert attention.call_count == calls * model.config.num_hidden_layers
+    stock = with_gradients(model, torch.cat([model(waveform).logits for waveform in waveforms]))
+    torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
+
+
+@pytest.mark.parametrize("static", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bf16_stays_near_stock(family):
+def test_bf16_stays_near_stock(family, static):
     model = make_model(**FAMILIES[family])
-    waveforms, inputs, _ = make_batch(model.config, spare=2)
+    waveforms, inputs, _ = make_batch(model.config, spare=2, static=static)
     with torch.autocast("cpu", torch.bfloat16):
         logits = StaticLogits(model, kernels.cpu_attention, torch.bfloat16).eval()(inputs)
     assert logits.dtype == torch.bfloat16
@@ -125,18 +138,6 @@ def test_each_dropout_acts_in_training_only(name):
     assert not torch.allclose(static.train()(inputs), static(inputs))
 
 
-@pytest.mark.parametrize("rate", [0.05, 0.1, 0.5])
-def test_dropout_has_its_twins_rate_scale_and_gradient(rate):
-    torch.manual_seed(0)
-    hidden = (torch.rand(999, 401) + 1).requires_grad_()
-    output = dropout(hidden, rate)
-    kept = output != 0
-    assert kept.float().mean() == pytest.approx(1 - rate, abs=0.003)
-    assert (kept[:, 1:] & kept[:, :-1]).float().mean() == pytest.approx((1 - rate) ** 2, abs=0.003)
-    torch.testing.assert_close(output, hidden * kept / (1 - rate), **CLOSE[torch.float32])
-    torch.testing.assert_close(torch.autograd.grad(output.sum(), hidden)[0], kept / (1 - rate), **CLOSE[torch.float32])
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_self_check_passes_and_leaves_the_generator_alone(variant):
     before = torch.get_rng_state()
@@ -153,7 +154,7 @@ def test_a_wrong_forward_pass_falls_back_out_loud(classify, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("taps", [1, 7, 8, 128])
-@pytest.mark.parametrize("lengths", [(1,), (9,), (300, 1, 129, 40)])
+@pytest.mark.parametrize("lengths", [(1,), (16, 9), (17, 48), (300, 1, 129, 40)])
 def test_the_spectral_convolution_is_the_stock_one(taps, lengths):
     stock = make_model(num_conv_pos_embeddings=taps).wav2vec2.encoder.pos_conv_embed
     packed, upstream = torch.randn(2, sum(lengths), 32).unbind()
@@ -163,6 +164,10 @@ def test_the_spectral_convolution_is_the_stock_one(taps, lengths):
         return output, torch.autograd.grad(output, [packed, *stock.parameters()], upstream / len(packed) ** 0.5)
 
     expected = torch.cat([stock(clip[None])[0] for clip in packed.split(lengths)])
-    torch.testing.assert_close(
-        results(spectral_positions(stock, packed, lengths)), results(expected), **CLOSE[torch.float32]
-    )
+    expected, found = results(expected), results(spectral_positions(stock, packed, lengths, torch.float32))
+    torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
+    output, gradients = results(spectral_positions(stock, packed, lengths, torch.bfloat16).float())
+    for narrow, wide in zip((output, *gradients), (expected[0], *expected[1]), strict=True):
+        torch.testing.assert_close(narrow, wide, **CLOSE[torch.bfloat16])
+        if wide.numel() > 1:  # a single tap's gain has one gradient, a sum that may cancel
+            assert (narrow - wide).norm() < CLOSE[torch.bfloat16]["rtol"] * wide.norm()

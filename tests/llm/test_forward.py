@@ -91,6 +91,19 @@ def test_logits_and_adapter_gradients_are_stocks(variant, layout):
     torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
 
 
+@pytest.mark.parametrize(
+    ("scores_per_call", "grids"),
+    [(0, ((1, 40), (1, 21), (1, 20), (2, 7), (1, 5))), (50, ((1, 40), (2, 21), (3, 7))), (2000, ((6, 40),))],
+)
+def test_rows_of_like_length_share_a_grid_to_the_same_result(monkeypatch, scores_per_call, grids):
+    monkeypatch.setattr("gaudi_llm.data.batches.SCORES_PER_CALL", scores_per_call)
+    model, examples = adapted(), make_examples()
+    batch = collate(examples, "ragged")
+    assert batch.inputs["grids"] == grids
+    found = with_gradients(model, static(model, attention=cpu_attention)(batch.inputs)["loss"], batch.count)
+    torch.testing.assert_close(found, stock_results(model, examples)[1], **CLOSE[torch.float32])
+
+
 def test_bf16_stays_near_stock_and_the_adapters_get_fp32_gradients():
     model, examples = adapted({"initializer_range": 0.05}), make_examples()
     expected, batch = stock_results(model, examples)[1], collate(examples, "ragged")

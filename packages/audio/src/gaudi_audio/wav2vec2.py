@@ -16,6 +16,9 @@ from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
 from gaudi_core.recompute import run_block
 
+SCORES_PER_CALL = 8192
+"""On a CPU, starting an attention costs about as much as this many scores in each head."""
+
 
 class Grid(NamedTuple):
     """Moves frames between `[tokens, ...]` and `[examples, width, ...]`. See `pack_frames`."""
@@ -24,7 +27,7 @@ class Grid(NamedTuple):
     grid_token: Tensor
     token_cell: Tensor
     lengths: tuple[int, ...] | None
-    """Given where small ops are cheap and shapes are free, so that attention needs no grid."""
+    """Given where small ops are cheap and shapes are free, so that long clips need no grid."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Grid":
@@ -39,6 +42,11 @@ class Grid(NamedTuple):
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.reshape(self.mask.numel(), -1).index_select(0, self.token_cell)
+
+
+def _pads_little(lengths: tuple[int, ...]) -> bool:
+    """Whether one attention over the grid costs less than one for each clip."""
+    return sum(max(lengths) ** 2 - length**2 for length in lengths) < SCORES_PER_CALL * (len(lengths) - 1)
 
 
 class Block(nn.Module):
@@ -74,7 +82,7 @@ class Block(nn.Module):
             query, key, value = (each.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2) for each in inputs)
             return self.attention(query, key, value, mask, rate).transpose(1, 2)
 
-        if grid.lengths is None:
+        if grid.lengths is None or _pads_little(grid.lengths):
             mixed = grid.pack(mix(map(grid.spread, packed), key_mask))
         else:
             clips = zip(*(each[None].split(grid.lengths, dim=1) for each in packed), strict=True)
@@ -134,8 +142,8 @@ class StaticWav2Vec2(nn.Module):
 
     def _positions(self, hidden: Tensor, grid: Grid) -> Tensor:
         stock = self.stock.encoder.pos_conv_embed
-        if grid.lengths is not None and self.dtype == torch.float32:
-            return spectral_positions(stock, hidden, grid.lengths)
+        if grid.lengths is not None:
+            return spectral_positions(stock, hidden, grid.lengths, self.dtype)
         # In the weights' dtype, in case a custom autocast list lacks conv1d.
         return grid.pack(stock(grid.spread_with_zeros(hidden).to(stock.conv.bias.dtype)))
 

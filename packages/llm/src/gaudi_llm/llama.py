@@ -36,30 +36,30 @@ class Context(Protocol):
 class Rows(NamedTuple):
     """Gives each example a row in which it sees only itself. `data/batches.py` makes the indices."""
 
-    shape: tuple[int, ...]
+    grids: tuple[tuple[int, ...], ...]
+    """The rows and width of each run of cells that attends in one call."""
     cell_token: Tensor | None
     token_cell: Tensor | None
     """Both are None where the tokens already lie in rows."""
-    lengths: tuple[int, ...] | None
-    """Given where the rows are not padded to one width."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Rows":
         cell_token = inputs.get("cell_token")
         shape = (inputs["ids"] if cell_token is None else cell_token).shape
-        return cls(tuple(shape), cell_token, inputs.get("token_cell"), inputs.get("lengths"))
+        return cls(inputs.get("grids", (tuple(shape),)), cell_token, inputs.get("token_cell"))
 
     def attend(self, kernel: Attention, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
-        def mix(*rows: Tensor) -> Tensor:
-            query, key, value = (each.transpose(1, 2) for each in rows)
+        def mix(grid: tuple[int, ...], *cells: Tensor) -> Tensor:
+            query, key, value = (each.unflatten(0, grid).transpose(1, 2) for each in cells)
             return kernel(query, key, value, None, rate, True).transpose(1, 2).flatten(0, 1)
 
         if self.cell_token is not None:
             q, k, v = (each.index_select(0, self.cell_token.flatten()) for each in (q, k, v))
-        if self.lengths is None:
-            mixed = mix(*(each.unflatten(0, self.shape) for each in (q, k, v)))
+        if len(self.grids) == 1:
+            mixed = mix(self.grids[0], q, k, v)
         else:
-            mixed = torch.cat(list(map(mix, *(each[None].split(self.lengths, dim=1) for each in (q, k, v)))))
+            sizes = [rows * width for rows, width in self.grids]
+            mixed = torch.cat(list(map(mix, self.grids, *(each.split(sizes) for each in (q, k, v)))))
         return mixed if self.token_cell is None else mixed.index_select(0, self.token_cell)
 
 

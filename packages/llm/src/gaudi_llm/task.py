@@ -17,7 +17,7 @@ from gaudi_llm.arguments import FormName, LoraArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.forms import save_form
-from gaudi_llm.kernels.loss import rows_per_chunk
+from gaudi_llm.kernels.loss import ROWS_PER_CHUNK
 from gaudi_llm.loading import repeated_blocks
 from gaudi_llm.scoring import StaticScores, StockScores
 from gaudi_llm.selfcheck import build_static
@@ -51,16 +51,16 @@ class LanguageModelling(Task):
         stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
         llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
-        chunk, static = rows_per_chunk(runtime.device), runtime.max_shapes is not None
+        static = runtime.max_shapes is not None
         if llama is None:
             self.module, self._stock_blocks = StockScores(stock), repeated_blocks(stock)
             if args.gradient_checkpointing and not runtime.shards_weights:  # where the engine sees to it
                 enable_recompute(stock)
         else:
-            self.module, self.blocks = StaticScores(llama, chunk), list(llama.blocks)
+            self.module, self.blocks = StaticScores(llama, ROWS_PER_CHUNK), list(llama.blocks)
 
         def batched(examples: Sequence[Example]) -> PaddedExamples:
-            multiple = chunk if static else 1  # whole chunks share their compiled ops
+            multiple = ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
             if llama is None or args.dataset_concatenation:
                 return PaddedExamples(examples, multiple)
             ragged = runtime.device.type == "cpu" and not static

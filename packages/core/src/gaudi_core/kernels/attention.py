@@ -14,10 +14,16 @@ from gaudi_core.selfcheck import accept, check_kernel
 
 __all__ = ["Attention", "check_attention", "choose_attention", "demanding_flag", "masked_score", "plain_attention"]
 
+_MOST_KEYS_TO_KEEP_SCORES = 512  # their memory grows with the square of this
+
 
 def masked_score(dtype: torch.dtype) -> float:
     """Not -inf, which would turn a spare example's row into NaN."""
     return max(-1e9, torch.finfo(dtype).min / 2)
+
+
+def _causal_mask(scores: Tensor) -> Tensor:
+    return scores.new_full(scores.shape[-2:], masked_score(scores.dtype)).triu(1)
 
 
 class Attention(Protocol):
@@ -31,7 +37,7 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: 
         k, v = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (k, v))
     scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
     if causal:
-        mask = scores.new_full(scores.shape[-2:], masked_score(scores.dtype)).triu(1)
+        mask = _causal_mask(scores)
     return dropout((scores if mask is None else scores + mask).softmax(dim=-1), rate) @ v
 
 
@@ -40,8 +46,17 @@ def torch_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: 
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float, causal: bool = False) -> Tensor:
-    # PyTorch's fused CPU kernel has no dropout, and the path that it takes instead widens to fp32.
-    return (plain_attention if rate else torch_attention)(q, k, v, mask, rate, causal)
+    # PyTorch's fused CPU kernel has no dropout, and in bf16 it takes up to three times as long as batched products.
+    if not rate and (q.dtype != torch.bfloat16 or k.shape[-2] > _MOST_KEYS_TO_KEEP_SCORES):
+        return torch_attention(q, k, v, mask, rate, causal)
+    # The heads that share their keys go through one product, so that no key is repeated.
+    keys, values = k.flatten(0, 1), v.flatten(0, 1)
+    queries = q.reshape(len(keys), -1, q.shape[-1])
+    scores = torch.baddbmm(q.new_zeros(()), queries, keys.mT, beta=0, alpha=q.shape[-1] ** -0.5).view(*q.shape[:3], -1)
+    if causal:
+        mask = _causal_mask(scores)
+    weights = dropout((scores if mask is None else scores + mask).softmax(dim=-1), rate)
+    return weights.view(*queries.shape[:2], -1).bmm(values).view(q.shape)
 
 
 def gaudi_attention(

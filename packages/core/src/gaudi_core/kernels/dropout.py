@@ -1,9 +1,11 @@
 """Dropout. Its twin is `functional.dropout`, whose CPU form spends most of its time drawing numbers."""
 
+import math
 from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,12 +18,21 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
         return hidden
     if hidden.device.type != "cpu" or rate > 0.99 or torch.compiler.is_compiling():
         return functional.dropout(hidden, rate)
+    kept = torch.from_numpy(_draw_kept(hidden.numel(), rate)).view(hidden.shape)
+    return cast(Tensor, _Masked.apply(hidden, kept, 1 / (1 - rate)))  # type: ignore[no-untyped-call]
+
+
+def _draw_kept(count: int, rate: float) -> NDArray[np.uint8]:
+    """Independent bytes that are 0 at this rate, and else 1."""
     # Seeded from torch's generator, so that a resume or a recomputed block draws the same mask.
-    generator = np.random.SFC64(torch.randint(2**62, ()).numpy().item())
-    draws = generator.random_raw(-(-hidden.numel() // 4)).view(np.uint16)[: hidden.numel()]  # four to a word
-    threshold = round(rate * 2**16)
-    kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(hidden.shape)
-    return cast(Tensor, _Masked.apply(hidden, kept, 2**16 / (2**16 - threshold)))  # type: ignore[no-untyped-call]
+    bits = np.random.SFC64(torch.randint(2**62, ()).numpy().item())
+    threshold = math.floor(rate * 256)
+    kept: NDArray[np.uint8] = (bits.random_raw(-(-count // 8)).view(np.uint8)[:count] >= threshold).view(np.uint8)
+    # A byte gives the rate in 256ths. A Poisson number of uniform hits drops the rest, each place on its own.
+    generator = np.random.Generator(bits)
+    hits = generator.poisson(count * math.log((1 - threshold / 256) / (1 - rate)))
+    kept[generator.integers(count, size=hits)] = 0
+    return kept
 
 
 def dropout_like(stock: nn.Module, hidden: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from gaudi_core.runtime.base import Event, Memory, Runtime
 
 # Parameter numbers from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 class HostEvent:
@@ -68,5 +68,5 @@ def _keep_freed_memory() -> None:
     """By default glibc returns large blocks to the kernel, so every step would page its tensors in anew."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

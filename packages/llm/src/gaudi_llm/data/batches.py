@@ -1,6 +1,7 @@
 """Turning examples into the inputs of a forward pass. This runs on the host, in loader threads, and so in NumPy."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from gaudi_core.task import Batch, Examples, Shape, Visit
 from gaudi_llm.data.encoding import Example
 
 Indices = NDArray[np.int64]
+
+SCORES_PER_CALL = 8192
+"""On a CPU, starting an attention costs about as much as this many scores in each head."""
 
 
 class PaddedExamples(Examples):
@@ -74,7 +78,7 @@ class PackedExamples(PaddedExamples):
     cheap_sizes = (2,)  # the width, which only attention sees
 
     def __init__(self, examples: Sequence[Example], scored_multiple: int, share_prefixes: bool, ragged: bool) -> None:
-        """`ragged` suits a device where small ops are cheap and shapes are free: attention then pads nothing."""
+        """`ragged` suits a device where small ops are cheap and shapes are free: rows then attend in several grids."""
         super().__init__(examples, scored_multiple)
         self._share_prefixes = share_prefixes
         self._ragged = ragged
@@ -86,18 +90,19 @@ class PackedExamples(PaddedExamples):
         tokens, examples, width, scored = shape
         places, used = self._lay_out(rows)
         arrays = self._arrays(rows, places, tokens, scored)
-        lengths, cell_token = tuple(map(len, places)), np.concatenate(places)
-        cells = np.arange(len(cell_token))
+        lengths = [len(place) for place in places]
         if self._ragged:
-            arrays["cell_token"] = cell_token
+            starts, grids = _cut_grids(lengths)
+            cell_token = np.zeros(sum(map(math.prod, grids)), np.int64)
         else:
-            # Spare cells come after a row's own, where causal attention never looks, so they may hold any token.
-            cells = np.flatnonzero(np.arange(width) < np.array(lengths)[:, None])
-            arrays["cell_token"] = np.zeros((examples, width), np.int64)
-            arrays["cell_token"].flat[cells] = cell_token
-        arrays["token_cell"] = np.zeros(tokens, np.int64)
-        arrays["token_cell"][cell_token] = cells  # a shared token gets the same result in each of its cells
-        return self._batch(rows, arrays, len(cells) - used, **({"lengths": lengths} if self._ragged else {}))
+            starts, cell_token = width * np.arange(len(rows)), np.zeros((examples, width), np.int64)
+        # Spare cells come after a row's own, where causal attention never looks, so they may hold any token.
+        cells = np.concatenate([start + np.arange(length) for start, length in zip(starts, lengths, strict=True)])
+        token_cell = np.zeros(tokens, np.int64)
+        cell_token.flat[cells] = own_tokens = np.concatenate(places)
+        token_cell[own_tokens] = cells  # a shared token gets the same result in each of its cells
+        arrays |= {"cell_token": cell_token, "token_cell": token_cell}
+        return self._batch(rows, arrays, len(cells) - used, **({"grids": grids} if self._ragged else {}))
 
     def _lay_out(self, rows: Sequence[int]) -> tuple[list[Indices], int]:
         """Where each row's tokens lie, and how many places that takes.
@@ -115,6 +120,19 @@ class PackedExamples(PaddedExamples):
             places[index] = np.concatenate([shared, used + np.arange(own)])
             used, previous = used + own, index
         return [places[index] for index in range(len(rows))], used
+
+
+def _cut_grids(lengths: Sequence[int]) -> tuple[Indices, tuple[Shape, ...]]:
+    """Each row's first cell, and the (rows, width) of each grid. A row joins a wider grid where that is cheaper."""
+    starts, cells = np.zeros(len(lengths), np.int64), 0
+    grids: list[list[int]] = []
+    for row in np.argsort(lengths)[::-1]:
+        if not grids or grids[-1][1] ** 2 - lengths[row] ** 2 > SCORES_PER_CALL:
+            grids.append([0, lengths[row]])
+        starts[row] = cells
+        grids[-1][0] += 1
+        cells += grids[-1][1]
+    return starts, tuple(map(tuple, grids))
 
 
 def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

@@ -7,10 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-
-def rows_per_chunk(device: torch.device) -> int:
-    # On a CPU, larger logits outgrow the blocks that the allocator reuses.
-    return 128 if device.type == "cpu" else 256
+ROWS_PER_CHUNK = 256
 
 
 def plain_scores(logits: Tensor, targets: Tensor, is_scored: Tensor) -> dict[str, Tensor]:
