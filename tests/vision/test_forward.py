@@ -18,6 +18,7 @@ CASES = {
     "swin": ("swin", (32, 32), {}),
     "swin, no multiple of the patch or the window": ("swin", (45, 26), {}),
     "swin, one window at the end": ("swin", (16, 16), {"image_size": 16, "use_absolute_embeddings": True}),
+    "swin, no bias": ("swin", (32, 32), {"qkv_bias": False}),
     "swin, odd window": ("swin", (28, 58), {"window_size": 3, "depths": [3, 2, 2], "num_heads": [1, 2, 4]}),
 }
 

@@ -65,6 +65,13 @@ class Windows(nn.Module):
         return hidden if len(self.order) == self.tokens else hidden[:, : self.tokens]
 
 
+def _project_together(hidden: Tensor, projections: Sequence[nn.Linear]) -> Tensor:
+    """Their outputs side by side. The early stages are so narrow that reading `hidden` is much of the cost."""
+    biases: list[Tensor] = [each.bias for each in projections if each.bias is not None]
+    weight = torch.cat([each.weight for each in projections])
+    return functional.linear(hidden, weight, torch.cat(biases) if biases else None)
+
+
 class Block(nn.Module):
     drop_rate: Tensor | None
     """A tensor, so that blocks with different rates share their compiled code."""
@@ -88,12 +95,9 @@ class Block(nn.Module):
 
     def _attend(self, hidden: Tensor) -> Tensor:
         stock, windows = self.layer.attention, self.windows
-        q, k, v = (
-            projection(hidden)
-            .view(len(hidden), -1, windows.cells, stock.num_attention_heads, stock.head_dim)
-            .transpose(2, 3)
-            for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
-        )
+        projected = _project_together(hidden, (stock.q_proj, stock.k_proj, stock.v_proj))
+        heads = projected.view(len(hidden), -1, windows.cells, 3, stock.num_attention_heads, stock.head_dim)
+        q, k, v = (each.transpose(2, 3) for each in heads.unbind(3))
         bias = stock.relative_position_bias()
         bias = (bias if windows.mask is None else bias + windows.mask).to(q.dtype)
         # Never a fused kernel: the bias is learnt, and FusedSDPA gives its mask no gradient.

@@ -1,6 +1,7 @@
 """The CPU runtime."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -37,6 +38,8 @@ class CpuRuntime(Runtime):
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         super().__init__(args, config)
         _keep_freed_memory()
+        # oneDNN keeps a kernel for each shape of a product. Its default of 1,024 fills up when lengths vary.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
     def device_name(self) -> str:
         return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
