@@ -45,7 +45,9 @@ class CpuRuntime(Runtime):
         return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
 
     def has_bf16(self) -> bool:
-        # Without oneDNN's bf16 kernels, PyTorch's bf16 products are 5 to 200 times slower than its fp32 ones.
+        # Emulated bf16 products are 5 to 200 times slower than fp32 ones, and oneDNN offers them on any AVX-512.
+        if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
+            return False
         return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
     def event(self) -> Event:
