@@ -90,6 +90,27 @@ def test_bf16_stays_near_stock(family, static):
     torch.testing.assert_close(with_gradients(model, logits)["logits"], stock, **CLOSE[torch.bfloat16])
 
 
+@pytest.mark.parametrize("attention", [kernels.plain_attention, kernels.torch_attention, kernels.cpu_attention])
+@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("shared_by", ["bias", "frames"])
+def test_what_all_keys_share_does_not_drown_them_in_bf16(shared_by, static, attention):
+    model = make_model()
+    _, inputs, lengths = make_batch(model.config, spare=2, static=static)
+    layer, grid = model.wav2vec2.encoder.layers[0], wav2vec2.Grid.of(inputs)
+    hidden = torch.randn(len(grid.token_cell), model.config.hidden_size)
+    with torch.no_grad():
+        if shared_by == "bias":
+            layer.attention.k_proj.bias += 500
+        else:  # a large channel that only the keys read, with another value in each clip
+            hidden[: sum(lengths), 0] += 500 * torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+            layer.attention.q_proj.weight[:, 0] = layer.attention.v_proj.weight[:, 0] = 0
+    expected = torch.cat([layer.attention(clip[None])[0][0] for clip in hidden[: sum(lengths)].split(lengths)])
+    key_mask = torch.where(grid.mask, 0, kernels.masked_score(torch.bfloat16)).bfloat16()[:, None, None, :]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = wav2vec2.Block(layer, False, attention, torch.bfloat16)._attend(hidden, grid, key_mask)
+    torch.testing.assert_close(found[: sum(lengths)].float(), expected, **CLOSE[torch.bfloat16])
+
+
 @pytest.mark.parametrize("static", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_masks_and_dropped_layers_are_stocks(family, static):

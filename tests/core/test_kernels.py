@@ -29,6 +29,23 @@ def test_cpu_attention_is_plain_attention(queries, keys, masking, shared_heads, 
     torch.testing.assert_close(results(cpu_attention, dtype), results(plain_attention, torch.float32), **CLOSE[dtype])
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+@pytest.mark.parametrize("causal", [False, True])
+def test_what_all_keys_share_does_not_drown_the_scores_in_bf16(causal, rate):
+    torch.manual_seed(0)
+    query, key, value, upstream = torch.randn(4, 2, 4, 9, 8).bfloat16()
+    key = key + 200
+
+    def results(kernel, precision):
+        torch.manual_seed(1)
+        leaves = [each.to(precision).detach().requires_grad_() for each in (query, key, value)]
+        output = kernel(*leaves, None, rate, causal)
+        return [each.float() for each in (output, *torch.autograd.grad(output, leaves, upstream.to(precision)))]
+
+    found, expected = results(cpu_attention, torch.bfloat16), results(plain_attention, torch.float32)
+    torch.testing.assert_close(found, expected, **CLOSE[torch.bfloat16])
+
+
 def test_long_rows_keep_no_scores_for_the_backward_pass():
     states, saved = torch.randn(1, 2, 600, 8).bfloat16().requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.numel()) or each, lambda each: each):

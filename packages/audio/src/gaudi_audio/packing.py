@@ -106,7 +106,12 @@ def pack_frames(lengths: Sequence[int], tokens: int, examples: int, width: int) 
     cells = np.flatnonzero(grid_mask)
     grid_token = np.zeros(examples * width, np.int64)
     grid_token[cells] = np.arange(len(cells))
-    return {"grid_mask": grid_mask, "grid_token": grid_token, "token_cell": pad_rows([cells], tokens)}
+    return {
+        "grid_mask": grid_mask,
+        "grid_token": grid_token,
+        "token_cell": pad_rows([cells], tokens),
+        "token_first": pad_rows([grid_token[cells - cells % width]], tokens),  # of the token's own clip
+    }
 
 
 def pad_rows(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:

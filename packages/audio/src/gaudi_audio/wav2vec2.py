@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from gaudi_audio.encoder import PackedEncoder
 from gaudi_audio.positional import spectral_positions
@@ -26,12 +27,14 @@ class Grid(NamedTuple):
     mask: Tensor
     grid_token: Tensor
     token_cell: Tensor
+    token_first: Tensor
     lengths: tuple[int, ...] | None
     """Given where small ops are cheap and shapes are free, so that long clips need no grid."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Grid":
-        return cls(inputs["grid_mask"], inputs["grid_token"], inputs["token_cell"], inputs.get("lengths"))
+        indices = inputs["grid_token"], inputs["token_cell"], inputs["token_first"]
+        return cls(inputs["grid_mask"], *indices, inputs.get("lengths"))
 
     def spread(self, packed: Tensor) -> Tensor:
         """Spare cells hold copies of a real frame."""
@@ -47,6 +50,15 @@ class Grid(NamedTuple):
 def _pads_little(lengths: tuple[int, ...]) -> bool:
     """Whether one attention over the grid costs less than one for each clip."""
     return sum(max(lengths) ** 2 - length**2 for length in lengths) < SCORES_PER_CALL * (len(lengths) - 1)
+
+
+def _relative_keys(projection: nn.Linear, hidden: Tensor, grid: Grid) -> Tensor:
+    """Each key less the first key of its clip, which changes no softmax and no gradient.
+
+    What the keys share can dwarf the rest: wav2vec2-base-960h has scores of 18,000, where bf16 counts in steps of 128.
+    """
+    relative = hidden - hidden.detach().index_select(0, grid.token_first)
+    return functional.linear(relative, projection.weight, 0 * projection.bias)  # every weight must get a gradient
 
 
 class Block(nn.Module):
@@ -75,8 +87,8 @@ class Block(nn.Module):
     def _attend(self, hidden: Tensor, grid: Grid, key_mask: Tensor) -> Tensor:
         stock = self.layer.attention
         rate = stock.dropout if self.training else 0.0
-        # Autocast does not reach fused kernels, so their inputs are cast here.
-        packed = [projection(hidden).to(self.dtype) for projection in (stock.q_proj, stock.k_proj, stock.v_proj)]
+        projected = stock.q_proj(hidden), _relative_keys(stock.k_proj, hidden, grid), stock.v_proj(hidden)
+        packed = [each.to(self.dtype) for each in projected]  # autocast does not reach fused kernels
 
         def mix(inputs: Iterable[Tensor], mask: Tensor | None) -> Tensor:
             query, key, value = (each.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2) for each in inputs)

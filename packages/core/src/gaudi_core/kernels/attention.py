@@ -51,6 +51,8 @@ def cpu_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: fl
         return torch_attention(q, k, v, mask, rate, causal)
     # The heads that share their keys go through one product, so that no key is repeated.
     keys, values = k.flatten(0, 1), v.flatten(0, 1)
+    if q.dtype != torch.float32:
+        keys = keys - keys[:, :1].detach()  # changes no softmax, and keeps the scores small enough to round
     queries = q.reshape(len(keys), -1, q.shape[-1])
     scores = torch.baddbmm(q.new_zeros(()), queries, keys.mT, beta=0, alpha=q.shape[-1] ** -0.5).view(*q.shape[:3], -1)
     if causal:
