@@ -8,6 +8,19 @@ from gaudi_core.kernels.dropout import dropout
 from tests.support import CLOSE
 
 
+def assert_agrees_with_plain_attention(inputs, upstream, mask, rate, causal):
+    """Outputs and gradients, in the inputs' dtype against fp32."""
+
+    def results(kernel, precision):
+        torch.manual_seed(1)  # the same places are dropped
+        leaves = [each.to(precision).detach().requires_grad_() for each in inputs]
+        output = kernel(*leaves, None if mask is None else mask.to(precision), rate, causal)
+        return [each.float() for each in (output, *torch.autograd.grad(output, leaves, upstream.to(precision)))]
+
+    dtype = upstream.dtype
+    torch.testing.assert_close(results(cpu_attention, dtype), results(plain_attention, torch.float32), **CLOSE[dtype])
+
+
 @pytest.mark.parametrize("dtype", CLOSE)
 @pytest.mark.parametrize("rate", [0.0, 0.2])
 @pytest.mark.parametrize("shared_heads", [1, 2, 4])
@@ -19,14 +32,8 @@ def test_cpu_attention_is_plain_attention(queries, keys, masking, shared_heads, 
     query, upstream = torch.randn(2, 3, queries, 4, 8).transpose(2, 3).to(dtype)
     key, value = torch.randn(2, 3, keys, shared_heads, 8).transpose(2, 3).to(dtype)
     padding = torch.where(torch.arange(keys) < torch.tensor([keys, 4, 1]).view(3, 1, 1, 1), 0, masked_score(dtype))
-
-    def results(kernel, precision):
-        torch.manual_seed(1)  # the same places are dropped
-        leaves = [each.to(precision).detach().requires_grad_() for each in (query, key, value)]
-        output = kernel(*leaves, padding.to(precision) if masking == "keys" else None, rate, masking == "causal")
-        return [each.float() for each in (output, *torch.autograd.grad(output, leaves, upstream.to(precision)))]
-
-    torch.testing.assert_close(results(cpu_attention, dtype), results(plain_attention, torch.float32), **CLOSE[dtype])
+    mask = padding if masking == "keys" else None
+    assert_agrees_with_plain_attention((query, key, value), upstream, mask, rate, masking == "causal")
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.2])
@@ -34,16 +41,7 @@ def test_cpu_attention_is_plain_attention(queries, keys, masking, shared_heads, 
 def test_what_all_keys_share_does_not_drown_the_scores_in_bf16(causal, rate):
     torch.manual_seed(0)
     query, key, value, upstream = torch.randn(4, 2, 4, 9, 8).bfloat16()
-    key = key + 200
-
-    def results(kernel, precision):
-        torch.manual_seed(1)
-        leaves = [each.to(precision).detach().requires_grad_() for each in (query, key, value)]
-        output = kernel(*leaves, None, rate, causal)
-        return [each.float() for each in (output, *torch.autograd.grad(output, leaves, upstream.to(precision)))]
-
-    found, expected = results(cpu_attention, torch.bfloat16), results(plain_attention, torch.float32)
-    torch.testing.assert_close(found, expected, **CLOSE[torch.bfloat16])
+    assert_agrees_with_plain_attention((query, key + 200, value), upstream, None, rate, causal)
 
 
 def test_long_rows_keep_no_scores_for_the_backward_pass():
