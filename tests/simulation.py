@@ -106,4 +106,6 @@ def static_faults(simulation):
         faults.append("a mark_step is missing")
     if simulation.report["cpu_fallbacks"]:
         faults.append("an op falls back to the CPU")
+    if simulation.report["doubts"]:
+        faults.append("an op is in doubt")
     return faults

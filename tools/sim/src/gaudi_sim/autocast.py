@@ -39,6 +39,9 @@ def register() -> None:
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             if not op._schema.is_mutable:
                 _library.impl(op, _casting(op, name, policies[name]), _KEY)
+    # The bridge registers these in C++, so Python's guard against registering twice does not know of them.
+    torch.library._impls.difference_update(_library._op_impls)
+    _library._op_impls.clear()
 
 
 def _read_list(variable: str, default: str) -> list[str]:

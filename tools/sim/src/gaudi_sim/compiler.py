@@ -10,6 +10,9 @@ import torch._dynamo
 import torch._refs
 import torch._subclasses.fake_impls
 from torch._dynamo.backends.common import aot_autograd
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+from gaudi_sim.rng import graph_seeds
 
 _OPTIONS = (
     "keep_input_mutations",
@@ -25,6 +28,23 @@ torch._dynamo.config.fail_on_recompile_limit_hit = True
 # Tracing assumes that every result on an HPU is contiguous, but the CPU's kernels keep their input's strides.
 for _module in (torch._refs, torch._subclasses.fake_impls):
     vars(_module)["is_noncontiguous_supported"] = lambda device: True
+
+
+def _run_and_save_seed(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    seed = torch.tensor(graph_seeds.next())
+    return seed, _run_with_seed(seed, op, *args, **kwargs)
+
+
+def _run_with_seed(seed: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    graph_seeds.given = int(seed)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        graph_seeds.given = None
+
+
+# What a `checkpoint` inside a compiled function makes of each op that torch knows to be random.
+_SEEDED = {run_and_save_rng_state: _run_and_save_seed, run_with_rng_state: _run_with_seed}
 
 
 def hpu_backend(
@@ -43,10 +63,19 @@ def hpu_backend(
 
     def as_one_graph(traced: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         number = next(_numbers)
+        for node in traced.graph.nodes:
+            node.target = _SEEDED.get(node.target, node.target)
+        traced.recompile()
 
         def run(arguments: list[Any]) -> Any:
-            with recorder.compiled(number):
-                return traced.forward(*arguments)
+            # The bridge compiles the graph again for each combination of its inputs' offsets.
+            flavour = number, tuple(each.storage_offset() for each in arguments if isinstance(each, torch.Tensor))
+            graph_seeds.running = flavour
+            try:
+                with recorder.compiled(flavour):
+                    return traced.forward(*arguments)
+            finally:
+                graph_seeds.running = None
 
         vars(run)["_boxed_call"] = True
         return run

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from gaudi_sim import recurrent
+from gaudi_sim import doubts, recurrent
 from gaudi_sim.execution import DeviceOp
 from gaudi_sim.storage import CPU_KEYS, rebind, to_host
 
@@ -53,13 +53,14 @@ def register(hpu: ModuleType) -> None:
         warnings.simplefilter("ignore")  # about overriding kernels
         for op in _METADATA_OPS:
             _library.impl(op, partial(op.redispatch, CPU_KEYS), KEY)
+        _library.impl("view.dtype", doubts.view_as_dtype, KEY)
         _library.impl("resize_", _resize, KEY)
         _library.impl("_thnn_fused_lstm_cell", recurrent.lstm_cell, f"Autograd{KEY}")
         _library.impl("_thnn_fused_gru_cell", recurrent.gru_cell, f"Autograd{KEY}")
         for qualified_name in torch._C._dispatch_get_all_op_names():
             if op := _op_to_simulate(qualified_name):
-                is_random = torch.Tag.nondeterministic_seeded in op.tags
-                _library.impl(op, DeviceOp(op.overloadpacket.__name__, op, is_random), KEY)
+                draws = (lambda *_, **__: True) if torch.Tag.nondeterministic_seeded in op.tags else None
+                _library.impl(op, DeviceOp(op.overloadpacket.__name__, op, draws), KEY)
     _replace_allocator_calls()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_sim import rng, rules
+from gaudi_sim import doubts, rng, rules
 from gaudi_sim.arithmetic import matrix_flops
 from gaudi_sim.ledger import here, ledger
 from gaudi_sim.recorder import recorder
@@ -58,12 +58,12 @@ class _Operands:
 
 
 class DeviceOp:
-    """The device's kernel for an op whose CPU form is `function`."""
+    """The device's kernel for an op whose CPU form is `function`. `draws` says whether a call takes random numbers."""
 
-    def __init__(self, name: str, function: Callable[..., Any], is_random: bool = False) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], draws: Callable[..., object] | None = None) -> None:
         self.name = name
         self._function = function
-        self._is_random = is_random
+        self._draws = draws
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name, operands = self.name, _Operands()
@@ -133,8 +133,10 @@ class DeviceOp:
             torch._C._DisableTorchDispatch(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableAutocast(),
-            rng.device_stream() if self._is_random else nullcontext(),
+            rng.device_stream() if self._draws and self._draws(*args, **kwargs) else nullcontext(),
         ):
+            if self.name in doubts.SUMS:
+                args = [*args[:3], doubts.SUMS[self.name](*args[:4]), *args[4:]]
             if self.name in rules.MATRIX_PRODUCTS and "out" not in kwargs and _all_bf16(args):
                 return _accumulate_in_fp32(self._function, args, kwargs)
             result = self._function(*args, **kwargs)

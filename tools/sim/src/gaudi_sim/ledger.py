@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 Kind = Literal[
-    "graph", "sync", "fallback", "missing_mark_step", "compiled_call", "ops", "matrix_flops", "bytes_to_device"
+    "graph", "sync", "fallback", "doubt", "missing_mark_step", "compiled_call", "ops", "matrix_flops", "bytes_to_device"
 ]
 _WORK: tuple[Kind, ...] = ("ops", "matrix_flops", "bytes_to_device")
 
@@ -63,10 +63,9 @@ class Ledger:
     def _entries(self) -> list[Counter[tuple[Kind, Site | None]]]:
         """One for each step of the training optimizer, and a last one for what follows.
 
-        That optimizer is the one that stepped most, and of several the latest, so a self-check's adds no entry.
+        That optimizer is the one that stepped last, so a self-check's adds no entry.
         """
-        steps = Counter(optimizer for optimizer, _ in reversed(self._closed))
-        training = steps.most_common(1)[0][0] if steps else None
+        training = self._closed[-1][0] if self._closed else None
         entries: list[Counter[tuple[Kind, Site | None]]] = [Counter()]
         for optimizer, counts in self._closed:
             entries[-1].update(counts)
@@ -112,6 +111,7 @@ class Ledger:
             "sync_sites": listed("sync"),
             "fallback_sites": listed("fallback"),
             "missing_mark_steps": listed("missing_mark_step"),
+            "doubts": listed("doubt"),
         }
 
 

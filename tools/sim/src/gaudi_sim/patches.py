@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from gaudi_sim import settings
 from gaudi_sim.graphs import SUBMODULES
 from gaudi_sim.recorder import recorder
+from gaudi_sim.rng import graph_seeds
 
 
 def apply() -> None:
     vars(torch.profiler)["profile"] = _HostProfile
+    vars(torch)["manual_seed"] = _resetting_graph_seeds(torch.manual_seed)
     if recorder.is_lazy:
         vars(torch)["save"] = _saving_from_the_host(torch.save)
         nn.modules.module.register_module_module_registration_hook(_note_submodule)
@@ -28,6 +30,17 @@ class _HostProfile(torch.profiler.profile):
 
     def __init__(self, *, activities: Iterable[Any] | None = None, **options: Any) -> None:
         super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+
+
+def _resetting_graph_seeds(original: Callable[[int], torch.Generator]) -> Callable[[int], torch.Generator]:
+    @wraps(original)
+    def manual_seed(seed: int) -> torch.Generator:
+        if graph_seeds.drawn:
+            recorder.wait("torch.manual_seed, which resets the compiled graphs' seeds")
+            graph_seeds.drawn.clear()
+        return original(seed)
+
+    return manual_seed
 
 
 def _note_submodule(parent: nn.Module, name: str, submodule: nn.Module | None) -> None:

@@ -97,7 +97,7 @@ class Recorder:
         self.wait(cause)
 
     @contextmanager
-    def compiled(self, graph: int) -> Iterator[None]:
+    def compiled(self, graph: Hashable) -> Iterator[None]:
         """In eager mode each op is a graph of its own, but for those of a compiled region."""
         ledger.count("compiled_call")
         self._is_compiled, self._identity = True, hash(("compiled", graph))

@@ -35,6 +35,7 @@ def summarize(report: dict[str, Any]) -> str:
         (f"Host syncs {scope}", "sync_sites"),
         ("CPU fallbacks", "fallback_sites"),
         ("Missing mark_step", "missing_mark_steps"),
+        ("Doubts, where a card may fail or give another result", "doubts"),
     ):
         count = "after_first_step" if steps and key in ("graph_sites", "sync_sites") else "count"
         sites = sorted((site for site in report[key] if site[count]), key=lambda site: -site[count])

@@ -1,6 +1,6 @@
-"""The device's own random generator: `torch.hpu.random`."""
+"""The device's random numbers: the generator behind `torch.hpu.random`, and each compiled graph's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,15 +11,37 @@ _OTHER_STREAM = 0x5BD1E995  # so that a seed gives other numbers than on the CPU
 _generator = torch.Generator()
 
 
+class GraphSeeds:
+    """A compiled graph draws its seed once, from the CPU's generator, and then counts. No saved state holds either."""
+
+    def __init__(self) -> None:
+        self.drawn: dict[Hashable, tuple[int, int]] = {}
+        """Each graph's seed and count. Only `torch.manual_seed` clears them."""
+        self.running: Hashable | None = None
+        self.given: int | None = None
+        """The seed of an op that is saved for, or replayed in, a backward pass."""
+
+    def next(self) -> int:
+        seed, count = self.drawn.get(self.running) or (int(torch.randint(2**31 - 1, (), device="cpu")), 0)
+        self.drawn[self.running] = seed, count + 1
+        return hash((seed, count)) % 2**63
+
+
+graph_seeds = GraphSeeds()
+
+
 @contextmanager
 def device_stream() -> Iterator[None]:
-    """CPU kernels draw from the device's generator inside this."""
+    """CPU kernels draw the device's numbers inside this."""
+    generator = _generator
+    if graph_seeds.running is not None:
+        generator = torch.Generator().manual_seed(graph_seeds.given or graph_seeds.next())
     host_state = torch.default_generator.get_state()
-    torch.default_generator.set_state(_generator.get_state())
+    torch.default_generator.set_state(generator.get_state())
     try:
         yield
     finally:
-        _generator.set_state(torch.default_generator.get_state())
+        generator.set_state(torch.default_generator.get_state())
         torch.default_generator.set_state(host_state)
 
 

@@ -92,7 +92,7 @@ define(
     "Tensor? lengths, bool pads_left) -> (Tensor, Tensor, Tensor)",
     _forward,
     _forward_shapes,
-    random=True,
+    draws=lambda q, k, v, mask, rate, *_: rate > 0,
 )
 define(
     "sdpa_bwd(Tensor upstream, Tensor q, Tensor k, Tensor v, Tensor weights, Tensor kept, float rate, float scale) "

@@ -15,12 +15,15 @@ _library = torch.library.Library("hpu", "FRAGMENT")
 
 
 def define(
-    schema: str, on_host: Callable[..., Any], shapes: Callable[..., Any] | None = None, random: bool = False
+    schema: str,
+    on_host: Callable[..., Any],
+    shapes: Callable[..., Any] | None = None,
+    draws: Callable[..., object] | None = None,
 ) -> None:
     """`shapes` gives empty results for tracing. Without it `on_host` is traced, and must not read values."""
     name = schema.partition("(")[0]
-    _library.define(schema, tags=[torch.Tag.nondeterministic_seeded] if random else [])
-    _library.impl(name, DeviceOp(f"hpu::{name}", on_host, random), KEY)
+    _library.define(schema)  # as in the bridge, with no tag that would tell torch of its random numbers
+    _library.impl(name, DeviceOp(f"hpu::{name}", on_host, draws), KEY)
     torch.library.register_fake(f"hpu::{name}", shapes or on_host, lib=_library)
 
 

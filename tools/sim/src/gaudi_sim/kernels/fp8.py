@@ -86,7 +86,7 @@ def register() -> None:
             f"cast_to_fp8_v2{overload}(Tensor input, {kind} scale{default}, bool stochastic_rounding=False, "
             "bool is_amax=False, ScalarType? dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
             _cast_to_fp8,
-            random=True,
+            draws=lambda input, scale=None, stochastic_rounding=False, *_: stochastic_rounding,
         )
         define(
             f"cast_from_fp8{overload}(Tensor input, {kind} scale, ScalarType out_dtype, "
