@@ -76,7 +76,7 @@ def test_the_compiled_graphs_do_not_grow_with_the_layers_that_layerdrop_gates(on
 
 @pytest.mark.parametrize(
     ("kind", "sizes"),
-    [("MistralConfig", {}), ("BloomConfig", {"n_head": 6, "hidden_size": 48, "num_attention_heads": 6})],
+    [("MistralConfig", {}), ("MptConfig", {"hidden_size": 48, "num_attention_heads": 12})],
     ids=["rope", "alibi"],
 )
 def test_a_stock_model_counts_positions_exactly_in_bf16(tmp_path, kind, sizes):

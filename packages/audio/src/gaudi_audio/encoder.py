@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.rows import sum_rows, take_rows
+
 _PROBE = 1024.0
 
 
@@ -34,9 +36,8 @@ def _group_norm_per_clip(hidden: Tensor, norm: nn.GroupNorm, inputs: Mapping[str
     inside, owner, counts = inputs["slot_inside"], inputs["slot_owner"], inputs["slot_counts"]
 
     def mean_per_clip(values: Tensor) -> Tensor:
-        sums = values.sum(dim=-1)
-        totals = torch.zeros_like(sums).index_add(1, owner, sums)
-        return (totals.index_select(1, owner) / counts).unsqueeze(-1)
+        totals = sum_rows(values.sum(dim=-1).t(), owner, len(owner))
+        return (take_rows(totals, owner).t() / counts).unsqueeze(-1)
 
     with torch.autocast(hidden.device.type, enabled=False):
         slots = hidden.view(-1, *inside.shape).float()

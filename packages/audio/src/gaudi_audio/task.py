@@ -21,6 +21,7 @@ from gaudi_core.output import SCRATCH_NAME
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
+from gaudi_core.stock import prepare_stock, repeated_blocks
 from gaudi_core.task import Examples, Task
 
 
@@ -62,12 +63,18 @@ class AudioTask(Task):
         if accept(runtime, "a static forward pass", mismatch, fallback="the stock model on padded batches"):
             self._static = head(model, choose_attention(runtime), runtime.dtype, recompute)
             self.blocks = list(self._static.backbone.blocks)
-        elif recompute:
-            enable_recompute(model)
+        else:
+            prepare_stock(model, runtime)
+            self.blocks = list(repeated_blocks(model))
+            if recompute:
+                enable_recompute(model)
         self.logits: nn.Module = self._static or StockLogits(model)
         runtime.kernels["forward"] = "stock" if self._static is None else "static Wav2Vec2"
         per_frame = [weight for name, weight in model.named_parameters() if ".feature_extractor." not in name]
         self.flops_per_token = 6.0 * sum(weight.numel() for weight in per_frame)
+
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        return self.blocks if self._static else ()  # the stock model may run clip by clip, and skip a layer
 
     def audio_inputs(self, clips: Sequence[Clip]) -> PackedInputs | PaddedInputs:
         static = self.runtime.max_shapes is not None

@@ -15,6 +15,7 @@ from gaudi_audio.encoder import PackedEncoder
 from gaudi_audio.positional import spectral_positions
 from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.kernels.rows import take_rows
 from gaudi_core.recompute import run_block
 
 SCORES_PER_CALL = 8192
@@ -38,13 +39,13 @@ class Grid(NamedTuple):
 
     def spread(self, packed: Tensor) -> Tensor:
         """Spare cells hold copies of a real frame."""
-        return packed.index_select(0, self.grid_token).view(*self.mask.shape, -1)
+        return take_rows(packed, self.grid_token).view(*self.mask.shape, -1)
 
     def spread_with_zeros(self, packed: Tensor) -> Tensor:
         return torch.where(self.mask.unsqueeze(-1), self.spread(packed), 0)
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.reshape(self.mask.numel(), -1).index_select(0, self.token_cell)
+        return take_rows(padded.reshape(self.mask.numel(), -1), self.token_cell)
 
 
 def _pads_little(lengths: tuple[int, ...]) -> bool:
@@ -64,14 +65,19 @@ def _relative_keys(projection: nn.Linear, hidden: Tensor, grid: Grid) -> Tensor:
 class Block(nn.Module):
     """One transformer layer of either family, on packed frames."""
 
-    def __init__(self, layer: Any, pre_norm: bool, attention: Attention, dtype: torch.dtype) -> None:
+    index: Tensor
+    """A tensor, so that all blocks share their compiled code."""
+
+    def __init__(self, layer: Any, index: int, pre_norm: bool, attention: Attention, dtype: torch.dtype) -> None:
         super().__init__()
+        self.register_buffer("index", torch.tensor([index]), persistent=False)
         self.layer = layer
         self.pre_norm = pre_norm
         self.attention = attention
         self.dtype = dtype
 
-    def forward(self, hidden: Tensor, grid: Grid, key_mask: Tensor, gate: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, grid: Grid, key_mask: Tensor, gates: Tensor | None) -> Tensor:
+        """`gates` are those of all blocks: a Gaudi would compile the block again for each slice's offset."""
         layer, output = self.layer, hidden
         if self.pre_norm:
             output = output + self._attend(layer.layer_norm(output), grid, key_mask)
@@ -82,7 +88,7 @@ class Block(nn.Module):
             output = layer.layer_norm(output + self._attend(output, grid, key_mask))
             output = layer.final_layer_norm(output + self._feed_forward(output))
         # Not a product with the gate, which Gaudi's autocast would round to bf16.
-        return output if gate is None else torch.where(gate, output, hidden)
+        return output if gates is None else torch.where(gates.index_select(0, self.index), output, hidden)
 
     def _attend(self, hidden: Tensor, grid: Grid, key_mask: Tensor) -> Tensor:
         stock = self.layer.attention
@@ -90,7 +96,8 @@ class Block(nn.Module):
         projected = stock.q_proj(hidden), _relative_keys(stock.k_proj, hidden, grid), stock.v_proj(hidden)
         packed = [each.to(self.dtype) for each in projected]  # autocast does not reach fused kernels
 
-        def mix(inputs: Iterable[Tensor], mask: Tensor | None) -> Tensor:
+        # In quotes, because before 2.10 torch breaks the graph where it evaluates a union.
+        def mix(inputs: "Iterable[Tensor]", mask: "Tensor | None") -> Tensor:
             query, key, value = (each.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2) for each in inputs)
             return self.attention(query, key, value, mask, rate).transpose(1, 2)
 
@@ -115,7 +122,9 @@ class StaticWav2Vec2(nn.Module):
         self.recompute = recompute
         self.pre_norm: bool = stock.config.do_stable_layer_norm
         self.encoder = PackedEncoder(stock.feature_extractor, dtype)
-        self.blocks = nn.ModuleList(Block(layer, self.pre_norm, attention, dtype) for layer in stock.encoder.layers)
+        self.blocks = nn.ModuleList(
+            Block(layer, index, self.pre_norm, attention, dtype) for index, layer in enumerate(stock.encoder.layers)
+        )
 
     def forward(self, inputs: Mapping[str, Any], states: list[Tensor] | None = None) -> Tensor:
         """The last hidden state, `[tokens, hidden]`. `states` collects each layer's input and the last one's output."""
@@ -125,13 +134,14 @@ class StaticWav2Vec2(nn.Module):
         hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
         key_mask = torch.where(grid.mask, 0, masked_score(self.dtype)).to(self.dtype)[:, None, None, :]
-        # Gates are tensors where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
+        # Gates are a tensor where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
         gates = inputs.get("layer_gates", [True] * len(self.blocks))
-        for block, gate in zip(self.blocks, gates, strict=True):
+        is_static = isinstance(gates, Tensor)
+        for index, block in enumerate(self.blocks):
             if states is not None:
                 states.append(hidden)
-            if gate is not False:
-                hidden = self._run(block, hidden, grid, key_mask, None if gate is True else gate)
+            if is_static or gates[index]:
+                hidden = self._run(block, hidden, grid, key_mask, gates if is_static else None)
         if states is not None:
             states.append(hidden)
         return encoder.layer_norm(hidden) if self.pre_norm else hidden
@@ -145,7 +155,7 @@ class StaticWav2Vec2(nn.Module):
         if cached is not None and "waveforms" not in inputs:
             return cached
         encoded = [self._run(self.encoder, waveform)["features"] for waveform in inputs["waveforms"]]
-        fresh = torch.cat(encoded).index_select(0, inputs["token_frame"])
+        fresh = take_rows(torch.cat(encoded), inputs["token_frame"])
         return fresh if cached is None else torch.where(inputs["token_is_fresh"].unsqueeze(-1), fresh, cached)
 
     def _project(self, features: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def _set_op_lists(config: GaudiConfig) -> None:
         notice(f"{name} is set, so its file is used in place of that list of the Gaudi config.")
     if bridge_is_loaded():
         for name, wanted, default in zip(LIST_VARIABLES, config.op_lists(), GaudiConfig().op_lists(), strict=True):
-            if name not in users and set(wanted) != set(_listed_ops(name, default)):
+            if name not in users and set(wanted) != set(listed_ops(name, default)):
                 raise UserError(
                     "The Gaudi config has its own autocast op lists, but the bridge is already loaded and reads them "
                     "only once. Call gaudi_core.configure(gaudi_config) before anything imports torch."
@@ -87,6 +87,7 @@ def _set_op_lists(config: GaudiConfig) -> None:
     os.environ.update({name: path for name, path in zip(LIST_VARIABLES, paths, strict=True) if name not in users})
 
 
-def _listed_ops(variable: str, default: list[str]) -> list[str]:
+def listed_ops(variable: str, default: list[str]) -> list[str]:
     path = os.environ.get(variable)
-    return Path(path).read_text(encoding="utf-8").splitlines() if path else default
+    is_read = path and os.access(path, os.R_OK)  # else the bridge takes its default too
+    return Path(str(path)).read_text(encoding="utf-8", errors="replace").splitlines() if is_read else default

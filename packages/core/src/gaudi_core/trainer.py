@@ -21,6 +21,7 @@ from gaudi_core.files import explaining_full_disk
 from gaudi_core.prefetch import prefetch
 from gaudi_core.profiling import profiled
 from gaudi_core.progress import track
+from gaudi_core.recompute import move_recompute_inside
 from gaudi_core.reporting import Reporter, memory_metrics
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.schedule import Schedule
@@ -134,7 +135,9 @@ class Trainer:
             most = max(1, most - 1)  # evaluation takes one
         needs = (need for update in self.order.updates() for _, need in self._own_batches(update))
         self.plan = plan_shapes(needs, most, self.data.cheap_sizes)
+        move_recompute_inside(self.task.model, self.task.blocks)
         self.engine.start(self._batch_of_each_shape())
+        self.runtime.restart_masks()
 
     def _batch_of_each_shape(self) -> Iterator[Batch]:
         seen = set()
@@ -190,6 +193,7 @@ class Trainer:
                 saves |= self.best.record(self.state, metrics, self.checkpoints.folder(step))
             if saves:
                 self.checkpoints.save(self.state, self.totals, resumable=not self.args.save_only_model)
+                self.runtime.restart_masks()  # as a run that resumes from here will
         return saves
 
     def _stop(self, signal_number: int, is_saved: bool) -> NoReturn:

@@ -14,6 +14,7 @@ from transformers import LlamaForCausalLM
 
 from gaudi_core.kernels.attention import Attention, plain_attention
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.kernels.rows import take_rows
 from gaudi_core.recompute import run_block
 from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
@@ -54,13 +55,13 @@ class Rows(NamedTuple):
             return kernel(query, key, value, None, rate, True).transpose(1, 2).flatten(0, 1)
 
         if self.cell_token is not None:
-            q, k, v = (each.index_select(0, self.cell_token.flatten()) for each in (q, k, v))
+            q, k, v = (take_rows(each, self.cell_token.flatten()) for each in (q, k, v))
         if len(self.grids) == 1:
             mixed = mix(self.grids[0], q, k, v)
         else:
             sizes = [rows * width for rows, width in self.grids]
             mixed = torch.cat(list(map(mix, self.grids, *(each.split(sizes) for each in (q, k, v)))))
-        return mixed if self.token_cell is None else mixed.index_select(0, self.token_cell)
+        return mixed if self.token_cell is None else take_rows(mixed, self.token_cell)
 
 
 class Block(nn.Module):
@@ -136,4 +137,4 @@ class StaticLlama(nn.Module):
         rotation = self.cos, self.sin, positions[None]
         for block, context in zip(self.blocks, contexts, strict=True):
             hidden = run_block(block, hidden, rotation, context, recompute=self.recompute)
-        return _normalize(self.stock.model.norm, hidden.index_select(0, wanted), self.kernels)
+        return _normalize(self.stock.model.norm, take_rows(hidden, wanted), self.kernels)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.rows import take_rows
 from gaudi_llm.kernels.loss import chunked_scores, plain_scores
 from gaudi_llm.llama import Rows, StaticLlama
 
@@ -31,6 +33,8 @@ class StockScores(nn.Module):
         self.stock = stock
 
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        # The padding is on the right, where a causal model never looks, so it needs no mask.
-        logits = self.stock(input_ids=inputs["ids"], use_cache=False).logits.flatten(0, 1)
-        return plain_scores(logits.index_select(0, inputs["scored_token"]), inputs["targets"], inputs["is_scored"])
+        # The padding is on the right, where a causal model never looks. Without any mask, though, transformers would
+        # read the positions from the device, to look for packed rows.
+        ids = inputs["ids"]
+        logits = self.stock(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.flatten(0, 1)
+        return plain_scores(take_rows(logits, inputs["scored_token"]), inputs["targets"], inputs["is_scored"])

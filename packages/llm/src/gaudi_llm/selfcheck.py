@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import LlamaForCausalLM
 
-from gaudi_core.kernels.attention import choose_attention, demanding_flag
+from gaudi_core.kernels.attention import choose_attention
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept, find_mismatch
+from gaudi_core.stock import prepare_stock
 from gaudi_llm.arguments import KernelArguments
 from gaudi_llm.data.batches import PackedExamples
 from gaudi_llm.data.encoding import Example
@@ -37,10 +38,9 @@ def build_static(
 ) -> StaticLlama | None:
     """None, out loud, where the stock forward pass has to run."""
     mismatch = StaticLlama.obstacle(stock, positions) or check_static_forward(stock.config)
-    needs_fused = runtime.device.type == "hpu" and args.attn_implementation not in ("eager", "sdpa")
-    demanded_by = demanding_flag(runtime) if needs_fused else None
-    if not accept(runtime, "a static forward pass", mismatch, fallback="the stock model", demanded_by=demanded_by):
+    if not accept(runtime, "a static forward pass", mismatch, fallback="the stock model"):
         runtime.kernels["forward"] = "stock"
+        prepare_stock(stock, runtime)
         return None
     runtime.kernels["forward"] = "static Llama"
     attention, norm = choose_attention(runtime, causal=True), choose_norm(runtime)

@@ -53,7 +53,7 @@ class LanguageModelling(Task):
         llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
         static = runtime.max_shapes is not None
         if llama is None:
-            self.module, self._stock_blocks = StockScores(stock), repeated_blocks(stock)
+            self.module, self.blocks = StockScores(stock), repeated_blocks(stock)
             if args.gradient_checkpointing and not runtime.shards_weights:  # where the engine sees to it
                 enable_recompute(stock)
         else:
@@ -67,11 +67,8 @@ class LanguageModelling(Task):
             return PackedExamples(examples, multiple, args.share_prefixes, ragged)
 
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
-        self.flops_per_token = _flops(nn.ModuleList(self.sharded_blocks()))
+        self.flops_per_token = _flops(nn.ModuleList(self.blocks))
         self.flops_per_term = _flops(stock.get_output_embeddings())
-
-    def sharded_blocks(self) -> Sequence[nn.Module]:
-        return self.blocks or self._stock_blocks
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"correct": int(outputs["correct"]), "scored": batch.count}

@@ -12,6 +12,7 @@ from gaudi_core.kernels.attention import choose_attention, demanding_flag, plain
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
+from gaudi_core.stock import prepare_stock, repeated_blocks
 from gaudi_vision.framing import Framing, Normalize
 from gaudi_vision.images import LabelledImages, Picture
 from gaudi_vision.layers import Kernels, StaticClassifier
@@ -51,11 +52,16 @@ class ImageClassification(ClassificationTask):
             self.blocks, self.flops_per_token = list(network.blocks), network.flops
             runtime.kernels["forward"] = kind.name
         else:
-            network = model
+            network, self.blocks = model, list(repeated_blocks(model))
+            prepare_stock(model, runtime)
             runtime.kernels["forward"] = "stock"
             if recompute:
                 enable_recompute(model)
         self.module = Classifier(_Logits(framing, network))
+        self._is_stock = network is model
+
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        return () if self._is_stock else self.blocks  # a stock model need not call each of its own once
 
     def examples(self, pictures: Sequence[Picture], batch_size: int) -> LabelledImages:
         labels = label_ids(self.model.config, [picture.row for picture in pictures])

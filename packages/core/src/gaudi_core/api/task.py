@@ -1,7 +1,7 @@
 """Any transformers model as a `Task`, through its own forward pass."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ from gaudi_core.errors import UserError
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import find_mismatch
+from gaudi_core.stock import prepare_stock, repeated_blocks
 from gaudi_core.task import NO_LABEL, Batch, Task
 
-_STATIC_SDPA = "sdpa_always_masked"
 _NOT_PREDICTIONS = ("loss", "past_key_values")
 
 
@@ -78,13 +78,12 @@ class ModelTask(Task):
         self._runtime = runtime
         self._inputs = _describe_inputs(model, args, runtime)
         self.module = _ModelForward(model, self._inputs, preprocess)
-        self.blocks = list(_repeated_blocks(model))
+        self.blocks = list(repeated_blocks(model))
         self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
         runtime.kernels["forward"] = "the model's own"
         if args.gradient_checkpointing:
             enable_recompute(model)
-        if runtime.max_shapes is not None and model.config._attn_implementation == "sdpa":
-            _always_build_masks(model)
+        prepare_stock(model, runtime)
 
     def examples(self, dataset: Any, name: str, collator: Collator | None, keeps_outputs: bool) -> CollatedExamples:
         if collator is None:
@@ -180,22 +179,3 @@ def _agree(model: Any, runtime: Runtime, inputs: Mapping[str, Any], padded: Mapp
     )
     model.train(was_training)
     return mismatch is None
-
-
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The entries of the outermost `ModuleList`s."""
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from [child] if is_block else _repeated_blocks(child)
-
-
-def _always_build_masks(model: Any) -> None:
-    """transformers reads the padding mask to see if it can be skipped: a host sync, which a replay would freeze.
-
-    This registers the same attention with a mask that is always built. The name is not saved with the model.
-    """
-    stock_mask = transformers.AttentionMaskInterface()["sdpa"]
-    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    transformers.AttentionInterface.register(_STATIC_SDPA, transformers.AttentionInterface()["sdpa"])
-    transformers.AttentionMaskInterface.register(_STATIC_SDPA, lambda **options: stock_mask(**options | never_skip))
-    model.set_attn_implementation(_STATIC_SDPA)

@@ -1,8 +1,8 @@
 """What the trainer asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +15,8 @@ from gaudi_core.console import notice, say
 from gaudi_core.distributed.world import World
 from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.errors import UserError
+from gaudi_core.generators import host_generators, set_host_generators
+from gaudi_core.recompute import compile_block
 
 __all__ = ["Runtime"]
 
@@ -146,6 +148,22 @@ class Runtime(ABC):
     @abstractmethod
     def set_rng_state(self, state: Tensor) -> None: ...
 
+    @contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        """Whatever is drawn within it, the host's and the device's generators end as they began."""
+        host_state, device_state = host_generators(), self.rng_state()
+        try:
+            yield
+        finally:
+            set_host_generators(host_state)
+            self.set_rng_state(device_state)
+
+    def restart_masks(self) -> None:  # noqa: B027
+        """Make the dropout masks from here on follow from the generators' states, which a checkpoint holds."""
+
+    def spare_fp32_from_autocast(self) -> None:  # noqa: B027
+        """Call before a stock forward pass runs. Its code counts on CUDA's autocast, which narrows products alone."""
+
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, dtype=self.dtype)
 
@@ -170,7 +188,7 @@ class Runtime(ABC):
         return tensor.to(self.device)
 
     def compile(self, blocks: Iterable[nn.Module]) -> None:
-        """In compile mode, compile each block in place, which keeps parameter names."""
+        """In compile mode, compile each block in place."""
         if self.mode != "compile":
             return
         import torch._dynamo
@@ -178,17 +196,19 @@ class Runtime(ABC):
         backend = self._compile_backend()
         if backend not in torch.compiler.list_backends(exclude_tags=()):
             raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
+        blocks = list(blocks)
         settings = {
-            # Blocks of one class share a limit, and each shape compiles for training and for evaluation.
-            "cache_size_limit": self.args.cache_size_limit or max(64, 4 * (self.max_shapes or 0)),
+            # All blocks share one limit. Each shape compiles for training and evaluation, and stock blocks may differ.
+            "cache_size_limit": self.args.cache_size_limit or max(64, 4 * (self.max_shapes or 0), 4 * len(blocks)),
             "allow_unspec_int_on_nn_module": self.args.allow_unspec_int_on_nn_module,
             "inline_inbuilt_nn_modules": self.args.inline_inbuilt_nn_modules,
         }
         for name, value in settings.items():
             if value is not None:
                 setattr(torch._dynamo.config, name, value)
+        fuses_attention = "FusedSDPA" in self.kernels.get("attention", "")
         for block in blocks:
-            block.compile(backend=backend, dynamic=self.args.compile_dynamic)
+            compile_block(block, fuses_attention, backend=backend, dynamic=self.args.compile_dynamic)
 
     def _compile_backend(self) -> str:
         if self.args.torch_compile_backend == "hpu_backend":

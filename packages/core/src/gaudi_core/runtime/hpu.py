@@ -19,8 +19,8 @@ from gaudi_core.distributed.world import is_launched
 from gaudi_core.distributed.zero_config import ZeroConfig
 from gaudi_core.environment import is_lazy
 from gaudi_core.errors import first_line
-from gaudi_core.generators import host_generators, set_host_generators
 from gaudi_core.runtime.base import Clipper, Event, Memory, Runtime, gradient_norm
+from gaudi_core.runtime.hpu_autocast import spare_fp32
 from gaudi_core.runtime.hpu_kernels import (
     check_fused_adamw,
     check_fused_clipping,
@@ -108,6 +108,16 @@ class HpuRuntime(Runtime):
     def set_rng_state(self, state: Tensor) -> None:
         self._hpu.random.set_rng_state(state)
 
+    def restart_masks(self) -> None:
+        # A compiled graph has a seed of its own. After manual_seed it draws a new one from the CPU's generator.
+        if self.mode == "compile":
+            with self.keeping_generators():
+                torch.manual_seed(0)
+
+    def spare_fp32_from_autocast(self) -> None:
+        if self.dtype != torch.float32:
+            spare_fp32()
+
     def mark_step(self) -> None:
         if self.mode == "lazy":
             self._core.mark_step()
@@ -142,15 +152,13 @@ class HpuRuntime(Runtime):
     @contextmanager
     def _leaving_no_trace(self, module: nn.Module) -> Iterator[None]:
         """Trial forward passes must not advance a generator or a batch norm's statistics."""
-        host_state, device_state = host_generators(), self.rng_state()
-        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        self.mark_step()
-        yield
-        for buffer, before in buffers:
-            buffer.copy_(before)
-        self.mark_step()
-        set_host_generators(host_state)
-        self.set_rng_state(device_state)
+        with self.keeping_generators():
+            buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+            self.mark_step()
+            yield
+            for buffer, before in buffers:
+                buffer.copy_(before)
+            self.mark_step()
 
     def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:
         if self.mode != "lazy" or not self.args.use_hpu_graphs_for_inference or self.zero:

@@ -1,0 +1,27 @@
+"""Gathering and summing rows by an index that may repeat.
+
+On a Gaudi `index_add`, which is also the backward pass of `index_select`, loses the updates of a repeated index, and
+Intel does not test `scatter_add` with one. An embedding's kernels are made for it.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+__all__ = ["sum_rows", "take_rows"]
+
+
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows.index_select(0, index)`."""
+    if rows.device.type != "hpu" or not rows.requires_grad:
+        return rows.index_select(0, index)
+    with torch.autocast("hpu", enabled=False):  # which would widen all rows
+        return functional.embedding(index, rows.reshape(len(rows), -1)).view(-1, *rows.shape[1:])
+
+
+def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """`[count, size]`: each of `rows` added to the row that `index` names."""
+    if rows.device.type != "hpu":
+        return rows.new_zeros(count, rows.shape[1]).index_add(0, index, rows)
+    sums: Tensor = torch.ops.aten.embedding_dense_backward(rows.contiguous(), index, count, -1, False)
+    return sums
