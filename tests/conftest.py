@@ -3,6 +3,8 @@ import os
 
 # The tests make their own models and data.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# It would be most of a tiny run, and has tests of its own.
+os.environ["GAUDI_SKIP_STEP_CHECK"] = "1"
 
 import hypothesis
 import pytest

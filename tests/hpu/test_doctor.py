@@ -5,13 +5,23 @@ from tests.simulation import Running, simulated
 
 pytestmark = simulated
 
+STEPS = [
+    "gaudi-core: the step of a model's own forward pass",
+    "gaudi-audio: the step of classify (Wav2Vec2, group norm)",
+    "gaudi-audio: the step of asr (Wav2Vec2, layer norm)",
+    "gaudi-llm: the step of lora (Llama)",
+    "gaudi-llm: the step of lora (Mistral)",
+    "gaudi-llm: the step of lora (Llama, fp8)",
+    "gaudi-vision: the step of classify (ViT)",
+    "gaudi-vision: the step of classify (Swin)",
+]
 WRONG_CLIPPER = """
 import sys, torch
 from habana_frameworks.torch.hpex.normalization import FusedClipNorm
 from gaudi_core.__main__ import main
 
 FusedClipNorm.clip_norm = lambda self, weights: weights[0].grad.norm()
-sys.exit(main(["doctor"]))
+sys.exit(main(["doctor", "--use_lazy_mode=False"]))
 """
 
 
@@ -27,6 +37,7 @@ def test_the_report_of_a_healthy_and_of_a_faulty_machine(tmp_path):
         "PT_HPU_LAZY_MODE=1",
         "ok      gaudi-audio: FusedSDPA",
         "habana-torch-plugin",
+        *(f"ok      {name}" for name in STEPS),
     ):
         assert f"\n  {line}" in report
     assert report.endswith("Problems\n  none\n")

@@ -8,8 +8,10 @@ from gaudi_audio.classification.heads import StaticLogits
 from gaudi_audio.recognition import kernels as ctc_kernels
 from gaudi_audio.recognition.heads import StaticFrameLogits
 from gaudi_audio.selfcheck import check_static_forward
+from gaudi_audio.trial import trial
 from gaudi_core.kernels.attention import check_attention
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.stepcheck import check_steps
 
 
 def check_all(runtime: Runtime) -> dict[str, str | None]:
@@ -20,4 +22,4 @@ def check_all(runtime: Runtime) -> dict[str, str | None]:
     verdicts = check_attention(runtime) | ctc_kernels.check_kernels(runtime)
     for head, (family, config) in product((StaticLogits, StaticFrameLogits), families.items()):
         verdicts[f"static {head.stock_class.__name__} ({family})"] = check_static_forward(config, head)
-    return verdicts
+    return verdicts | check_steps(runtime, *map(trial, ("classify", "asr"), families.values()))

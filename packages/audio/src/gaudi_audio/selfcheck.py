@@ -8,13 +8,14 @@ from torch import Tensor
 
 from gaudi_audio.batches import PackedInputs
 from gaudi_audio.clips import Clip, ClipReader
+from gaudi_audio.decoding import Waveform
 from gaudi_audio.packing import ConvStack
 from gaudi_audio.wav2vec2 import StaticHead
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.selfcheck import find_mismatch
 
-_NARROW = {
+NARROW = {
     "num_hidden_layers": 2,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -28,7 +29,7 @@ _NARROW = {
 def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
     """How logits or gradients differ, on the CPU in fp32. Leaves the random generators as they were."""
     narrow = copy.deepcopy(config)
-    narrow.update(_NARROW | {"conv_dim": [16] * len(config.conv_dim)})
+    narrow.update(NARROW | {"conv_dim": [16] * len(config.conv_dim)})
     conv = ConvStack.of(narrow)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -48,10 +49,13 @@ def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
         return find_mismatch(static, lambda: with_gradient(expected))
 
 
+def clips_of(waveforms: list[Waveform], rate: int) -> list[Clip]:
+    return [Clip(Row("", {"array": each, "sampling_rate": rate}.copy, ""), len(each), b"") for each in waveforms]
+
+
 def _padded_inputs(waveforms: list[Tensor], config: Any) -> dict[str, Any]:
     """A batch with room to spare in every size."""
     reader = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
-    cells = [{"array": waveform.numpy(), "sampling_rate": reader.rate} for waveform in waveforms]
-    clips = [Clip(Row("", cell.copy, ""), len(waveform), b"") for cell, waveform in zip(cells, waveforms, strict=True)]
+    clips = clips_of([waveform.numpy() for waveform in waveforms], reader.rate)
     audio, rows = PackedInputs(clips, reader, config, static=True), range(len(clips))
     return audio.collate(rows, tuple(size + 2 for size in audio.needs(rows)), None)[0]

@@ -10,7 +10,9 @@ from gaudi_core.upload import PushArguments, push
 
 COMMANDS = {
     "doctor": Command(
-        "Report versions, card, mode and variables, and check each kernel against its twin.", DeviceArguments, doctor
+        "Report versions, card, mode and variables, and check each kernel and each recipe's step.",
+        DeviceArguments,
+        doctor,
     ),
     "push": Command("Upload a finished run's model and results to the Hugging Face Hub.", PushArguments, push),
 }

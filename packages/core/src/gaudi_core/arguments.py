@@ -124,6 +124,7 @@ class RunArguments(Arguments):
     seed: int = flag(42, "seed of everything random", minimum=0, maximum=2**32 - 1)
     data_seed: int | None = flag(None, "another seed for the order of the rows", minimum=0)
     skip_memory_check: bool = flag(False, "start a job that by the estimate cannot fit")
+    skip_step_check: bool = flag(False, "train without first checking two updates of a tiny model against the CPU")
     push_to_hub: bool = flag(False, "upload the model and its results when the run ends")
 
 

@@ -12,7 +12,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_core.runtime import start_runtime
 from gaudi_core.versions import package_versions
 
-# A package registers a function from a runtime to {kernel: how it differs from its twin, or None}.
+# A package registers a function from a runtime to {kernel or step: how it differs from its twin, or None}.
 _CHECKS_GROUP = "gaudi_core.checks"
 _OLD_LIST_VARIABLES = ("LOWER_LIST", "FP32_LIST")
 _PREFIXES = ("PT_HPU", "PT_ENABLE_", "PT_TE_", "HABANA_", "HLS_", *_OLD_LIST_VARIABLES)
@@ -42,15 +42,17 @@ def doctor(args: DeviceArguments) -> int:
         device += ["Intel's Gaudi software is not installed"] * (not bridge_is_installed())
         device += ["{used} in place of {wanted}: {reason}".format(**fallback) for fallback in runtime.fallbacks]
         _section("Device", device)
-        verdicts = {f"gaudi-core: {name}": mismatch for name, mismatch in runtime.check_kernels().items()}
+        from gaudi_core.api.trial import STOCK_TRIAL
+        from gaudi_core.stepcheck import check_steps
+
+        own = runtime.check_kernels() | check_steps(runtime, STOCK_TRIAL)
+        verdicts = {f"gaudi-core: {name}": mismatch for name, mismatch in own.items()}
         for check in checks:
             try:
                 verdicts |= {f"{check.name}: {name}": mismatch for name, mismatch in check.load()(runtime).items()}
             except (ImportError, OSError) as error:
                 verdicts[check.name] = f"it cannot be imported ({first_line(error)})"
-        _section(
-            "Kernels against their twins", (f"{'FAILED' if why else 'ok':<8}{name}" for name, why in verdicts.items())
-        )
+        _section("Kernels and steps", (f"{'FAILED' if why else 'ok':<8}{name}" for name, why in verdicts.items()))
         problems += [f"{name}: {mismatch}." for name, mismatch in verdicts.items() if mismatch]
     _section("Problems", problems)
     return int(bool(problems))

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gaudi_core import results
+from gaudi_core.api.trial import STOCK_TRIAL
 from gaudi_core.arguments import TrainingArguments
 from gaudi_core.checkpoints import shared_staging_folder
 from gaudi_core.console import notice, say
@@ -21,6 +22,7 @@ from gaudi_core.integrity import STATE_NAME
 from gaudi_core.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, list_checkpoints, locked
 from gaudi_core.reporting import memory_metrics
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.stepcheck import Trial, require_sound_step
 from gaudi_core.task import Task
 from gaudi_core.trainer import Trainer
 from gaudi_core.upload import Destination
@@ -39,11 +41,17 @@ def run_task(
     skipped: Sequence[Fault],
     package: str,
     pipeline_tag: str,
+    trial: Trial | None = None,
 ) -> dict[str, float]:
-    """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work."""
+    """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work.
+
+    `trial` is the task in miniature, on which the step is checked. Without one, a stock model stands in.
+    """
     output, world = Path(args.output_dir), runtime.world
     if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
         raise UserError(f"The machines see different checkpoints in {output}. {_SHARE_IT}")
+    if args.do_train:
+        require_sound_step(trial or STOCK_TRIAL, package, args, runtime)
     started = time.perf_counter()
     place(task, runtime)
     evaluator = Evaluator(task, args, runtime)

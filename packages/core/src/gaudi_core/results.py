@@ -40,6 +40,7 @@ def save_metrics(
 
 def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """The content of `run.json`."""
+    counts = runtime.bridge_counts()
     return {
         "format_version": RUN_FORMAT_VERSION,
         "arguments": args.to_dict(),
@@ -53,6 +54,7 @@ def describe_run(args: TrainingArguments, runtime: Runtime, package: str, shapes
         "deepspeed": runtime.zero.content if runtime.zero else None,
         "kernels": runtime.kernels,
         "fallbacks": runtime.fallbacks,
+        "bridge": counts and counts | runtime.late_counts,
         "planned_shapes": shapes,
     }
 

@@ -30,6 +30,7 @@ from gaudi_core.state import Counters, Totals, TrainerState
 from gaudi_core.stopping import Stopped, stop_requests
 from gaudi_core.task import Batch, Shape, Task
 from gaudi_core.throughput import Stopwatch
+from gaudi_core.warmup import Warmup
 
 _MOST_DISCARDED_IN_A_ROW = 5
 
@@ -99,6 +100,7 @@ class Trainer:
         self._prepare()
         stopwatch.read()
         self._last_log = 0, stopwatch.whole.seconds
+        warmup = Warmup(self.runtime)
         threads = self.data.loader_threads(args.dataloader_num_workers)
         updates = prefetch(self._collate, self.order.updates(state.global_step), threads)
         steps = track(updates, "Training", state.max_steps, state.global_step, args.disable_tqdm)
@@ -111,7 +113,8 @@ class Trainer:
         ):
             for batches in steps:
                 work = _Work.of_all_ranks(batches, self.runtime.world)
-                self.engine.update(batches, self.schedule.learning_rate(state.global_step), work.terms)
+                with warmup.step(state.global_step + 1):
+                    self.engine.update(batches, self.schedule.learning_rate(state.global_step), work.terms)
                 self._count(work, stopwatch)
                 is_saved = self._after_step(stopwatch)
                 profiler_step()

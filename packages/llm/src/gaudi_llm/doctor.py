@@ -4,11 +4,16 @@ from transformers import LlamaConfig
 
 from gaudi_core.kernels.attention import check_attention
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.stepcheck import check_steps
 from gaudi_llm.kernels.fp8 import check_product
 from gaudi_llm.kernels.pointwise import check_norm, check_rope
 from gaudi_llm.selfcheck import check_static_forward
+from gaudi_llm.trial import trial
 
 
 def check_all(runtime: Runtime) -> dict[str, str | None]:
     kernels = check_attention(runtime, causal=True) | check_norm(runtime) | check_rope(runtime) | check_product(runtime)
-    return kernels | {"static LlamaForCausalLM": check_static_forward(LlamaConfig())}
+    trials = [trial(), trial(is_static=False)]
+    if runtime.device.type != "hpu" or "fp8_gemm_v2" in kernels:  # a first Gaudi has no fp8
+        trials.append(trial(fp8=True))
+    return kernels | {"static LlamaForCausalLM": check_static_forward(LlamaConfig())} | check_steps(runtime, *trials)

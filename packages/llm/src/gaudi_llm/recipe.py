@@ -22,6 +22,7 @@ from gaudi_llm.data.preparation import prepare, read_rows
 from gaudi_llm.loading import Source
 from gaudi_llm.memory import estimate_memory
 from gaudi_llm.task import LanguageModelling
+from gaudi_llm.trial import FLAGS, trial
 
 
 def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
@@ -48,8 +49,9 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
     elif source.adapter:
         model = load_adapter(model, source)
     task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime)
+    tiny = trial(runtime.kernels["forward"] != "stock", **{name: getattr(args, name) for name in FLAGS})
     names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
 
 
 def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: LoraArguments) -> FormName:

@@ -15,7 +15,8 @@ from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.images import scan
 from gaudi_vision.loading import CLASSIFIER, load_framing
 from gaudi_vision.splits import hold_out, read_splits
-from gaudi_vision.task import ImageClassification
+from gaudi_vision.task import STATIC_KINDS, ImageClassification
+from gaudi_vision.trial import trial
 
 
 def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
@@ -37,5 +38,6 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size)
     if args.do_eval:
         task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
+    tiny = None if runtime.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)

@@ -15,7 +15,7 @@ from gaudi_report.runs import Run, leaves
 
 _WORST_TRANSCRIPTS = 20
 _RESULTS = (*SHOWN, "epoch", "train_samples", "eval_samples", "skipped_samples", "train_padding_fraction")
-_SETUP = ("device", "mode", "precision", "world_size", "kernels.", "versions.")
+_SETUP = ("device", "mode", "precision", "world_size", "kernels.", "bridge.", "versions.")
 _MISSING = "-"
 
 

@@ -11,6 +11,7 @@ from gaudi_audio.clips import Clip, ClipReader
 from gaudi_audio.loading import CLASSIFIER, load_extractor
 from gaudi_audio.splits import read_splits
 from gaudi_audio.task import make_reader
+from gaudi_audio.trial import trial
 from gaudi_core.classification import adopt_labels, label_names
 from gaudi_core.console import notice
 from gaudi_core.data.labels import scan_labelled
@@ -45,8 +46,9 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = task.examples(clips["eval"])
+    tiny = None if runtime.kernels["forward"] == "stock" else trial("classify", config)
     names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
 
 
 def _check_clips(

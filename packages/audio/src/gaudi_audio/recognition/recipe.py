@@ -15,6 +15,7 @@ from gaudi_audio.recognition.utterances import Utterance, check_split, encode_tr
 from gaudi_audio.recognition.vocabulary import Vocabulary, apply_orthography, choose_vocabulary
 from gaudi_audio.splits import read_splits
 from gaudi_audio.task import make_reader
+from gaudi_audio.trial import trial
 from gaudi_core.console import notice, say
 from gaudi_core.data.rows import Column, Fault, Row, report_faults
 from gaudi_core.data.sources import Purpose, require_rows
@@ -56,8 +57,9 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
         task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = TranscribedClips(task, utterances["eval"])
+    tiny = None if runtime.kernels["forward"] == "stock" else trial("asr", config)
     names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
 
 
 def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, replaces_head: bool) -> Any:

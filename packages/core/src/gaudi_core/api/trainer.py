@@ -94,6 +94,8 @@ class GaudiTrainer:
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **unsupported: Any) -> TrainOutput:
         """`resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
+        from gaudi_core.api.trial import STOCK_TRIAL
+        from gaudi_core.stepcheck import require_sound_step
         from gaudi_core.trainer import Trainer
 
         _refuse("GaudiTrainer.train", unsupported)
@@ -103,6 +105,7 @@ class GaudiTrainer:
         self._task.train_data = self._examples(self.train_dataset, "train_dataset", keeps_outputs=False)
         evaluates = self.args.eval_strategy != "no"
         self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
+        require_sound_step(STOCK_TRIAL, "gaudi-core", self.args, self._runtime)
         trainer = Trainer(self._task, self.args, self._runtime, self._evaluator, checkpoint)
         if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")

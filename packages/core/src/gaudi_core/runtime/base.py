@@ -61,6 +61,8 @@ class Runtime(ABC):
         self.zero: ZeroConfig | None = None
         self.kernels: dict[str, str] = {}
         self.fallbacks: list[dict[str, str]] = []
+        self.late_counts: dict[str, int] = {}
+        """The part of `bridge_counts` that came after warm-up."""
         self.mode = self._choose_mode()
         self.dtype = torch.float32
         if args.fp16:
@@ -202,6 +204,8 @@ class Runtime(ABC):
             "cache_size_limit": self.args.cache_size_limit or max(64, 4 * (self.max_shapes or 0), 4 * len(blocks)),
             "allow_unspec_int_on_nn_module": self.args.allow_unspec_int_on_nn_module,
             "inline_inbuilt_nn_modules": self.args.inline_inbuilt_nn_modules,
+            # Some stock layers set and reset a variable, which would keep a recomputed block from compiling at all.
+            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         }
         for name, value in settings.items():
             if value is not None:
@@ -267,6 +271,10 @@ class Runtime(ABC):
     def clear_gradients(self, parameters: list[nn.Parameter]) -> None:
         for parameter in parameters:
             parameter.grad = None
+
+    def bridge_counts(self) -> dict[str, Any] | None:
+        """What a Gaudi says that it has compiled and left to the CPU so far. Reading them waits for nothing."""
+        return None
 
     def check_kernels(self) -> dict[str, str | None]:
         """How each of the runtime's own fused kernels differs from its twin, or None where it agrees."""

@@ -180,6 +180,17 @@ class HpuRuntime(Runtime):
         if self.args.pipelining_fwd_bwd:
             self.mark_step()
 
+    def bridge_counts(self) -> dict[str, Any] | None:
+        graphs, fallbacks = map(_bridge("hpu.metrics").metric_global, ("graph_compilation", "cpu_fallback"))
+        if graphs is None or fallbacks is None:
+            return None
+        on_cpu = dict(fallbacks.stats())
+        return {
+            "compilations": dict(graphs.stats())["TotalNumber"],
+            "cpu_fallbacks": on_cpu["TotalNumber"],
+            "cpu_fallback_ops": dict(on_cpu["FallbackOps"]),
+        }
+
     def check_kernels(self) -> dict[str, str | None]:
         return {"FusedAdamW": check_fused_adamw(self.device), "FusedClipNorm": check_fused_clipping(self.device)}
 

@@ -1,0 +1,30 @@
+"""A model's own forward pass in miniature, for the check of the step."""
+
+import torch
+import transformers
+
+from gaudi_core.api.arguments import GaudiTrainingArguments
+from gaudi_core.api.task import ModelTask
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.stepcheck import ROWS, Trial
+from gaudi_core.task import Task
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+_TOKENS = 400  # past 256, where bf16 stops counting
+
+
+def _build(runtime: Runtime, dropout: float) -> Task:
+    config = transformers.MistralConfig(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, **_SIZES)
+    config.attention_dropout = dropout
+    args = GaudiTrainingArguments(gradient_checkpointing=vars(runtime.args)["gradient_checkpointing"])
+    task = ModelTask(transformers.MistralForCausalLM(config), None, args, runtime, None)
+    masks = torch.arange(_TOKENS) < _TOKENS - 10 * torch.arange(ROWS)[:, None]
+    rows = [
+        {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+        for ids, mask in zip(torch.randint(64, masks.shape), masks, strict=True)
+    ]
+    task.train_data = task.examples(rows, "the trial's rows", None, keeps_outputs=False)
+    return task
+
+
+STOCK_TRIAL = Trial("a model's own forward pass", _build)

@@ -1,0 +1,56 @@
+"""The `lora` recipe in miniature, for the check of the step."""
+
+import tempfile
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+import transformers
+
+from gaudi_core.arguments import ModelArguments
+from gaudi_core.pretrained import quiet_transformers
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.stepcheck import ROWS, Trial
+from gaudi_core.task import Task
+from gaudi_llm.adapters import add_adapter
+from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.data.encoding import Example
+from gaudi_llm.loading import Source
+from gaudi_llm.task import LanguageModelling
+
+FLAGS = ("fp8", "use_fused_rope", "dataset_concatenation")
+_SIZES: dict[str, Any] = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+
+
+def trial(is_static: bool = True, **flags: bool) -> Trial:
+    """`flags` are among `FLAGS`. A Mistral stands for the models that run their own forward pass."""
+    name = f"lora ({'Llama' if is_static else 'Mistral'}{', fp8' * flags.get('fp8', False)})"
+    return Trial(name, partial(_build, is_static), flags)
+
+
+def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
+    kind = transformers.LlamaConfig if is_static else transformers.MistralConfig
+    config = kind(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, attention_dropout=dropout, **_SIZES)
+    shared = {entry.name for entry in fields(LoraArguments)} & vars(runtime.args).keys()
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
+        args = LoraArguments(
+            model_name_or_path=folder,
+            lora_dropout=dropout,
+            lora_target_modules=["all-linear"],
+            **{name: getattr(runtime.args, name) for name in shared},
+        )
+        transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+        source = Source(ModelArguments(model_name_or_path=folder), config, None, None)
+        model = add_adapter(source.load_frozen(runtime, args.fp8), source, args)
+    # Rows that begin alike share their tokens. A model's own rotary angles must be right past 256.
+    rng, least = np.random.default_rng(0), 3 if is_static else 400
+    start = rng.integers(64, size=4)
+    rows = [np.concatenate([start, rng.integers(64, size=least + row)]).astype(np.int32) for row in range(ROWS)]
+    examples = [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
+    return LanguageModelling(model, None, "text", {"train": examples}, args, runtime)

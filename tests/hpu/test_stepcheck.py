@@ -1,0 +1,156 @@
+"""The check of the whole step, with the bridge's traps planted back, and what a run says of the card's counts."""
+
+import re
+import sys
+
+import pytest
+
+from tests.simulation import Running, simulated
+from tests.support import assert_identical
+
+pytestmark = simulated
+
+DOCTOR = """
+import sys
+from gaudi_core import doctor
+from gaudi_core.__main__ import main
+
+def start_runtime(args, start=doctor.start_runtime):
+    runtime = start(args)
+    import torch
+    from gaudi_core import stepcheck
+    find = stepcheck._find_fault
+    stepcheck._find_fault = lambda trial, *others: find(trial, *others) if sys.argv[1] in trial.name else None
+{plant}
+    return runtime
+
+doctor.start_runtime = start_runtime
+sys.exit(main(["doctor", *sys.argv[2:]]))
+"""
+RECOMPUTE_OUTSIDE = """
+    from gaudi_core.runtime import base
+    base.compile_block = lambda block, _, **options: block.compile(**options)
+"""
+ATTENTION_RECOMPUTED = """
+    from gaudi_core import recompute
+    recompute._AROUND_FUSED_ATTENTION = recompute._CHECKPOINT
+"""
+ROUNDED_ANGLES = """
+    type(runtime).spare_fp32_from_autocast = lambda self: None
+"""
+VIEWED_AS_FP8 = """
+    gemm = torch.ops.hpu.fp8_gemm_v2
+    def viewing(a, transposed, b, *others):
+        return gemm(a, transposed, b.cpu().view(torch.uint8).to("hpu").view(b.dtype), *others)
+    torch.ops.hpu.fp8_gemm_v2 = viewing
+"""
+INDEX_SELECT = """
+    from types import SimpleNamespace
+    from gaudi_core.kernels import rows
+    rows.functional = SimpleNamespace(embedding=lambda index, table: table.index_select(0, index))
+"""
+INDEX_ADD = """
+    from gaudi_audio import encoder
+    encoder.sum_rows = lambda rows, index, count: rows.new_zeros(count, rows.shape[1]).index_add(0, index, rows)
+"""
+SLICED_GATES = """
+    from gaudi_audio.wav2vec2 import Block, StaticWav2Vec2
+    run = StaticWav2Vec2._run
+    def slicing(self, module, *arguments):
+        if isinstance(module, Block):
+            module.index, place = module.index * 0, list(self.blocks).index(module)
+            arguments = *arguments[:-1], arguments[-1][place : place + 1]
+        return run(self, module, *arguments)
+    StaticWav2Vec2._run = slicing
+"""
+LAZY = ["--use_lazy_mode", "--bf16"]
+MASKS, GRADIENT = "did not see the forward pass's masks", "the gradient.* the CPU's"
+SLOW = pytest.mark.thorough
+
+
+@pytest.mark.parametrize(
+    ("plant", "recipe", "flags", "cause"),
+    [
+        pytest.param(RECOMPUTE_OUTSIDE, "lora (Llama)", [], MASKS, id="recompute-lora"),
+        pytest.param(RECOMPUTE_OUTSIDE, "asr", [], MASKS, id="recompute-asr", marks=SLOW),
+        pytest.param(RECOMPUTE_OUTSIDE, "classify (Swin)", [], MASKS, id="recompute-swin", marks=SLOW),
+        pytest.param(ATTENTION_RECOMPUTED, "lora (Llama)", [], MASKS, id="attention", marks=SLOW),
+        pytest.param(ROUNDED_ANGLES, "lora (Mistral)", LAZY, GRADIENT, id="rope-lora"),
+        pytest.param(ROUNDED_ANGLES, "a model's own", LAZY, GRADIENT, id="rope-trainer", marks=SLOW),
+        pytest.param(VIEWED_AS_FP8, "lora (Llama, fp8)", LAZY, "the CPU's", id="fp8"),
+        pytest.param(INDEX_SELECT, "lora (Llama)", LAZY, GRADIENT, id="index_select-lora"),
+        pytest.param(INDEX_SELECT, "asr", LAZY, "the gradient", id="index_select-asr", marks=SLOW),
+        pytest.param(INDEX_ADD, "classify (Wav2Vec2", LAZY, "the CPU's", id="index_add", marks=SLOW),
+        pytest.param(SLICED_GATES, "classify (Wav2Vec2", [], "compiled apart", id="gates"),
+    ],
+)
+def test_doctor_names_the_recipe_with_a_planted_trap(tmp_path, plant, recipe, flags, cause):
+    report = Running(tmp_path, [sys.executable, "-c", DOCTOR.format(plant=plant), recipe, *flags]).result(code=1).stdout
+    assert re.search(rf"FAILED  gaudi-\w+: the step of {re.escape(recipe)}", report)
+    assert re.search(rf"the step of {re.escape(recipe)}.*{cause}", report.partition("Problems")[2])
+
+
+@SLOW
+@pytest.mark.parametrize("flags", [["--bf16"], ["--use_hpu_graphs_for_training"]], ids=["compile", "graphs"])
+def test_doctor_finds_nothing_on_a_healthy_card(tmp_path, flags):
+    assert Running(tmp_path, ["gaudi-core", "doctor", *flags]).result().stdout.endswith("Problems\n  none\n")
+
+
+def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lora_on_hpu, tmp_path):
+    def run(name, *flags, code=0, plant=""):
+        variables = {"GAUDI_SKIP_STEP_CHECK": "0", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        patch = plant and f"def after_start():{plant}"
+        simulation, output = lora_on_hpu(name, "--do_train", "--max_steps=2", *flags, patch=patch, **variables)(code)
+        return "Checking the step" in simulation.stderr, simulation, output
+
+    (checked, simulation, first), (checked_again, _, second) = run("first"), run("second")
+    assert (checked, checked_again, len(simulation.report["steps"])) == (True, False, 2)
+    assert_identical(first, second)
+    assert [first.run[key] for key in ("kernels", "fallbacks")] == [second.run["kernels"], []]
+
+    _, simulation, output = run("faulty", "--use_lazy_mode", code=2, plant=INDEX_SELECT)
+    assert re.search(r"The step of lora \(Llama\) fails its check: in update 1.*--skip_step_check", simulation.stderr)
+    assert not output.path.exists()
+    assert len(list(tmp_path.glob("cache/*/*/*"))) == 1
+    assert not run("skipped", "--use_lazy_mode", "--skip_step_check", plant=INDEX_SELECT)[0]
+
+
+RESTLESS = """
+def after_start():
+    import itertools, torch
+    from gaudi_core.runtime.hpu import HpuRuntime
+    sizes = itertools.count(1)
+    HpuRuntime.before_backward = lambda self: torch.ones(next(sizes), device="hpu").unique_consecutive()
+"""
+
+
+def test_a_run_records_the_cards_counts_and_says_when_they_keep_growing(lora_on_hpu):
+    flags = ["--do_train", "--max_steps=12", "--use_lazy_mode", "--max_shapes=2", "--eval_strategy=epoch"]
+    runs = lora_on_hpu("calm", *flags), lora_on_hpu("restless", *flags, patch=RESTLESS)
+    (calm, calm_output), (restless, output) = (run() for run in runs)
+    assert "The card still" not in calm.stderr
+    assert calm_output.run["bridge"] == {
+        "compilations": calm.report["graphs"],
+        "compilations_after_warmup": 0,
+        "cpu_fallbacks": 0,
+        "cpu_fallback_ops": {},
+        "cpu_fallbacks_after_warmup": 0,
+    }
+    assert restless.stderr.count("The card still") == 2
+    assert "The card still compiles in step 7" in restless.stderr
+    assert "leaves ops to the CPU in step 2, and waits for each: unique_consecutive" in restless.stderr
+    counts = output.run["bridge"]
+    assert (counts["cpu_fallback_ops"], counts["cpu_fallbacks_after_warmup"]) == ({"unique_consecutive": 12}, 11)
+    assert 6 <= counts["compilations_after_warmup"] < counts["compilations"] == restless.report["graphs"]
+
+
+def test_a_block_that_does_not_compile_whole_is_announced(lora_on_hpu):
+    broken = """
+def after_start():
+    import torch
+    from gaudi_llm.llama import Block
+    attend = Block._attend
+    Block._attend = lambda *arguments: (torch._dynamo.graph_break(), attend(*arguments))[1]
+"""
+    output = lora_on_hpu("run", "--do_train", "--max_steps=1", "--gradient_checkpointing", patch=broken)()[1]
+    assert [each["wanted"] for each in output.run["fallbacks"]] == ["one graph for each block"]
