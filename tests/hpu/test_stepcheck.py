@@ -57,7 +57,7 @@ SLICED_GATES = """
     from gaudi_audio.wav2vec2 import Block, StaticWav2Vec2
     run = StaticWav2Vec2._run
     def slicing(self, module, *arguments):
-        if isinstance(module, Block):
+        if isinstance(module, Block) and arguments[-1] is not None:
             module.index, place = module.index * 0, list(self.blocks).index(module)
             arguments = *arguments[:-1], arguments[-1][place : place + 1]
         return run(self, module, *arguments)

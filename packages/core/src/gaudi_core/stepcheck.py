@@ -74,10 +74,10 @@ class _Run:
         self.task, self._runtime, self._visit = trial.build(runtime, dropout), runtime, Visit(0, 0, 0)
         place(self.task, runtime)
         move_recompute_inside(self.task.model, self.task.blocks)
-        self._weights = {name: each for name, each in self.task.model.named_parameters() if each.requires_grad}
+        self.trained = {name: each for name, each in self.task.model.named_parameters() if each.requires_grad}
         # Some start at zero, which would hide the gradient of others.
         generator = torch.Generator().manual_seed(0)
-        noise = {name: torch.randn(each.shape, generator=generator) for name, each in self._weights.items()}
+        noise = {name: torch.randn(each.shape, generator=generator) for name, each in self.trained.items()}
         self.move(noise, 0.05)
 
         data = self.task.train_data
@@ -93,11 +93,11 @@ class _Run:
         self._engine.start(batches)
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach().to("cpu", copy=True) for name, weight in self._weights.items()}
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self.trained.items()}
 
     @torch.no_grad()
     def move(self, change: Mapping[str, Tensor], factor: float) -> None:
-        for name, weight in self._weights.items():
+        for name, weight in self.trained.items():
             weight.add_(self._runtime.to_device(change[name] * factor))
         self._runtime.mark_step()
 
@@ -175,14 +175,20 @@ def _check_masks(trial: Trial, runtime: Runtime, settings: Mapping[str, Any]) ->
     So the loss must fall along the gradient as steeply as its norm says. In fp32, where so small a fall shows.
     """
     run = _Run(trial, _alone(type(runtime), runtime, {**settings, "bf16": False, "fp8": False}), _DROPOUT)
-    first, after = run.update(), run.update(step=0).loss
-    run.move(first.change, -2)
-    before = run.update(step=0).loss
-    run.move(first.change, 1)
-    again, later = run.update(step=0).loss, run.update(step=0, seed=None).loss
+    first = run.update()
+    run.move(first.change, -1)
+    # Only the blocks are recomputed, and the head's gradient would drown theirs.
+    inside = {id(weight) for block in run.task.blocks for weight in block.parameters()}
+    direction = {name: each * (id(run.trained[name]) in inside) for name, each in first.change.items()}
+    length = _norm(direction)
+    promised, losses = first.norm * length / _norm(first.change) * _STEP, []
+    for factor in (1, -2, 1):
+        run.move(direction, factor * _STEP / length)
+        losses.append(run.update(step=0).loss)
+    after, before, again = losses
+    later = run.update(step=0, seed=None).loss
     if later == again:
         return "with dropout, two updates in a row drew the same masks"
-    promised = first.norm * float(torch.cat([each.flatten() for each in first.change.values()]).norm())
     if abs(again - first.loss) > _SLOPE_TOLERANCE * promised:
         raise _Unrepeatable
     if not abs((share := (before - after) / 2 / promised) - 1) <= _SLOPE_TOLERANCE:
@@ -191,6 +197,10 @@ def _check_masks(trial: Trial, runtime: Runtime, settings: Mapping[str, Any]) ->
             "so the backward pass is wrong, or did not see the forward pass's masks"
         )
     return None
+
+
+def _norm(tensors: Mapping[str, Tensor]) -> float:
+    return float(torch.cat([each.flatten() for each in tensors.values()]).norm())
 
 
 class _Unrepeatable(Exception):

@@ -37,6 +37,7 @@ def trial(is_static: bool = True, **flags: bool) -> Trial:
 def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
     kind = transformers.LlamaConfig if is_static else transformers.MistralConfig
     config = kind(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, attention_dropout=dropout, **_SIZES)
+    config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     shared = {entry.name for entry in fields(LoraArguments)} & vars(runtime.args).keys()
     with tempfile.TemporaryDirectory() as folder, quiet_transformers():
         args = LoraArguments(
@@ -48,9 +49,10 @@ def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
         transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
         source = Source(ModelArguments(model_name_or_path=folder), config, None, None)
         model = add_adapter(source.load_frozen(runtime, args.fp8), source, args)
-    # Rows that begin alike share their tokens. A model's own rotary angles must be right past 256.
-    rng, least = np.random.default_rng(0), 3 if is_static else 400
-    start = rng.integers(64, size=4)
-    rows = [np.concatenate([start, rng.integers(64, size=least + row)]).astype(np.int32) for row in range(ROWS)]
-    examples = [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
+    # Scored are a start that all rows share, so that indices repeat, and an end past bf16's exact integers.
+    rng, examples = np.random.default_rng(0), []
+    start = rng.integers(64, size=40)
+    for length in (200 if is_static else 800) + np.arange(ROWS):
+        ids, places = np.concatenate([start, rng.integers(64, size=length - len(start))]), np.arange(length)
+        examples.append(Example(ids.astype(np.int32), (places > 0) & (places < 30) | (places >= length - 50)))
     return LanguageModelling(model, None, "text", {"train": examples}, args, runtime)
