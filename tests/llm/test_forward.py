@@ -212,8 +212,8 @@ def test_fp8_keeps_each_row_to_three_bits_within_gaudi_2s_range():
     weight = torch.randn(64, 576) * torch.logspace(-8, 3, 64)[:, None]
     weight[3] = 0
     stored, scale = fp8.quantize(weight)
-    values = stored.view(torch.float8_e4m3fn).float()
-    assert stored.dtype == torch.uint8
+    values = stored.float()
+    assert stored.dtype == torch.float8_e4m3fn
     assert values.abs().max() == 240
     assert torch.equal(scale, scale.bfloat16().float())
     assert ((values * scale[:, None] - weight).abs() <= weight.abs() / 16 + scale[:, None] / 1024).all()
@@ -232,5 +232,5 @@ def test_the_widened_product_is_its_twin_and_keeps_no_wide_weight():
         return output, torch.autograd.grad(output, hidden, upstream)
 
     torch.testing.assert_close(results(fp8.plain_product), results(fp8.widened_product), **CLOSE[torch.float32])
-    assert [each.dtype for each in kept if each.dim() == 2] == [torch.uint8]
+    assert [each.dtype for each in kept if each.dim() == 2] == [torch.float8_e4m3fn]
     assert (results(fp8.widened_product)[0] - stock(hidden)).norm() < 0.04 * stock(hidden).norm()

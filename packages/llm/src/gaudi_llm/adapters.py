@@ -52,7 +52,7 @@ def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
         if str(config.init_lora_weights).lower().startswith(_CHANGE_THE_BASE):
             raise ValueError(f"its initialisation, {config.init_lora_weights}, changes the base weights")
         config.init_lora_weights, config.eva_config = True, None  # the saved weights replace the first ones
-        if config.use_dora and any(each.dtype == torch.uint8 or hasattr(each, "ds_id") for each in stock.parameters()):
+        if config.use_dora and any(each.itemsize == 1 or hasattr(each, "ds_id") for each in stock.parameters()):
             raise UserError(f"{source.adapter} holds a DoRA adapter, which works with neither --fp8 nor ZeRO-3.")
         model = _wrap(stock, config, source)
         read_weights(model, source.adapter)

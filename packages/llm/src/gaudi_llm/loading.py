@@ -100,7 +100,7 @@ class Source:
         product = choose_product(runtime) if fp8 else None
         # In their stored dtype the weights stay mapped from the file, and each is read only as it is converted.
         stock, sizes = self.load_stock("auto"), Counter[str]()
-        blocks = (_convert(block, product, runtime.dtype, sizes) for block in repeated_blocks(stock))
+        blocks = (_convert(block, product, runtime, sizes) for block in repeated_blocks(stock))
         if runtime.shards_weights:
             _shard_each(blocks, self.config, runtime)
         else:
@@ -149,15 +149,16 @@ def _shard_each(blocks: Iterable[nn.Module], config: Any, runtime: Runtime) -> N
         runtime.mark_step()
 
 
-def _convert(block: nn.Module, product: Product | None, dtype: torch.dtype, sizes: Counter[str]) -> nn.Module:
+def _convert(block: nn.Module, product: Product | None, runtime: Runtime, sizes: Counter[str]) -> nn.Module:
     """To `dtype` and, given a `product`, its linear layers to fp8, which `sizes` counts."""
     layers = [(parent, name, each) for parent in block.modules() for name, each in parent.named_children()]
-    narrowed = set()
+    narrowed, dtype = set(), runtime.dtype
+    as_bytes = runtime.zero is not None and runtime.backend != "hccl"
     for parent, name, stock in layers:
         if product and type(stock) is nn.Linear:
-            setattr(parent, name, layer := Fp8Linear(stock, product, dtype))
+            setattr(parent, name, layer := Fp8Linear(stock, product, dtype, as_bytes))
             sizes.update(weights=layer.weight.numel(), stored=layer.weight.nbytes + layer.scale.nbytes)
-            narrowed.add(id(layer.scale))
+            narrowed |= {id(layer.weight), id(layer.scale)}
     # Copied, because sharding writes to each weight, and written pages of the mapped file would stay for good.
     _cast([weight for weight in block.parameters() if id(weight) not in narrowed], dtype, copy=True)
     return block

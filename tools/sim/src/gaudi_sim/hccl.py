@@ -22,6 +22,7 @@ _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ 
 reduce_scatter_ _reduce_scatter_base_ alltoall_base_ barrier send recv_"""
 _IN_GRAPHS = settings.is_on("PT_HPU_ENABLE_LAZY_COLLECTIVES")
 _REDUCTIONS = [getattr(dist.ReduceOp, name).value for name in ("SUM", "MIN", "MAX", "PRODUCT")]
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _library = torch.library.Library("c10d", "IMPL")
 # For each hccl group's gloo backend, a group that takes host tensors. The hccl group itself refuses them.
@@ -83,7 +84,7 @@ def _collective(name: str, op: Any, *args: Any) -> Any:
         raise RuntimeError("collective nonSFG is not supported during hpu graph capturing")
     if not _IN_GRAPHS:
         recorder.flush()
-    host_args = [_lower(value) for value in args]
+    host_args = [_lower(value, moves="reduce" not in name) for value in args]
 
     def run() -> Any:
         result = op(*host_args)
@@ -100,13 +101,14 @@ def _collective(name: str, op: Any, *args: Any) -> Any:
     return (args[0], work) if isinstance(result, tuple) else work
 
 
-def _lower(value: Any) -> Any:
+def _lower(value: Any, moves: bool) -> Any:
     if isinstance(value, list):
-        return [_lower(item) for item in value]
+        return [_lower(item, moves) for item in value]
     if isinstance(value, Tensor):
         if value.is_cpu:
             raise RuntimeError("hccl needs every tensor on the HPU")
-        return to_host(value)
+        host = to_host(value)
+        return host.view(torch.uint8) if moves and host.dtype in _FP8 else host  # the bridge too sends fp8 as bytes
     if isinstance(value, torch.ScriptObject):
         kind = value._type().name()  # type: ignore[attr-defined]
         if kind == "ProcessGroup":

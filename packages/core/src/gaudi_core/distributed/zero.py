@@ -50,6 +50,12 @@ class _Shell(nn.Module):
         self._hidden_from_deepspeed[0].train(mode)
         return super().train(mode)
 
+    def bfloat16(self) -> "_Shell":
+        """`hand_over` has cast the weights. Intel's fork would go on to widen those in fp8, and round the buffers."""
+        return self
+
+    half = bfloat16
+
     def forward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         with self._autocast():
             outputs: dict[str, Tensor] = self._hidden_from_deepspeed[0](inputs)
@@ -61,7 +67,7 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
     assert runtime.zero is not None
     shell = _Shell(task, runtime)
     for weight in shell.parameters():  # DeepSpeed casts none if some are sharded already
-        if weight.is_floating_point() and not hasattr(weight, "ds_id"):
+        if weight.is_floating_point() and weight.itemsize > 1 and not hasattr(weight, "ds_id"):
             weight.data = weight.data.to(runtime.dtype)
     for norm in task.model.modules():
         if isinstance(norm, nn.modules.batchnorm._BatchNorm):  # its statistics must be of its weights' dtype

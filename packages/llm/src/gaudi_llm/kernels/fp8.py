@@ -13,7 +13,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept, check_kernel
 
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes the input `[rows, in]`, the weight's bytes `[out, in]` and its scales `[out]`."""
+"""Takes the input `[rows, in]`, the fp8 weight `[out, in]` and its scales `[out]`."""
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # 240 is Gaudi 2's largest e4m3. Others reach 448, which adds range and no precision, so all store the same bytes.
@@ -23,10 +23,10 @@ _GAUDI_PRODUCT = "fp8_gemm_v2"
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The bytes, as uint8 so that any collective can move them, and the scales, which are exact in bf16."""
+    """The weight in e4m3, and its scales, which are exact in bf16."""
     wide = weight.detach().float()
     scale = _row_scale(wide, _E4M3).bfloat16().float()
-    return (wide / scale).clamp_(-_LARGEST[_E4M3], _LARGEST[_E4M3]).to(_E4M3).view(torch.uint8), scale.squeeze(-1)
+    return (wide / scale).clamp_(-_LARGEST[_E4M3], _LARGEST[_E4M3]).to(_E4M3), scale.squeeze(-1)
 
 
 def _row_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,7 +34,7 @@ def _row_scale(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def plain_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return functional.linear(hidden, weight.view(_E4M3).to(hidden.dtype) * scale.to(hidden.dtype).unsqueeze(-1))
+    return functional.linear(hidden, weight.to(hidden.dtype) * scale.to(hidden.dtype).unsqueeze(-1))
 
 
 class _Widened(torch.autograd.Function):
@@ -43,12 +43,12 @@ class _Widened(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        return functional.linear(hidden, weight.view(_E4M3).to(hidden.dtype)).mul_(scale.to(hidden.dtype))
+        return functional.linear(hidden, weight.to(hidden.dtype)).mul_(scale.to(hidden.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         weight, scale = ctx.saved_tensors
-        return (upstream * scale.to(upstream.dtype)) @ weight.view(_E4M3).to(upstream.dtype), None, None
+        return (upstream * scale.to(upstream.dtype)) @ weight.to(upstream.dtype), None, None
 
 
 class _OnGaudi(torch.autograd.Function):
@@ -69,9 +69,7 @@ class _OnGaudi(torch.autograd.Function):
 def _gemm(values: Tensor, dtype: torch.dtype, weight: Tensor, transposed: bool, scale: Tensor | None) -> Tensor:
     row_scale = _row_scale(values, dtype)
     narrow, _ = torch.ops.hpu.cast_to_fp8_v2(values, row_scale.reciprocal(), False, False, dtype)
-    result: Tensor = torch.ops.hpu.fp8_gemm_v2(
-        narrow, False, weight.view(_E4M3), transposed, None, values.dtype, row_scale, scale
-    )
+    result: Tensor = torch.ops.hpu.fp8_gemm_v2(narrow, False, weight, transposed, None, values.dtype, row_scale, scale)
     return result
 
 
@@ -86,17 +84,27 @@ def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 class Fp8Linear(nn.Linear):
     """An `nn.Linear`, so that PEFT adapts it like any other."""
 
-    def __init__(self, stock: nn.Linear, product: Product, dtype: torch.dtype) -> None:
+    compute_dtype = torch.float32
+    """In which PEFT makes the adapter. It would otherwise round it to the weight's dtype."""
+
+    def __init__(self, stock: nn.Linear, product: Product, dtype: torch.dtype, as_bytes: bool = False) -> None:
+        """`as_bytes` holds the weight as uint8, for collectives that move no fp8.
+
+        A Gaudi's do, and it must not get bytes: its bridge lowers a view as another dtype to a mere reshape.
+        """
         nn.Module.__init__(self)  # not nn.Linear's, which draws a random weight
         self.in_features, self.out_features = stock.in_features, stock.out_features
-        self.weight, self.scale = (nn.Parameter(each, requires_grad=False) for each in quantize(stock.weight))
+        weight, scale = quantize(stock.weight)
+        self.weight = nn.Parameter(weight.view(torch.uint8) if as_bytes else weight, requires_grad=False)
+        self.scale = nn.Parameter(scale, requires_grad=False)
         self.bias = stock.bias
         self._product = product
         self._dtype = dtype
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.view(_E4M3) if self.weight.dtype == torch.uint8 else self.weight
         with torch.autocast(input.device.type, enabled=False):
-            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), self.weight, self.scale)
+            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), weight, self.scale)
         output = output.view(*input.shape[:-1], self.out_features)
         return output if self.bias is None else output + self.bias
 
