@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gaudi_core.arguments import TrainingArguments
-from gaudi_core.distributed.zero_library import hidden_size
+from gaudi_core.console import notice
+from gaudi_core.distributed.zero_config import ZERO
+from gaudi_core.distributed.zero_library import hidden_size, take_norms_in_fp32
 from gaudi_core.engine import Engine, adamw_options, decay_groups
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import recompute_inside_hooks
@@ -27,6 +29,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Task
 
 _SHARDS = "deepspeed"
+_KEPT_WHOLE = "stage3_param_persistence_threshold"
 
 
 class _Shell(nn.Module):
@@ -78,6 +81,12 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
         set_z3_leaf_modules(shell, list({type(block) for block in shell.blocks}))
         shell.blocks[0].register_forward_pre_hook(_ask_for_input_gradient)
     settings = runtime.zero.resolved(runtime.precision, hidden_size(task.model.config))
+    if runtime.shards_weights and len({weight.dtype for weight in shell.parameters()}) > 1:
+        # After each step, Intel's fork gathers all small weights into buffers of the first one's dtype.
+        if runtime.zero.get(f"{ZERO}.{_KEPT_WHOLE}") not in (None, 0):
+            notice(f"{runtime.zero.name}: {_KEPT_WHOLE} is 0 for the trained weights, as the model has several dtypes.")
+        settings[ZERO].pop(_KEPT_WHOLE.removeprefix("stage3_"), None)
+        settings[ZERO][_KEPT_WHOLE] = 0
     if options.get("optimizer") or not options:
         settings.pop("optimizer", None)
     # It formats every weight for a message that it never prints, which takes a hundred reads from the device each.
@@ -104,6 +113,8 @@ class ZeroEngine(Engine):
         if optimizer is not None:  # DeepSpeed prints the rate, and would read one that is on the device
             Runtime.set_learning_rate(runtime, optimizer, args.learning_rate)
         self._zero = hand_over(task, runtime, optimizer=optimizer, model_parameters=self._parameters)
+        if runtime.device.type == "hpu":
+            take_norms_in_fp32(self._zero.optimizer)
         self._module, self._optimizer = task.module, self._zero.basic_optimizer
         self._is_ours = optimizer is not None and not self._offloads
         self._optimizer.register_step_pre_hook(self._before_part)

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["hidden_size"]
 
 _SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+_TAKE_NORMS = ("get_grad_norm_direct", "set_norm_for_param_grad_in_gpu", "_constant_buffered_norm2")
 _MORE_KEYS = (ZERO, "timers", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger", "aio")
 
 
@@ -41,6 +43,8 @@ def start_deepspeed(runtime: "Runtime", config: ZeroConfig) -> None:
     if runtime.device.type == "cpu":
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks oneDNN, but torch has its own kernels
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would need a compiler, and one machine
+        # Intel's fork sorts gradients by a type name that no tensor on the host has, and so would exchange none.
+        deepspeed.runtime.zero.stage_1_and_2.split_half_float_double = _by_dtype
     if runtime.device.type == "hpu":  # or it takes the gradient's norm in fp64, for which a Gaudi calls on the CPU
         deepspeed.get_accelerator().is_fp64_supported = lambda: False
     deepspeed.init_distributed(dist_init_required=False)
@@ -49,6 +53,28 @@ def start_deepspeed(runtime: "Runtime", config: ZeroConfig) -> None:
     masters = " with an fp32 copy in the optimizer" * (runtime.dtype != torch.float32)
     offload = f", {' and '.join(offloaded)} offload" if offloaded else ""
     say(f"DeepSpeed {deepspeed.__version__}: ZeRO-{config.stage}{offload}, weights in {runtime.precision}{masters}")
+
+
+def _by_dtype(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    dtypes = dict.fromkeys(each.dtype for each in tensors)
+    return [[each for each in tensors if each.dtype == dtype] for dtype in dtypes]
+
+
+def take_norms_in_fp32(optimizer: Any) -> None:
+    """For Intel's fork, which does not ask `is_fp64_supported`."""
+    for name in _TAKE_NORMS:
+        if method := getattr(optimizer, name, None):
+            setattr(optimizer, name, partial(_without_fp64, method))
+
+
+def _without_fp64(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _DoubleIsFloat():
+        return method(*args, **kwargs)
+
+
+class _DoubleIsFloat(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.Tensor.float if func is torch.Tensor.double else func)(*args, **kwargs or {})
 
 
 def check_file(config: ZeroConfig, precision: str) -> None:
