@@ -55,7 +55,7 @@ def test_training_gives_the_cpus_numbers():
         (lambda: torch.hpu.random.get_rng_state("hpu:1"), RuntimeError, "one card"),
         (lambda: __import__("habana_frameworks.torch.hpex.hmp"), ImportError, "hmp"),
         (lambda: torch.hpu.Event().elapsed_time(torch.hpu.Event()), RuntimeError, "enable_timing"),
-        (lambda: torch.distributed.init_process_group("hccl", device_id=0), TypeError, "device_id"),
+        (lambda: torch.distributed.init_process_group(), TypeError, "backend"),
     ],
 )
 def test_what_fails_on_a_card_fails_here(action, error, message):
@@ -64,13 +64,45 @@ def test_what_fails_on_a_card_fails_here(action, error, message):
 
 
 def test_graphs_and_compile_belong_to_one_mode_each():
-    assert hasattr(torch.hpu, "ModuleCacher") == LAZY
     compiled = torch.compile(lambda x: x + 1, backend="hpu_backend")
     if LAZY:
         with pytest.raises(Exception, match="PT_HPU_LAZY_MODE=0"):
             compiled(ones(2))
     else:
         assert compiled(ones(2)).tolist() == [2, 2]
+        with pytest.raises(RuntimeError, match="PT_HPU_LAZY_MODE=1"):
+            torch.hpu.HPUGraph()
+
+
+@pytest.mark.skipif(LAZY, reason="needs compile mode")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_op_that_dynamo_leaves_to_eager_mode_is_not_traced():
+    def left_out(x):
+        with torch.autocast("hpu", BF16):
+            return torch.mm(x, x).resize_(4)
+
+    left_out, graphs = torch.compiler.disable(left_out, recursive=False), []
+    compiled = torch.compile(lambda x: left_out(x + 1), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(ones(2, 2)).tolist() == [8] * 4
+    assert len(graphs) == 1
+
+
+def test_the_names_that_deepspeed_and_optimum_habana_call():
+    hpu = htorch.core.hpu
+    assert hpu is torch.hpu
+    assert hpu.is_lazy() == LAZY
+    kept = ones(256)
+    assert hpu.max_memory_reserved() == hpu.memory_cached() == hpu.memory_stats()["Limit"]
+    assert hpu.memory_usage() == hpu.memory_allocated() >= kept.nbytes
+    hpu.reset_accumulated_memory_stats()
+    del kept
+    assert (hpu.memory_stats()["NumAllocs"], hpu.memory_stats()["NumFrees"] > 0) == (0, True)
+    hpu.set_stream(side := hpu.Stream())
+    assert hpu.current_stream(0) is side
+    hpu.set_stream(hpu.default_stream(0))
+    with torch.autocast("hpu", BF16):
+        assert hpu.is_autocast_hpu_enabled()
+    assert not hpu.is_autocast_hpu_enabled()
 
 
 @pytest.mark.parametrize(

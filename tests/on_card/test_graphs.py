@@ -97,6 +97,12 @@ def test_what_cannot_be_captured_and_leaves_the_capture_open(function, message):
         torch.hpu.HPUGraph().capture_begin()
 
 
+def test_a_call_in_warmup_mode_is_not_replayed():
+    doubled = torch.hpu.wrap_in_hpu_graph_func(lambda x: x * 2, free_inplace=False)
+    first, stale = (doubled(full(value), warmup_mode=True).tolist() for value in (1, 2))
+    assert first == stale != doubled(full(2)).tolist()
+
+
 class Scale(nn.Module):
     def __init__(self):
         super().__init__()

@@ -32,15 +32,32 @@ def assert_twins(kernel, twin, trained, *others):
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
-@pytest.mark.parametrize("masking", ["additive", "bool", "causal"])
+@pytest.mark.parametrize("masking", ["additive", "bool", "2-D", "causal"])
 def test_attention(masking, kv_heads):
     masks = {"additive": torch.randn(2, 1, 1, 5), "bool": torch.arange(5).expand(2, 1, 5, 5) < 3, "causal": None}
+    masks["2-D"] = torch.randn(5, 5)
     tensors = [torch.randn(2, heads, 5, size) for heads, size in ((4, 8), (kv_heads, 8), (kv_heads, 6))]
 
     def twin(*args):
         return functional.scaled_dot_product_attention(*args, enable_gqa=True)
 
     assert_twins(FusedSDPA.apply, twin, tensors, masks[masking], 0.0, masking == "causal")
+
+
+def test_attention_takes_all_fifteen_arguments():
+    def kernel(q, k, v):
+        return FusedSDPA.apply(
+            q, k, v, None, 0.0, False, None, "None", None, None, "LEFT", False, False, (-1, -1), None
+        )
+
+    assert_twins(kernel, functional.scaled_dot_product_attention, list(torch.randn(3, 1, 2, 5, 8)))
+
+
+def test_attention_returns_its_probabilities_before_its_dropout_mask():
+    q = torch.randn(1, 2, 5, 8).to("hpu")
+    output, weights, kept = FusedSDPA.apply(q, q, q, None, 0.5, False, None, "None", None, None, "left", True, True)
+    torch.testing.assert_close(output.cpu(), (weights * kept * 2 @ q).cpu(), **CLOSE[torch.float32])
+    assert (weights.dtype, kept.is_floating_point()) == (q.dtype, False)
 
 
 def test_attention_dropout_and_the_mask_without_a_gradient():
@@ -66,13 +83,14 @@ def test_attention_dropout_and_the_mask_without_a_gradient():
         (lambda q, mask: FusedSDPA.apply(q, q, q, mask.cpu()), RuntimeError),
         (lambda q, mask: FusedSDPA.apply(q, q, q, None, 0.0, False, None, None), AttributeError),
         (lambda q, mask: FusedSDPA.apply(q, q, q, None, 0.0, False, None, "fast"), AssertionError),
+        (lambda q, mask: FusedSDPA.apply(q, q, q, None, 0.0, False, None, "fp32"), AssertionError),
+        (lambda q, mask: FusedSDPA.apply(q, q, q, mask[0, 0]), AssertionError),
         (lambda q, mask: FusedSDPA.apply(q, q, q, None, 0.0, True, None, "None", True, mask), AssertionError),
         (lambda q, mask: FusedRMSNorm.apply(q, q[0, 0, 0].bfloat16(), 1e-6), RuntimeError),
         (lambda q, mask: kernels.RotaryPosEmbeddingHelperV2.apply(q, q[0], q[0], mask[0, 0].long()), RuntimeError),
         (lambda q, mask: CTCLoss.apply(q[0], mask[0, 0].long(), [2], [1]), RuntimeError),
         (lambda q, mask: FusedAdamW([q], fused=True), TypeError),
         (lambda q, mask: FusedAdamW([q], betas=(0.9, 1)), ValueError),
-        (lambda q, mask: FusedAdamW([{"params": []}, {"params": [q]}]).step(), RuntimeError),
         (lambda q, mask: torch.ops.hpu.cast_to_fp8_v2(mask), RuntimeError),
         (lambda q, mask: torch.ops.hpu.fp8_gemm_v2(mask, False, mask, True, None, torch.float32), RuntimeError),
     ],
@@ -93,8 +111,9 @@ def turned(p, cos, sin):
     return p * cos + torch.cat([-p[..., 4:], p[..., :4]], -1) * sin
 
 
-def test_rotary_embeddings():
-    p, cos, sin, positions = torch.randn(2, 3, 5, 8), *torch.randn(2, 1, 1, 9, 8), torch.randint(9, (2, 5))
+@pytest.mark.parametrize("rows", [2, 1])
+def test_rotary_embeddings(rows):
+    p, cos, sin, positions = torch.randn(2, 3, 5, 8), *torch.randn(2, 1, 1, 9, 8), torch.randint(9, (rows, 5))
     v1, v2, v3 = (getattr(kernels, f"RotaryPosEmbeddingHelperV{number}").apply for number in (1, 2, 3))
     assert_twins(
         v2,
@@ -131,6 +150,7 @@ def test_adamw_adds_epsilon_before_bias_correction():
     start, gradients = torch.randn(6), 1e-3 * torch.randn(4, 6)
     fused, plain = torch.nn.Parameter(start.to("hpu")), torch.nn.Parameter(start.clone())
     optimizers = FusedAdamW([fused], 0.1, eps=1e-4, weight_decay=0.3), torch.optim.AdamW([plain], 0.1, weight_decay=0.3)
+    optimizers[0].add_param_group({"params": []})
     for step, gradient in enumerate(gradients, 1):
         fused.grad, plain.grad = gradient.to("hpu"), gradient
         optimizers[1].param_groups[0]["eps"] = 1e-4 / math.sqrt(1 - 0.999**step)

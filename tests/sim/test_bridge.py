@@ -66,7 +66,7 @@ def test_ddp_over_hccl_averages_gradients_and_reports_rank_0(tmp_path):
 import pytest, torch, torch.distributed as dist
 import habana_frameworks.torch.core as htcore
 
-dist.init_process_group("hccl")
+dist.init_process_group("hccl", device_id=torch.device("hpu"))
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to("hpu"), gradient_as_bucket_view=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -82,6 +82,9 @@ x = torch.tensor([rank + 1.0]).to("hpu")
 gathered = [torch.empty_like(x) for _ in range(2)]
 dist.all_gather(gathered, x)
 assert [each.item() for each in gathered] == [1, 2]
+narrow = x.to(torch.float8_e4m3fn)
+dist.broadcast(narrow, 1)
+assert narrow.float().item() == 2
 dist.barrier()
 with pytest.raises(RuntimeError, match="AVG"):
     dist.all_reduce(x, dist.ReduceOp.AVG)

@@ -35,14 +35,17 @@ def _api() -> dict[str, dict[str, Any]]:
     graphing = _take(graphs, "HPUGraph graph wrap_in_hpu_graph wrap_in_hpu_graph_func")
     graphing |= _take(training_graphs, "make_graphed_callables ModuleCacher")
     memory = _take(
-        card, "memory_allocated max_memory_allocated reset_peak_memory_stats memory_reserved mem_get_info memory_stats"
+        card,
+        "memory_allocated max_memory_allocated reset_peak_memory_stats reset_accumulated_memory_stats memory_reserved "
+        "max_memory_reserved memory_cached max_memory_cached mem_get_info memory_stats",
     )
     hpu = _take(
         card,
         "is_available device_count init is_initialized current_device set_device synchronize is_bf16_supported "
-        "get_device_name get_device_properties get_device_capability enable_dynamic_shape disable_dynamic_shape",
+        "get_device_name get_device_properties get_device_capability enable_dynamic_shape disable_dynamic_shape "
+        "get_dynamic_shape_status get_arch_list is_autocast_hpu_enabled setDeterministic memory_usage",
     )
-    hpu |= _take(streams, "Event Stream stream current_stream default_stream")
+    hpu |= _take(streams, "Event Stream stream set_stream current_stream default_stream")
     hpu |= _take(attention, "sdp_kernel enable_recompute_sdp recompute_sdp_enabled")
     # torch asks every device module for these.
     hpu |= {
@@ -51,15 +54,18 @@ def _api() -> dict[str, dict[str, Any]]:
         "_is_in_bad_fork": lambda: False,
         "get_amp_supported_dtype": lambda: [torch.bfloat16, torch.float16],
     }
+    counting = _take(metrics, "metric_global metric_localcontext metrics_dump MetricNotFound")
+    mode = {"is_lazy": lambda: recorder.is_lazy}
     return {
-        "core": {"mark_step": recorder.mark_step},
-        "hpu": hpu | memory | seeding | (graphing if recorder.is_lazy else {}),
+        "core": {"mark_step": recorder.mark_step} | mode,
+        "core.step_closure": {"mark_step": recorder.mark_step},
+        "hpu": hpu | memory | seeding | graphing | counting | mode,
         "hpu.graphs": graphing,
         "hpu.memory": memory,
-        "hpu.metrics": _take(metrics, "metric_global metric_localcontext metrics_dump MetricNotFound"),
+        "hpu.metrics": counting,
         "hpu.random": seeding,
         "utils": {},
-        "utils.internal": {"is_lazy": lambda: recorder.is_lazy},
+        "utils.internal": mode,
         "utils.experimental": _take(card, "_get_device_type _is_fp16_supported synDeviceType"),
         "distributed": {},
         "distributed.hccl": _take(hccl, "initialize_distributed_hpu"),
@@ -75,7 +81,8 @@ def _api() -> dict[str, dict[str, Any]]:
 def load() -> None:
     for path, members in _api().items():
         _add_module(f"{_ROOT}.{path}", members)
-    device.register(sys.modules[f"{_ROOT}.hpu"])
+    hpu = vars(sys.modules[f"{_ROOT}.core"])["hpu"] = sys.modules[f"{_ROOT}.hpu"]
+    device.register(hpu)
     autocast.register()
     fp8.register()
     hccl.register()
@@ -86,7 +93,7 @@ def load() -> None:
 
 def _add_module(name: str, members: dict[str, Any]) -> None:
     def missing(attribute: str) -> NoReturn:
-        raise AttributeError(f"module {name!r} has no attribute {attribute!r} in this mode of the simulated bridge")
+        raise AttributeError(f"module {name!r} has no attribute {attribute!r} in the simulated bridge")
 
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members, __getattr__=missing, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))

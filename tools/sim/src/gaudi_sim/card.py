@@ -3,6 +3,8 @@
 import enum
 import os
 
+import torch
+
 from gaudi_sim import settings
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import Usage
@@ -79,6 +81,22 @@ def disable_dynamic_shape() -> None:
     recorder.has_dynamic_shapes = False
 
 
+def get_dynamic_shape_status() -> bool:
+    return recorder.has_dynamic_shapes
+
+
+def get_arch_list() -> list[str]:
+    return [get_device_name()]
+
+
+def is_autocast_hpu_enabled() -> bool:
+    return torch.is_autocast_enabled("hpu")
+
+
+def setDeterministic(val: bool) -> None:
+    torch.use_deterministic_algorithms(val)
+
+
 def memory_allocated(device: object = None) -> int:
     return Usage.in_use
 
@@ -91,8 +109,17 @@ def reset_peak_memory_stats(device: object = None) -> None:
     Usage.peak = Usage.in_use
 
 
+def reset_accumulated_memory_stats(device: object = None) -> None:
+    Usage.cleared = Usage.allocations, Usage.frees
+
+
 def memory_reserved(device: object = None) -> int:
+    """The pool is the whole card from the start, so this is also its largest size."""
     return _MEMORY
+
+
+max_memory_reserved = memory_cached = max_memory_cached = memory_reserved
+memory_usage = memory_allocated
 
 
 def mem_get_info(device: object = None) -> tuple[int, int]:
@@ -101,12 +128,13 @@ def mem_get_info(device: object = None) -> tuple[int, int]:
 
 def memory_stats(device: object = None) -> dict[str, int]:
     active = Usage.allocations - Usage.frees
+    allocations, frees = Usage.allocations - Usage.cleared[0], Usage.frees - Usage.cleared[1]
     return {
         "Limit": _MEMORY,
         "InUse": Usage.in_use,
         "MaxInUse": Usage.peak,
-        "NumAllocs": Usage.allocations,
-        "NumFrees": Usage.frees,
+        "NumAllocs": allocations,
+        "NumFrees": frees,
         "ActiveAllocs": active,
         "MaxAllocSize": Usage.largest,
         "TotalSystemAllocs": Usage.allocations,

@@ -19,12 +19,12 @@ SUBMODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 class HPUGraph:
     def __init__(self) -> None:
+        if not recorder.is_lazy:
+            raise RuntimeError("HPU graphs need PT_HPU_LAZY_MODE=1")
         self._tape: list[Callable[[], object]] = []
         self._stream: streams.Stream | None = None
 
     def capture_begin(self, dry_run: bool = False) -> None:
-        if not recorder.is_lazy:
-            raise RuntimeError("HPU graphs need PT_HPU_LAZY_MODE=1")
         recorder.flush()
         if recorder.capture is not None:
             raise RuntimeError("graph Capture already in progress")
@@ -93,18 +93,25 @@ def wrap_in_hpu_graph_func(
     func: Callable[..., Any],
     asynchronous: bool = False,
     disable_tensor_cache: bool = False,
-    dry_run: bool = False,
+    dry_run: bool | None = None,
     max_graphs: int | None = None,
+    free_inplace: bool = True,
+    verbose: bool = False,
+    log_frequency: int = 100,
 ) -> Callable[..., Any]:
     captured: dict[Hashable, tuple[HPUGraph, list[Tensor], Any]] = {}
 
     @wraps(func)
     def graphed(*args: Any, **kwargs: Any) -> Any:
+        warms_up = kwargs.pop("warmup_mode", False)
         if kwargs.pop("bypass_hpu_graphs", False):
             return func(*args, **kwargs)
         key, inputs = cache_key((args, kwargs)), tensors_in((args, kwargs))
         if key in captured:
             hpu_graph, buffers, outputs = captured[key]
+            if warms_up:  # the outputs are then those of the call before
+                recorder.mark_step()
+                return outputs
             for buffer, tensor in zip(buffers, inputs, strict=True):
                 buffer.copy_(tensor)
             hpu_graph.replay()
@@ -127,8 +134,11 @@ def wrap_in_hpu_graph(
     module: nn.Module,
     asynchronous: bool = False,
     disable_tensor_cache: bool = False,
-    dry_run: bool = False,
+    dry_run: bool | None = None,
     max_graphs: int | None = None,
+    free_inplace: bool = True,
+    verbose: bool = False,
+    log_frequency: int = 100,
 ) -> nn.Module:
     graphed = wrap_in_hpu_graph_func(module.forward, max_graphs=max_graphs)
     # clear_inputs only frees memory on a card.

@@ -33,14 +33,13 @@ def initialize_distributed_hpu(
     world_size: int | None = None, rank: int | None = None, local_rank: int | None = None
 ) -> tuple[int, int, int]:
     names = {"WORLD_SIZE": "SIZE", "RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK"}
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and "WORLD_SIZE" not in os.environ:
+    if None not in (given := (world_size, rank, local_rank)):  # fewer than all three are passed over
+        os.environ.update(zip(names, map(str, given), strict=True))
+    elif "OMPI_COMM_WORLD_SIZE" in os.environ and "WORLD_SIZE" not in os.environ:
         os.environ.update({name: os.environ[f"OMPI_COMM_WORLD_{suffix}"] for name, suffix in names.items()})
         os.environ.setdefault("MASTER_ADDR", "localhost")
         os.environ.setdefault("MASTER_PORT", "12345")
-    world_size, rank, local_rank = (
-        int(os.environ.get(name, default)) if given is None else given
-        for name, given, default in zip(names, (world_size, rank, local_rank), (1, -1, -1), strict=True)
-    )
+    world_size, rank, local_rank = map(int, map(os.environ.get, names, ("1", "-1", "-1")))
     if world_size > 1 and local_rank >= 0:
         modules = os.environ.get("HABANA_VISIBLE_MODULES", "0,1,2,3,4,5,6,7").split(",")
         if local_rank >= len(modules):
@@ -63,9 +62,8 @@ def register() -> None:
 
 def _with_fixed_signature(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
-    def init_process_group(backend: str, *args: Any, **kwargs: Any) -> None:
-        if "device_id" in kwargs:
-            raise TypeError("init_process_group() got an unexpected keyword argument 'device_id'")
+    def init_process_group(backend: str, *args: Any, device_id: torch.device | None = None, **kwargs: Any) -> None:
+        """`backend` has no default. `device_id` changes nothing, as a process has one card."""
         original(backend, *args, **kwargs)
         ledger.rank = dist.get_rank()
 

@@ -15,6 +15,8 @@ class Usage:
     """Bytes of live tensors when ops run one by one. A card's graphs need other amounts."""
 
     in_use = peak = allocations = frees = largest = 0
+    cleared = (0, 0)
+    """The allocations and frees when their counts were last reset."""
 
 
 class Allocation:

@@ -64,12 +64,16 @@ _default = Stream()
 _thread = threading.local()
 
 
-def default_stream() -> Stream:
+def default_stream(device: object = None) -> Stream:
     return _default
 
 
-def current_stream() -> Stream:
+def current_stream(device: object = None) -> Stream:
     return getattr(_thread, "stream", _default)
+
+
+def set_stream(stream: Stream) -> None:
+    _thread.stream = stream
 
 
 @contextmanager

@@ -112,7 +112,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_caus
     if mask is not None:
         check(not is_causal, "FusedSDPA takes is_causal or a mask, never both")
         check(mask.dtype in (q.dtype, torch.bool), "FusedSDPA needs the mask in q's dtype")
-        check(mask.dim() == 4 or q.shape[-3] == k.shape[-3], "FusedSDPA needs a 4-D mask with grouped queries")
+        check(mask.dim() != 3 or k.shape[-3] in (q.shape[-3], 1), "FusedSDPA takes no 3-D mask with grouped queries")
+        require(mask.dim() != 2 or mask.shape == (q.shape[-2], k.shape[-2]), "A 2-D mask must be [queries, keys]")
 
 
 class FusedSDPA(PositionalOnly):
@@ -132,17 +133,26 @@ class FusedSDPA(PositionalOnly):
         seq_padding_type: str = "left",
         return_dropout_mask: bool = False,
         return_attn_probs: bool = False,
+        window_size: tuple[int, int] = (-1, -1),
+        sink: Tensor | None = None,
     ) -> Any:
         check_on_device("FusedSDPA", q, k, v, attn_mask, valid_seq_len)
-        _check_tensors(q, k, v, attn_mask, is_causal)
-        softmax = softmax_mode.lower()  # so None raises AttributeError, as on a card
         trains = q.requires_grad or k.requires_grad or v.requires_grad
+        if not trains and 0 in (q.numel(), k.numel(), v.numel()):
+            return q.new_empty((*q.shape[:-1], v.shape[-1]))
+        _check_tensors(q, k, v, attn_mask, is_causal)
+        if tuple(window_size) != (-1, -1) or sink is not None:
+            # The bridge hands them to the recomputing forward kernel alone, and never to a backward one.
+            raise NotImplementedError("The simulated FusedSDPA takes window_size only as (-1, -1), and no sink")
+        softmax, padding = softmax_mode.lower(), seq_padding_type.lower()  # so None raises AttributeError, as on a card
         recomputes = recompute_sdp_enabled() if recompute_mode is None else recompute_mode
+        if not trains:
+            recomputes = (recomputes or q.shape[-2] == 1) and not return_attn_probs
         require(softmax in ("none", "fast", "fp32"), "softmax_mode must be 'None', 'fast' or 'fp32'")
-        require(not (trains and softmax == "fast" and not is_causal), "The fast softmax trains only with is_causal")
-        require(not (trains and softmax == "fp32"), "The fp32 softmax is for inference only")
+        require(is_causal or not (trains and recomputes and softmax == "fast"), "The fast softmax needs is_causal here")
+        require(softmax != "fp32" or q.dtype == torch.bfloat16, "The fp32 softmax needs q, k and v in bf16")
         require(valid_seq_len is None or (is_causal and not trains), "valid_seq_len needs is_causal and no gradient")
-        require(seq_padding_type in ("left", "right"), "seq_padding_type must be 'left' or 'right'")
+        require(padding in ("left", "right"), "seq_padding_type must be 'left' or 'right'")
         require(not (return_dropout_mask and recomputes), "return_dropout_mask needs recompute off")
         require(not (return_attn_probs and trains), "return_attn_probs is for inference only")
 
@@ -157,14 +167,14 @@ class FusedSDPA(PositionalOnly):
             scale,
             softmax == "fast",
             valid_seq_len,
-            seq_padding_type == "left",
+            padding == "left",
         )
         ctx.rate, ctx.scale = dropout_p, scale
         ctx.save_for_backward(q, k, v, weights, kept)
-        extras = ([kept] if return_dropout_mask else []) + ([weights.to(q.dtype)] if return_attn_probs else [])
+        extras = ([weights.to(q.dtype)] if return_attn_probs else []) + ([kept] if return_dropout_mask else [])
         return (output, *extras) if extras else output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         gradients = torch.ops.hpu.sdpa_bwd(upstream, *ctx.saved_tensors, ctx.rate, ctx.scale)
-        return *gradients, *[None] * 10  # the mask gets none
+        return *gradients, *[None] * 12  # the mask gets none

@@ -61,7 +61,6 @@ class FusedAdamW(torch.optim.Optimizer):
         loss = closure() if closure else None
         recorder.mark_step()
         for group in self.param_groups:
-            check(group["params"], "FusedAdamW got an empty parameter group")
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 self._update(group, weights)
         recorder.mark_step()
@@ -76,7 +75,7 @@ class FusedAdamW(torch.optim.Optimizer):
                 self.state[weight].update(step=0, exp_avg=mean.to("hpu"), exp_avg_sq=square.to("hpu"))
         step = group["step"] = group.get("step", 0) + 1
         (beta1, beta2), rate = group["betas"], group["lr"]
-        correction = math.sqrt(1 - beta2**step) / (1 - beta1**step) if group["bias_correction"] else 1
+        correction = math.sqrt(1 - beta2**step) / (1 - beta1**step) if group.get("bias_correction", True) else 1
         # A tensor, so a new rate is no new graph. In bf16 the decay factor rounds to 1.
         factors = torch.tensor([rate * correction, 1 - rate * group["weight_decay"]], dtype=weights[0].dtype).to("hpu")
         moments = ([self.state[weight][key] for weight in weights] for key in ("exp_avg", "exp_avg_sq"))

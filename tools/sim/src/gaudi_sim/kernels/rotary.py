@@ -54,8 +54,8 @@ class RotaryPosEmbeddingHelperV2(PositionalOnly):
         check_on_device("RotaryPosEmbeddingHelperV2", p, cos, sin, position_ids)
         are_tables = cos.dim() == 4 and cos.shape == sin.shape and cos.shape[:2] == (1, 1)
         check(are_tables, "RotaryPosEmbeddingHelperV2 needs cos and sin as tables of [1, 1, positions, D]")
-        fits = position_ids.dtype == torch.int64 and position_ids.shape == (p.shape[0], p.shape[-2])
-        check(fits, "RotaryPosEmbeddingHelperV2 needs p as [B, H, S, D], and position_ids as [B, S] in int64")
+        fits = position_ids.dtype == torch.int64 and position_ids.shape in ((len(p), p.shape[-2]), (1, p.shape[-2]))
+        check(fits, "RotaryPosEmbeddingHelperV2 needs p as [B, H, S, D], and position_ids as [B or 1, S] in int64")
         return _forward(ctx, p, cos[0, 0][position_ids].unsqueeze(1), sin[0, 0][position_ids].unsqueeze(1))
 
     @staticmethod
