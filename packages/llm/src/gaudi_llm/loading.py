@@ -1,8 +1,7 @@
 """Finding and loading the base model and the tokenizer that a command names."""
 
 import sys
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from gaudi_core.console import say
 from gaudi_core.distributed.zero_library import hidden_size
 from gaudi_core.errors import UserError
 from gaudi_core.files import read_json_object
+from gaudi_core.mapping import load_mapped, release_freed_memory
 from gaudi_core.memory import empty_model
 from gaudi_core.models import ModelKind, load_config, load_model
 from gaudi_core.output import ADAPTER_CONFIG_NAME
@@ -23,6 +23,8 @@ from gaudi_core.pretrained import load_pretrained
 from gaudi_core.runtime.base import Runtime
 from gaudi_llm.arguments import SourceArguments
 from gaudi_llm.kernels.fp8 import Fp8Linear, Product, choose_product
+
+_Dtypes = dict[torch.Tensor, torch.dtype]
 
 _LANGUAGE_MODEL = ModelKind(
     auto_class=transformers.AutoModelForCausalLM,
@@ -90,23 +92,29 @@ class Source:
         return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
 
     def load_frozen(self, runtime: Runtime, fp8: bool) -> Any:
-        """The base model in the form in which it goes to the device. Under ZeRO-3, its blocks are there, sharded."""
-        if not (fp8 or runtime.shards_weights):
-            return self.load_stock(runtime.dtype)
+        """The base model with its blocks on the device, and under ZeRO-3 sharded.
+
+        Each block is read, converted and moved before the next one, so the host never holds a copy of them all.
+        """
         if fp8 and runtime.precision == "fp16":
             raise UserError("--fp8 has scales that fp16 cannot hold. Use --bf16 with it.")
         if runtime.shards_weights and not repeated_blocks(self.load_empty()):
             raise UserError(f"A {self.config.model_type} model names no blocks to shard. Use --deepspeed zero2.")
         product = choose_product(runtime) if fp8 else None
-        # In their stored dtype the weights stay mapped from the file, and each is read only as it is converted.
-        stock, sizes = self.load_stock("auto"), Counter[str]()
-        blocks = (_convert(block, product, runtime, sizes) for block in repeated_blocks(stock))
-        if runtime.shards_weights:
-            _shard_each(blocks, self.config, runtime)
-        else:
-            deque(blocks, maxlen=0)
-        inside = {id(weight) for block in repeated_blocks(stock) for weight in block.parameters()}
-        _cast([weight for weight in stock.parameters() if id(weight) not in inside], runtime.dtype)
+        stock, dtypes = load_mapped(self.base, self.config, _LANGUAGE_MODEL, runtime.dtype)
+        stock.requires_grad_(False)
+        sizes = Counter[str]()
+        for block in repeated_blocks(stock):
+            if product:
+                sizes += _narrow_linear_layers(block, product, runtime, dtypes)
+            # Copied for sharding, which writes to each weight. Written pages of the mapped file would stay for good.
+            _cast(block, dtypes, copy=runtime.shards_weights)
+            block.to(runtime.device)
+            if runtime.shards_weights:
+                _shard(block, self.config, runtime)
+            runtime.mark_step()
+            release_freed_memory()
+        _cast(stock, dtypes)
         if fp8 and not sizes:
             raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
         if fp8:
@@ -138,34 +146,27 @@ def repeated_blocks(stock: Any) -> list[nn.Module]:
     return [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
 
 
-def _shard_each(blocks: Iterable[nn.Module], config: Any, runtime: Runtime) -> None:
-    """Under ZeRO-3, keep only this rank's share of each block before the next one is made."""
+def _shard(block: nn.Module, config: Any, runtime: Runtime) -> None:
     import deepspeed
 
     assert runtime.zero is not None
-    settings = runtime.zero.resolved(runtime.precision, hidden_size(config))
-    for block in blocks:
-        deepspeed.zero.Init(module=block.to(runtime.device), config_dict_or_path=settings)
-        runtime.mark_step()
+    deepspeed.zero.Init(module=block, config_dict_or_path=runtime.zero.resolved(runtime.precision, hidden_size(config)))
 
 
-def _convert(block: nn.Module, product: Product | None, runtime: Runtime, sizes: Counter[str]) -> nn.Module:
-    """To `dtype` and, given a `product`, its linear layers to fp8, which `sizes` counts."""
-    layers = [(parent, name, each) for parent in block.modules() for name, each in parent.named_children()]
-    narrowed, dtype = set(), runtime.dtype
+def _narrow_linear_layers(block: nn.Module, product: Product, runtime: Runtime, dtypes: _Dtypes) -> Counter[str]:
+    """To fp8. Counts their weights, and the bytes that these then take."""
+    sizes = Counter[str]()
     as_bytes = runtime.zero is not None and runtime.backend != "hccl"
-    for parent, name, stock in layers:
-        if product and type(stock) is nn.Linear:
-            setattr(parent, name, layer := Fp8Linear(stock, product, dtype, as_bytes))
+    for parent, name, stock in [(owner, *child) for owner in block.modules() for child in owner.named_children()]:
+        if type(stock) is nn.Linear:
+            setattr(parent, name, layer := Fp8Linear(stock, product, runtime.dtype, as_bytes))
             sizes.update(weights=layer.weight.numel(), stored=layer.weight.nbytes + layer.scale.nbytes)
-            narrowed |= {id(layer.weight), id(layer.scale)}
-    # Copied, because sharding writes to each weight, and written pages of the mapped file would stay for good.
-    _cast([weight for weight in block.parameters() if id(weight) not in narrowed], dtype, copy=True)
-    return block
+            dtypes.pop(stock.weight, None)
+    return sizes
 
 
-def _cast(weights: list[nn.Parameter], dtype: torch.dtype, copy: bool = False) -> None:
-    """Not `Module.to`, which would also round the rotary frequencies."""
-    for weight in weights:
-        if weight.is_floating_point():
-            weight.data = weight.data.to(dtype, copy=copy)
+def _cast(module: nn.Module, dtypes: _Dtypes, copy: bool = False) -> None:
+    """Takes the weights out of `dtypes`, which would keep them on the host after a move."""
+    for weight in module.parameters():
+        if weight in dtypes:
+            weight.data = weight.data.to(dtypes.pop(weight), copy=copy)
