@@ -11,6 +11,7 @@ from habana_frameworks.torch.hpex.normalization import FusedClipNorm, FusedRMSNo
 from habana_frameworks.torch.hpex.optimizers import FusedAdamW
 from torch.nn import functional
 
+from gaudi_sim.ledger import ledger
 from tests.support import CLOSE
 
 E4M3 = torch.float8_e4m3fn
@@ -47,7 +48,7 @@ def test_attention(masking, kv_heads):
 def test_attention_takes_all_fifteen_arguments():
     def kernel(q, k, v):
         return FusedSDPA.apply(
-            q, k, v, None, 0.0, False, None, "None", None, None, "LEFT", False, False, (-1, -1), None
+            q, k, v, None, 0.0, False, None, "None", None, None, "None", False, False, (-1, -1), None
         )
 
     assert_twins(kernel, functional.scaled_dot_product_attention, list(torch.randn(3, 1, 2, 5, 8)))
@@ -58,6 +59,14 @@ def test_attention_returns_its_probabilities_before_its_dropout_mask():
     output, weights, kept = FusedSDPA.apply(q, q, q, None, 0.5, False, None, "None", None, None, "left", True, True)
     torch.testing.assert_close(output.cpu(), (weights * kept * 2 @ q).cpu(), **CLOSE[torch.float32])
     assert (weights.dtype, kept.is_floating_point()) == (q.dtype, False)
+
+
+def test_an_fp32_mask_for_attention_in_bf16_is_a_doubt():
+    q, mask, before = torch.randn(1, 2, 5, 8).bfloat16(), torch.randn(1, 1, 5, 5), ledger.totals["doubt"]
+    output = FusedSDPA.apply(*(each.to("hpu") for each in (q, q, q, mask)))
+    expected = functional.scaled_dot_product_attention(q, q, q, mask)
+    torch.testing.assert_close(output.cpu(), expected, **CLOSE[torch.bfloat16])
+    assert ledger.totals["doubt"] == before + 1
 
 
 def test_attention_dropout_and_the_mask_without_a_gradient():

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gaudi_sim.native import native
+
 # Kept apart from gaudi-core's copies on purpose: a slip in either then shows in the tests.
 _LOWER = """addmm addbmm batch_norm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 dot dropout feature_dropout group_norm instance_norm layer_norm leaky_relu linear matmul mean mm mul mv softmax
@@ -55,6 +57,7 @@ def _read_list(variable: str, default: str) -> list[str]:
 
 
 def _casting(op: Any, name: str, policy: str) -> Callable[..., Any]:
+    @native
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if policy == "promote":
             dtypes = [each.dtype for arg in args for each in (arg if isinstance(arg, list) else [arg]) if _casts(each)]

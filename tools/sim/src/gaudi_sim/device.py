@@ -13,6 +13,7 @@ from torch.utils import backend_registration
 
 from gaudi_sim import doubts, recurrent
 from gaudi_sim.execution import DeviceOp
+from gaudi_sim.native import native
 from gaudi_sim.storage import CPU_KEYS, rebind, to_host
 
 KEY = "PrivateUse1"
@@ -78,6 +79,7 @@ def _op_to_simulate(qualified_name: str) -> Any:
     return None if op.is_view or torch.Tag.inplace_view in op.tags or name in _LEFT_TO_TORCH else op
 
 
+@native
 def _resize(tensor: Tensor, size: list[int], memory_format: torch.memory_format | None = None) -> Tensor:
     view = to_host(tensor)
     if view.shape == torch.Size(size) and view.is_contiguous() and memory_format is None:

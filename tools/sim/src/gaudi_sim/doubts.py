@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gaudi_sim.ledger import here, ledger
+from gaudi_sim.native import native
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import CPU_KEYS
 
@@ -39,6 +40,7 @@ SUMS = {"index_add": index_add, "index_add_": index_add, "scatter_add": scatter_
 """Each takes the op's first four arguments, on the host."""
 
 
+@native
 def view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Lazy mode lowers it as a reshape, which keeps the numbers and not their bits."""
     if tensor.dtype != dtype and (tensor.dtype in _FP8 or dtype in _FP8):

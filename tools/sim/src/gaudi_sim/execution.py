@@ -11,6 +11,7 @@ from torch import Tensor
 from gaudi_sim import doubts, rng, rules
 from gaudi_sim.arithmetic import matrix_flops
 from gaudi_sim.ledger import here, ledger
+from gaudi_sim.native import native
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import allocation, rebind, to_device, to_host
 
@@ -65,6 +66,7 @@ class DeviceOp:
         self._function = function
         self._draws = draws
 
+    @native
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name, operands = self.name, _Operands()
         host_args = operands.lower(args)

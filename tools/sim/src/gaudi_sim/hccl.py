@@ -15,6 +15,7 @@ from torch._C import _distributed_c10d as c10d
 from gaudi_sim import settings
 from gaudi_sim.device import KEY
 from gaudi_sim.ledger import ledger
+from gaudi_sim.native import native
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import to_host
 
@@ -77,6 +78,7 @@ def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any
     return gloo
 
 
+@native
 def _collective(name: str, op: Any, *args: Any) -> Any:
     if recorder.capture is not None and not _IN_GRAPHS:
         raise RuntimeError("collective nonSFG is not supported during hpu graph capturing")

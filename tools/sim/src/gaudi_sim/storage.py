@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gaudi_sim.native import native
+
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 _empty = torch.ops.aten.empty.memory_format.redispatch
@@ -32,6 +34,7 @@ class Allocation:
         Usage.largest = max(Usage.largest, self.size)
         Usage.allocations += 1
 
+    @native
     def __del__(self, usage: type[Usage] = Usage) -> None:  # the global may be gone at exit
         usage.in_use -= self.size
         usage.frees += 1

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gaudi_sim.kernels.define import PositionalOnly, check, check_on_device, define, require
+from gaudi_sim.ledger import here, ledger
 
 _switches = {"recompute": True}
 
@@ -49,6 +50,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     scores = torch.einsum("...qd,...kd->...qk", q.float(), _per_query_head(k, q)) * scale
     keys = torch.arange(k.shape[-2], device=q.device)
+    if mask is not None and mask.dtype not in (q.dtype, torch.bool):  # which optimum-habana gives under autocast
+        ledger.count("doubt", here("an fp32 mask for FusedSDPA in bf16, see SDPAFwd in hpu_ops/backend/sdpa_gen.cpp"))
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask.float()
     if causal:
@@ -111,7 +114,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_caus
     check(not is_causal or q.shape[-2] == k.shape[-2], "FusedSDPA's is_causal needs as many queries as keys")
     if mask is not None:
         check(not is_causal, "FusedSDPA takes is_causal or a mask, never both")
-        check(mask.dtype in (q.dtype, torch.bool), "FusedSDPA needs the mask in q's dtype")
+        check(mask.dtype in (q.dtype, torch.float32, torch.bool), "FusedSDPA needs the mask in q's dtype")
         check(mask.dim() != 3 or k.shape[-3] in (q.shape[-3], 1), "FusedSDPA takes no 3-D mask with grouped queries")
         require(mask.dim() != 2 or mask.shape == (q.shape[-2], k.shape[-2]), "A 2-D mask must be [queries, keys]")
 
@@ -152,7 +155,7 @@ class FusedSDPA(PositionalOnly):
         require(is_causal or not (trains and recomputes and softmax == "fast"), "The fast softmax needs is_causal here")
         require(softmax != "fp32" or q.dtype == torch.bfloat16, "The fp32 softmax needs q, k and v in bf16")
         require(valid_seq_len is None or (is_causal and not trains), "valid_seq_len needs is_causal and no gradient")
-        require(padding in ("left", "right"), "seq_padding_type must be 'left' or 'right'")
+        require(valid_seq_len is None or padding in ("left", "right"), "seq_padding_type must be 'left' or 'right'")
         require(not (return_dropout_mask and recomputes), "return_dropout_mask needs recompute off")
         require(not (return_attn_probs and trains), "return_attn_probs is for inference only")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gaudi_sim.device import KEY
 from gaudi_sim.execution import DeviceOp
+from gaudi_sim.native import native
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -49,5 +50,6 @@ class PositionalOnly(torch.autograd.Function):
     """Gaudi's releases of torch take no keywords in `apply`, though newer ones do."""
 
     @classmethod
+    @native
     def apply(cls, *args: Any) -> Any:
         return super().apply(*args)  # type: ignore[no-untyped-call]
