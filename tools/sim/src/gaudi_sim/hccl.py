@@ -15,6 +15,7 @@ from torch._C import _distributed_c10d as c10d
 from gaudi_sim import settings
 from gaudi_sim.device import KEY
 from gaudi_sim.ledger import ledger
+from gaudi_sim.native import native
 from gaudi_sim.recorder import recorder
 from gaudi_sim.storage import to_host
 
@@ -22,6 +23,7 @@ _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ 
 reduce_scatter_ _reduce_scatter_base_ alltoall_base_ barrier send recv_"""
 _IN_GRAPHS = settings.is_on("PT_HPU_ENABLE_LAZY_COLLECTIVES")
 _REDUCTIONS = [getattr(dist.ReduceOp, name).value for name in ("SUM", "MIN", "MAX", "PRODUCT")]
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _library = torch.library.Library("c10d", "IMPL")
 # For each hccl group's gloo backend, a group that takes host tensors. The hccl group itself refuses them.
@@ -32,14 +34,13 @@ def initialize_distributed_hpu(
     world_size: int | None = None, rank: int | None = None, local_rank: int | None = None
 ) -> tuple[int, int, int]:
     names = {"WORLD_SIZE": "SIZE", "RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK"}
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and "WORLD_SIZE" not in os.environ:
+    if None not in (given := (world_size, rank, local_rank)):  # fewer than all three are passed over
+        os.environ.update(zip(names, map(str, given), strict=True))
+    elif "OMPI_COMM_WORLD_SIZE" in os.environ and "WORLD_SIZE" not in os.environ:
         os.environ.update({name: os.environ[f"OMPI_COMM_WORLD_{suffix}"] for name, suffix in names.items()})
         os.environ.setdefault("MASTER_ADDR", "localhost")
         os.environ.setdefault("MASTER_PORT", "12345")
-    world_size, rank, local_rank = (
-        int(os.environ.get(name, default)) if given is None else given
-        for name, given, default in zip(names, (world_size, rank, local_rank), (1, -1, -1), strict=True)
-    )
+    world_size, rank, local_rank = map(int, map(os.environ.get, names, ("1", "-1", "-1")))
     if world_size > 1 and local_rank >= 0:
         modules = os.environ.get("HABANA_VISIBLE_MODULES", "0,1,2,3,4,5,6,7").split(",")
         if local_rank >= len(modules):
@@ -62,9 +63,8 @@ def register() -> None:
 
 def _with_fixed_signature(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
-    def init_process_group(backend: str, *args: Any, **kwargs: Any) -> None:
-        if "device_id" in kwargs:
-            raise TypeError("init_process_group() got an unexpected keyword argument 'device_id'")
+    def init_process_group(backend: str, *args: Any, device_id: torch.device | None = None, **kwargs: Any) -> None:
+        """`backend` has no default. `device_id` changes nothing, as a process has one card."""
         original(backend, *args, **kwargs)
         ledger.rank = dist.get_rank()
 
@@ -78,12 +78,13 @@ def _create_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any
     return gloo
 
 
+@native
 def _collective(name: str, op: Any, *args: Any) -> Any:
     if recorder.capture is not None and not _IN_GRAPHS:
         raise RuntimeError("collective nonSFG is not supported during hpu graph capturing")
     if not _IN_GRAPHS:
         recorder.flush()
-    host_args = [_lower(value) for value in args]
+    host_args = [_lower(value, moves="reduce" not in name) for value in args]
 
     def run() -> Any:
         result = op(*host_args)
@@ -100,13 +101,14 @@ def _collective(name: str, op: Any, *args: Any) -> Any:
     return (args[0], work) if isinstance(result, tuple) else work
 
 
-def _lower(value: Any) -> Any:
+def _lower(value: Any, moves: bool) -> Any:
     if isinstance(value, list):
-        return [_lower(item) for item in value]
+        return [_lower(item, moves) for item in value]
     if isinstance(value, Tensor):
         if value.is_cpu:
             raise RuntimeError("hccl needs every tensor on the HPU")
-        return to_host(value)
+        host = to_host(value)
+        return host.view(torch.uint8) if moves and host.dtype in _FP8 else host  # the bridge too sends fp8 as bytes
     if isinstance(value, torch.ScriptObject):
         kind = value._type().name()  # type: ignore[attr-defined]
         if kind == "ProcessGroup":

@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gaudi_core.arguments import TrainingArguments
-from gaudi_core.distributed.zero_library import hidden_size
+from gaudi_core.console import notice
+from gaudi_core.distributed.zero_config import ZERO
+from gaudi_core.distributed.zero_library import hidden_size, take_norms_in_fp32
 from gaudi_core.engine import Engine, adamw_options, decay_groups
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import recompute_inside_hooks
@@ -27,6 +29,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.task import Batch, Task
 
 _SHARDS = "deepspeed"
+_KEPT_WHOLE = "stage3_param_persistence_threshold"
 
 
 class _Shell(nn.Module):
@@ -50,6 +53,12 @@ class _Shell(nn.Module):
         self._hidden_from_deepspeed[0].train(mode)
         return super().train(mode)
 
+    def bfloat16(self) -> "_Shell":
+        """`hand_over` has cast the weights. Intel's fork would go on to widen those in fp8, and round the buffers."""
+        return self
+
+    half = bfloat16
+
     def forward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         with self._autocast():
             outputs: dict[str, Tensor] = self._hidden_from_deepspeed[0](inputs)
@@ -61,7 +70,7 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
     assert runtime.zero is not None
     shell = _Shell(task, runtime)
     for weight in shell.parameters():  # DeepSpeed casts none if some are sharded already
-        if weight.is_floating_point() and not hasattr(weight, "ds_id"):
+        if weight.is_floating_point() and weight.itemsize > 1 and not hasattr(weight, "ds_id"):
             weight.data = weight.data.to(runtime.dtype)
     for norm in task.model.modules():
         if isinstance(norm, nn.modules.batchnorm._BatchNorm):  # its statistics must be of its weights' dtype
@@ -72,6 +81,12 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
         set_z3_leaf_modules(shell, list({type(block) for block in shell.blocks}))
         shell.blocks[0].register_forward_pre_hook(_ask_for_input_gradient)
     settings = runtime.zero.resolved(runtime.precision, hidden_size(task.model.config))
+    if runtime.shards_weights and len({weight.dtype for weight in shell.parameters()}) > 1:
+        # After each step, Intel's fork gathers all small weights into buffers of the first one's dtype.
+        if runtime.zero.get(f"{ZERO}.{_KEPT_WHOLE}") not in (None, 0):
+            notice(f"{runtime.zero.name}: {_KEPT_WHOLE} is 0 for the trained weights, as the model has several dtypes.")
+        settings[ZERO].pop(_KEPT_WHOLE.removeprefix("stage3_"), None)
+        settings[ZERO][_KEPT_WHOLE] = 0
     if options.get("optimizer") or not options:
         settings.pop("optimizer", None)
     # It formats every weight for a message that it never prints, which takes a hundred reads from the device each.
@@ -98,6 +113,8 @@ class ZeroEngine(Engine):
         if optimizer is not None:  # DeepSpeed prints the rate, and would read one that is on the device
             Runtime.set_learning_rate(runtime, optimizer, args.learning_rate)
         self._zero = hand_over(task, runtime, optimizer=optimizer, model_parameters=self._parameters)
+        if runtime.device.type == "hpu":
+            take_norms_in_fp32(self._zero.optimizer)
         self._module, self._optimizer = task.module, self._zero.basic_optimizer
         self._is_ours = optimizer is not None and not self._offloads
         self._optimizer.register_step_pre_hook(self._before_part)
