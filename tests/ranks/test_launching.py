@@ -1,26 +1,34 @@
 """Starting ranks, and stopping them all when one fails."""
 
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from safetensors.torch import load_file
 
 from gaudi_core import UserError
+from gaudi_core.distributed import world
 from gaudi_core.distributed.launch import read_hostfile
+from gaudi_core.distributed.variables import deepspeed_variables
 from gaudi_core.distributed.world import World
 from tests.launching import environment, launcher, run, run_here
 from tests.support import Output, assert_same_run
 
-# Stands in for ssh: like a real one, it hands its last word to a shell with an environment of its own.
-SSH = (
-    '#!/bin/sh\nfor last; do :; done\necho "$@" >> "$0.log"\ncd /\nexec env -i PYTHONPATH="$PYTHONPATH" sh -c "$last"\n'
-)
+# Stands in for ssh: like a real one, it hands its last word to a shell with an environment of its own, at home.
+SSH = """#!/bin/sh
+for last; do :; done
+echo "$@" >> "$0.log"
+cd "$(dirname "$0")"
+exec env -i PYTHONPATH="$PYTHONPATH" sh -c "$last"
+"""
 
 
 @pytest.fixture
@@ -49,6 +57,118 @@ def test_two_machines_train_one_job(job, two_machines, tmp_path):
     call = (tmp_path / "bin" / "ssh.log").read_text()
     assert "127.0.0.2" in call
     assert "lora" not in call
+
+
+# A program whose ranks only write down their environment.
+PROBE = """
+import json, os, random, sys
+from gaudi_core.arguments import LaunchArguments
+from gaudi_core.cli import Command, run_program
+def show(args):
+    with open(f"{os.environ.get('RANK') or os.environ['OMPI_COMM_WORLD_RANK']}.json", "w") as file:
+        json.dump(dict(os.environ), file)
+sys.exit(run_program("probe", {"show": Command("", LaunchArguments, show)}))
+"""
+
+
+def probe(folder, flags, **variables):
+    if "--use_mpi" in flags and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI")
+    (folder / "program").mkdir()
+    (folder / "program" / "probe.py").write_text(PROBE)
+    variables |= {"PYTHONPATH": f"{folder / 'program'}:{environment()['PYTHONPATH']}"}
+    run([sys.executable, folder / "program" / "probe.py", "show", *flags], folder, **variables)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--world_size=2"], ["--world_size=2", "--use_mpi"], ["--hostfile=hosts"]])
+def test_ranks_import_nothing_from_the_working_folder(two_machines, tmp_path, flags):
+    for folder in (tmp_path, tmp_path / "bin"):
+        for name in ("random", "json", "runpy"):
+            (folder / f"{name}.py").write_text("raise SystemExit(f'{__file__} was imported')")
+    assert len(probe(tmp_path, flags, **two_machines[1])) == 2
+
+
+@pytest.mark.slow
+def test_other_machines_get_gaudis_variables_and_deepspeeds_file(two_machines, tmp_path):
+    (tmp_path / ".deepspeed_env").write_text("SITE=a b;c\nHABANA_PROFILE=1\nRANK=7\n")
+    own = {"HABANA_LOGS": "/logs", "GC_KERNEL_PATH": "/k.so", "HABANA_PROFILE": "0", "HABANA_VISIBLE_MODULES": "4,5"}
+    here, there = probe(tmp_path, [two_machines[0]], **two_machines[1], **own, PRIVATE="1")
+    for seen in (here, there):
+        assert [seen[name] for name in ("HABANA_LOGS", "GC_KERNEL_PATH")] == ["/logs", "/k.so"]
+        assert (seen["SITE"], seen["HABANA_PROFILE"]) == ("a b;c", "1")
+    assert here["HABANA_VISIBLE_MODULES"] == "4,5"
+    assert not {"HABANA_VISIBLE_MODULES", "PRIVATE"} & there.keys()
+
+
+@pytest.mark.slow
+def test_mpirun_is_told_to_hand_them_on(tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=2")
+    (tmp_path / ".deepspeed_env").write_text("SITE=a b;c\nRANK=7\n")
+    own = {"HABANA_LOGS": "/logs", "GC_KERNEL_PATH": "/k.so", "HABANA_VISIBLE_MODULES": "4,5"}
+    (tmp_path / "bin").mkdir()  # ranks on this machine inherit everything, so the command has to be looked at
+    (tmp_path / "bin" / "mpirun").write_text(f'#!/bin/sh\necho "$@" > words\nexec {shutil.which("mpirun")} "$@"')
+    (tmp_path / "bin" / "mpirun").chmod(0o755)
+    own["PATH"] = f"{tmp_path / 'bin'}:{environment()['PATH']}"
+    assert [seen["SITE"] for seen in probe(tmp_path, ["--hostfile=hosts", "--use_mpi"], **own)] == ["a b;c"] * 2
+    words = set((tmp_path / "words").read_text().split())
+    assert words & {"SITE", "RANK", *own} == {"SITE", "HABANA_LOGS", "GC_KERNEL_PATH", "PATH"}
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path / "home"), "LIBRARIES": "/lib"})
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home", tmp_path
+
+
+def test_deepspeeds_files_are_read_home_first(folders, capsys):
+    home, work = folders
+    (home / ".deepspeed_env").write_text("A=home\nLIBRARIES=$LIBRARIES:/a")
+    lines = ["# cards", "", "A = x=1,y#2  # why", 'export LIBRARIES="${LIBRARIES}:/b c"', "B='$A'", "C=", "D=$NO/d"]
+    (work / ".deepspeed_env").write_text("\r\n".join([*lines, "E= # none", "MASTER_PORT=1"]), encoding="utf-8-sig")
+    expected = {"A": "x=1,y#2", "LIBRARIES": "/lib:/a:/b c", "B": "$A", "C": "", "D": "/d", "E": ""}
+    assert deepspeed_variables() == expected
+    notes = capsys.readouterr().err
+    assert "uses $NO, which is not set" in notes
+    assert "has no effect on MASTER_PORT" in notes
+
+    os.environ["DS_ENV_FILE"] = "other"
+    with pytest.raises(UserError, match="DS_ENV_FILE is other, which is no file"):
+        deepspeed_variables()
+    (home / "other").write_text("E=1")
+    assert deepspeed_variables() == {"E": "1"}
+
+
+@pytest.mark.parametrize("line", ["A", "A B=1", 'A="1', "A=$(hostname)", "A=${B:-1}"])
+def test_a_bad_line_in_deepspeeds_file_is_named(folders, line):
+    (folders[1] / ".deepspeed_env").write_text(f"GOOD=1\n{line}")
+    with pytest.raises(UserError, match=r"deepspeed_env, line 2"):
+        deepspeed_variables()
+
+
+@pytest.mark.parametrize(
+    ("variables", "interface", "is_a_guess"),
+    [
+        ({"MASTER_ADDR": "other"}, "eth1", False),
+        ({"MASTER_ADDR": "this", world.PEER_VARIABLE: "other"}, "eth1", False),
+        ({"MASTER_ADDR": "this"}, "eth0", True),
+        ({"MASTER_ADDR": "other", "GLOO_SOCKET_IFNAME": "mine"}, "mine", False),
+        ({"MASTER_ADDR": "127.0.0.1"}, None, False),
+    ],
+)
+def test_gloo_listens_where_the_other_machines_are(monkeypatch, capsys, variables, interface, is_a_guess):
+    addresses = {"lo": "127.0.0.1", "eth0": "10.0.0.1", "eth1": "10.1.0.1"}
+    found = {name: [SimpleNamespace(family=socket.AF_INET, address=each)] for name, each in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    assert world._address_towards("127.0.0.2") == "127.0.0.1"
+    monkeypatch.setattr(world, "_address_towards", {"this": "127.0.0.1", "other": "10.1.0.1"}.get)
+    monkeypatch.setattr(os, "environ", dict(variables))
+    World(rank=0, size=2).export(None)
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
+    assert ("set GLOO_SOCKET_IFNAME" in capsys.readouterr().err) == is_a_guess
 
 
 @pytest.mark.slow

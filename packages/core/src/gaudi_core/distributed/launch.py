@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import socket
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,26 +16,25 @@ import psutil
 
 from gaudi_core.arguments import LaunchArguments
 from gaudi_core.data.tables import read_text
-from gaudi_core.distributed.supervision import WORDS_VARIABLE, Child, supervise, workers
-from gaudi_core.distributed.world import DEFAULT_PORT, World, free_port
+from gaudi_core.distributed.supervision import WORDS_VARIABLE, Child, module_command, supervise, workers
+from gaudi_core.distributed.variables import deepspeed_variables, forwarded_variables
+from gaudi_core.distributed.world import DEFAULT_PORT, PEER_VARIABLE, World, free_port, is_loopback
 from gaudi_core.errors import UserError
-
-# What other machines get of this environment. Their own card numbers stay as they are.
-_FORWARDED = re.compile(r"(PT_|HCCL_|NCCL_|GLOO_|HF_|DS_|TORCH|GAUDI_).*|PYTHONPATH|PATH|LD_LIBRARY_PATH")
 
 
 def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
-    """Run `python -m module words` once for each rank. Returns the exit code of the first that fails, or 0."""
+    """Run `module` with `words` once for each rank. Returns the exit code of the first that fails, or 0."""
     hosts = read_hostfile(Path(args.hostfile)) if args.hostfile else {"127.0.0.1": args.world_size}
     first = next(iter(hosts))
-    if _is_loopback(first) and not all(_is_local(host) or _is_loopback(host) for host in hosts):
+    if is_loopback(first) and not all(_is_local(host) or is_loopback(host) for host in hosts):
         raise UserError(f"The other machines cannot reach {first}. Begin {args.hostfile} with this machine's name.")
-    variables = {
+    variables = (deepspeed_variables() if args.hostfile else {}) | {
         "MASTER_ADDR": first,
+        PEER_VARIABLE: list(hosts)[-1],
         "MASTER_PORT": str(args.master_port or (free_port() if _is_local(first) else DEFAULT_PORT)),
         WORDS_VARIABLE: json.dumps(list(words)),  # so that no shell, and no launcher's own parser, ever sees them
     }
-    forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)} | variables
+    forwarded = forwarded_variables() | variables
     if args.use_mpi:
         return supervise([Child("mpirun", _mpirun(module, hosts, forwarded), variables)])
     children, size, start = [], sum(hosts.values()), 0
@@ -47,7 +45,7 @@ def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
             children += workers(module, ranks, variables)
         else:
             order = {"module": module, "ranks": ranks, "variables": forwarded, "folder": str(Path.cwd())}
-            remote = shlex.join([sys.executable, "-m", supervise.__module__])
+            remote = shlex.join(module_command(supervise.__module__))
             command = [_require("ssh", "openssh-client"), "-o", "BatchMode=yes", host, remote]
             children.append(Child(f"The connection to {host}", command, {}, json.dumps(order) + "\n"))
     return supervise(children)
@@ -66,10 +64,6 @@ def read_hostfile(path: Path) -> dict[str, int]:
     if not hosts:
         raise UserError(f"{path} names no host. Give a line such as `HOST slots=8` for each.")
     return hosts
-
-
-def _is_loopback(host: str) -> bool:
-    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", host))
 
 
 def _is_local(host: str) -> bool:
@@ -96,5 +90,5 @@ def _mpirun(module: str, hosts: dict[str, int], forwarded: dict[str, str]) -> li
         *("-n", str(sum(hosts.values())), "--host", ",".join(f"{host}:{slots}" for host, slots in hosts.items())),
         *binding,
         *(word for name in forwarded for word in ("-x", name)),
-        *(sys.executable, "-m", module),
+        *module_command(module),
     ]

@@ -35,9 +35,14 @@ class Child(NamedTuple):
     """Sent to its standard input, which then stays open for as long as the launcher lives."""
 
 
+def module_command(module: str) -> list[str]:
+    """As `python -m`, but a random.py in the working folder is not imported. Python 3.10 has no -P for that."""
+    run = f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}"]
+
+
 def workers(module: str, ranks: Sequence[Mapping[str, str]], variables: Mapping[str, str]) -> list[Child]:
-    command = [sys.executable, "-m", module]
-    return [Child(f"Rank {rank['RANK']}", command, {**variables, **rank}) for rank in ranks]
+    return [Child(f"Rank {rank['RANK']}", module_command(module), {**variables, **rank}) for rank in ranks]
 
 
 def supervise(children: Sequence[Child]) -> int:

@@ -2,23 +2,31 @@
 
 import atexit
 import os
+import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
+
+from gaudi_core.console import say
 from gaudi_core.errors import UserError, first_line
 
 Value = TypeVar("Value")
 
 DEFAULT_PORT = 29500
+PEER_VARIABLE = "GAUDI_LAUNCH_PEER"
+"""A machine of the job that is not the first, if our launcher knows one."""
 _VARIABLES = {  # torchrun's name, then DeepSpeed's and Open MPI's
     "rank": ("RANK", "OMPI_COMM_WORLD_RANK"),
     "size": ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
     "local_rank": ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "local_size": ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 }
+PLACE_VARIABLES = tuple(name for names in _VARIABLES.values() for name in names)
 # At most one. On the device's own group, each exchange would wait for the device and compile new shapes.
 _host_groups: list[Any] = []
 
@@ -31,6 +39,41 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", host))
+
+
+def _choose_gloo_interface() -> None:
+    """gloo listens where the machine's name leads, which on Ubuntu is 127.0.1.1, out of the other machines' reach."""
+    if os.environ.get("GLOO_SOCKET_IFNAME") or is_loopback(os.environ["MASTER_ADDR"]):
+        return
+    interfaces = {
+        each.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6) and not is_loopback(each.address)
+    }
+    # On the first machine, MASTER_ADDR is its own name.
+    for host in filter(None, map(os.environ.get, ("MASTER_ADDR", PEER_VARIABLE))):
+        if name := interfaces.get(_address_towards(host)):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+            return
+    if name := next(iter(interfaces.values()), None):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+        guess = f"note: {socket.gethostname()} expects the other machines on {name}. If not, set GLOO_SOCKET_IFNAME."
+        say(guess, on_any_rank=os.environ["LOCAL_RANK"] == "0")
+
+
+def _address_towards(host: str) -> str:
+    """The address of this machine that `host` would see, or "". Connecting a datagram socket sends nothing."""
+    with suppress(OSError):
+        family, kind, _, _, address = min(socket.getaddrinfo(host, DEFAULT_PORT, type=socket.SOCK_DGRAM))  # IPv4 first
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    return ""
 
 
 @dataclass(frozen=True)
@@ -68,6 +111,8 @@ class World:
             raise UserError("The ranks are on several machines. Give mpirun the first one: -x MASTER_ADDR=HOST.")
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(port or (DEFAULT_PORT if self.size > 1 else free_port())))
+        if self.size > self.local_size:
+            _choose_gloo_interface()
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // self.local_size)))
         if not self.is_main:
             os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
