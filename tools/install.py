@@ -1,7 +1,7 @@
 """Make the project's virtual environment: `python tools/install.py VENV PIP_ARGUMENT...`.
 
 The Gaudi bridge refuses any torch but its own. Where this Python has the bridge, the environment
-sees this Python's packages and pip is held to that torch. Elsewhere it gets the pinned torch.
+sees this Python's packages and pip is held to its torch and NumPy. Elsewhere it gets the pinned torch.
 """
 
 import importlib.metadata
@@ -9,11 +9,12 @@ import importlib.util
 import subprocess
 import sys
 import venv
+from itertools import islice
 from pathlib import Path
 
 
 def share_gaudi_software(environment: Path) -> list[str]:
-    """Let the environment import the bridge and its torch. Returns the pip options that protect them."""
+    """Let the environment import the bridge, its torch and its NumPy. Returns the pip options that protect them."""
     bridge = importlib.util.find_spec("habana_frameworks")
     if bridge is None:
         return []
@@ -22,13 +23,14 @@ def share_gaudi_software(environment: Path) -> list[str]:
     except importlib.metadata.PackageNotFoundError:
         sys.exit(f"{sys.executable} has Intel's Gaudi software but no torch. Install the torch of that release first.")
     folders = {Path(folder).parent for folder in bridge.submodule_search_locations or []}
-    folders.add(Path(str(torch.locate_file(""))))
+    kept = [torch, *islice(importlib.metadata.distributions(name="numpy"), 1)]
+    folders |= {Path(str(each.locate_file(""))) for each in kept}
     # Unlike --system-site-packages, this also works when the Gaudi software is itself in a virtual environment.
     site_packages = next(environment.glob("lib/python*/site-packages"))
     lines = [f"import site; site.addsitedir({str(folder)!r})\n" for folder in sorted(folders)]
     (site_packages / "gaudi-software.pth").write_text("".join(lines))
     constraints = environment / "constraints.txt"
-    constraints.write_text(f"torch=={torch.version}\n")
+    constraints.write_text("".join(f"{each.name}=={each.version}\n" for each in kept))
     print(f"Using torch {torch.version} from Intel's Gaudi software", flush=True)
     return ["--constraint", str(constraints)]
 

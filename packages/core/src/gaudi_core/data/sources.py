@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from gaudi_core.console import notice
 from gaudi_core.data.rows import Reader, Split
 from gaudi_core.errors import UserError
 from gaudi_core.files import read_json_object
+from gaudi_core.versions import require_datasets
+
+if TYPE_CHECKING:
+    from gaudi_core.data.hub import NamedDataset
 
 __all__ = ["Purpose", "doubt_held_out", "has_evaluation_data", "read_split", "require_rows"]
 
@@ -33,9 +37,7 @@ def read_split(
     elif file:
         split = reader.read_file(Path(file).expanduser())
     elif args.dataset_name:
-        from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
-
-        dataset = NamedDataset(args.dataset_name, args, reader, cache_dir, token)
+        dataset = _open_dataset(args.dataset_name, args, reader, cache_dir, token)
         split = dataset.read(expression, f"--{purpose}_split_name")
     else:
         activity = "Training" if purpose == "train" else "Evaluation"
@@ -53,9 +55,16 @@ def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | No
         return True
     if not args.dataset_name:
         return False
-    from gaudi_core.data.hub import NamedDataset
+    return args.eval_split_name in _open_dataset(args.dataset_name, args, reader, cache_dir, token).split_names()
 
-    return args.eval_split_name in NamedDataset(args.dataset_name, args, reader, cache_dir, token).split_names()
+
+def _open_dataset(
+    name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
+) -> "NamedDataset":
+    require_datasets()
+    from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
+
+    return NamedDataset(name, args, reader, cache_dir, token)
 
 
 def doubt_held_out(args: ModelArguments, *flags: str) -> None:

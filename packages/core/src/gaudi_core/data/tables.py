@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gaudi_core.console import notice
 from gaudi_core.errors import UserError, first_line
+from gaudi_core.versions import require_datasets
 
 __all__ = [
     "JSON",
@@ -58,6 +59,7 @@ def require_file(path: Path, extensions: Sequence[str]) -> None:
 
 def read_parquet(path: Path, cache_dir: str | None) -> Any:
     """As a `datasets.Dataset`, which maps the table from disk and so keeps embedded media out of memory."""
+    require_datasets()
     import datasets
 
     datasets.disable_progress_bars()
