@@ -21,6 +21,7 @@ from gaudi_core.files import publish_folder, read_json_object, remove_folder, st
 from gaudi_core.generators import host_generators, set_host_generators
 from gaudi_core.integrity import FORMAT_VERSION, MANIFEST_NAME, RNG_NAME, STATE_NAME, tensor_checksums
 from gaudi_core.output import ADAPTER_CONFIG_NAME, checkpoint_step, list_checkpoints
+from gaudi_core.portable import make_portable
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.state import Totals, TrainerState
@@ -202,4 +203,5 @@ def shared_staging_folder(parent: Path, world: World) -> Iterator[Path]:
 def save_model(task: Task, runtime: Runtime, folder: Path) -> None:
     with quiet_transformers():
         task.save(folder)
+    make_portable(folder)
     runtime.config.save_pretrained(folder)

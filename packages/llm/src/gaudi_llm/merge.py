@@ -9,6 +9,7 @@ from gaudi_core.console import notice, say
 from gaudi_core.errors import UserError
 from gaudi_core.files import PARTIAL_PREFIX, replacing_files
 from gaudi_core.output import ADAPTER_CONFIG_NAME, check_writable
+from gaudi_core.portable import make_portable
 from gaudi_core.pretrained import quiet_transformers
 from gaudi_llm.adapters import load_adapter
 from gaudi_llm.arguments import MergeArguments
@@ -39,6 +40,7 @@ def merge(args: MergeArguments) -> None:
     with replacing_files(output) as staging, quiet_transformers():
         merged.save_pretrained(staging)
         source.tokenizer.save_pretrained(staging)
+        make_portable(staging)
         if form:
             save_form(staging, form)
     say(f"The merged model is in {output}, in {str(merged.dtype).removeprefix('torch.')}")
