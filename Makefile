@@ -2,26 +2,42 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECTS := pyproject.toml $(wildcard packages/*/pyproject.toml tools/*/pyproject.toml)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
-OLDEST_PINS := transformers==5.17.0 peft==0.21.0
-OLDEST := $(VENV)/oldest
+EDITABLE := $(addprefix -e ,$(dir $(filter-out pyproject.toml,$(PROJECTS))))
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-.PHONY: demo test test-all test-fast test-oldest lint budgets api bench bench-images release
+# What a Gaudi image holds, and the oldest libraries that the packages declare.
+OLDEST_TORCH ?= 2.7.1
+OLDEST_PYTHON ?= 3.11
+OLDEST_NUMPY := 1.26
+OLDEST_PINS := transformers==5.17.0 peft==0.21.0
+OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
+
+# What optimum-habana's users serve with. The tests load our outputs in it.
+export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
+
+.PHONY: demo test test-all test-fast test-oldest test-fork lint budgets api bench bench-gpu bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
 
-test: $(VENV)/dev.stamp
+test: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp
 	$(PYTEST) -m "not thorough"
 
-test-all: $(VENV)/dev.stamp
+test-all: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp
 	$(PYTEST)
 
 test-fast: $(VENV)/dev.stamp
 	$(PYTEST) -m "not slow"
 
-test-oldest: $(VENV)/oldest.stamp
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m model
+# Only the files that have such tests, since the others import tools that this environment lacks.
+test-oldest: $(OLDEST).stamp $(VENV)/transformers-4.stamp
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PARALLEL) -m "model and not thorough" $(ARGS) \
+	  $(shell grep -rl --include='test_*.py' mark.model tests)
+
+test-fork: $(VENV)/dev.stamp
+	$(if $(FORK),,$(error Name a checkout of Intel's DeepSpeed fork: make test-fork FORK=DIR))
+	PYTHONPATH=$(abspath $(FORK)) DEEPSPEED_FORK=$(abspath $(FORK)) $(PYTEST) tests/fork
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -41,6 +57,9 @@ bench: $(VENV)/dev.stamp
 	$(if $(DATA),,$(error Name the data folder: make bench DATA=DIR. docs/performance.md gives its layout))
 	PYTHONPATH=tools $(BIN)/python -m bench --data "$(DATA)" $(ARGS)
 
+bench-gpu: $(VENV)/dev.stamp
+	PYTHONPATH=tools $(BIN)/python -m bench.gpu $(ARGS)
+
 bench-images: $(VENV)/dev.stamp
 	PYTHONPATH=tools $(BIN)/python -m bench.images
 
@@ -49,12 +68,24 @@ $(VENV)/demo.stamp: $(PROJECTS)
 	touch $@
 
 $(VENV)/dev.stamp: $(PROJECTS)
-	$(PYTHON) tools/install.py $(VENV) --group dev $(addprefix -e ,$(dir $(filter-out pyproject.toml,$(PROJECTS))))
+	$(PYTHON) tools/install.py $(VENV) --group dev $(EDITABLE)
 	touch $@ $(VENV)/demo.stamp
 
-# PEFT without its dependencies, which would bring a second torch.
-$(VENV)/oldest.stamp: $(VENV)/dev.stamp Makefile
+# pip is not held to this torch and NumPy, so the last check shows that a plain install leaves them alone.
+$(OLDEST).stamp: $(PROJECTS) Makefile
+	$(if $(shell command -v micromamba),,$(error test-oldest needs micromamba on PATH, to install torch $(OLDEST_TORCH) \
+	  and NumPy $(OLDEST_NUMPY) from conda-forge. See https://mamba.readthedocs.io))
 	rm -rf $(OLDEST)
-	$(BIN)/pip install --quiet --no-warn-conflicts --no-compile --target $(OLDEST) $(filter transformers%,$(OLDEST_PINS))
-	$(BIN)/pip install --quiet --no-deps --target $(OLDEST) $(filter peft%,$(OLDEST_PINS))
+	micromamba create --quiet --yes --no-pyc --prefix $(abspath $(OLDEST)) --override-channels --channel conda-forge \
+	  python=$(OLDEST_PYTHON) 'pytorch=$(OLDEST_TORCH)=cpu*' numpy=$(OLDEST_NUMPY) 'pip>=25.1'
+	$(OLDEST)/bin/pip install --quiet --no-compile --group test $(OLDEST_PINS) $(EDITABLE)
+	$(OLDEST)/bin/pip list --format freeze | grep -cE '^(torch==$(OLDEST_TORCH)|numpy==$(OLDEST_NUMPY))' | grep -qx 2 \
+	  || { echo 'Installing the packages has replaced torch or NumPy'; exit 1; }
+	touch $@
+
+# Without their dependencies, which would bring a second torch and NumPy.
+$(VENV)/transformers-4.stamp: Makefile | $(VENV)/dev.stamp
+	rm -rf $(TRANSFORMERS_4)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS_4) \
+	  transformers==4.55.4 peft==0.17.1 tokenizers==0.21.4 huggingface-hub==0.36.2
 	touch $@

@@ -26,4 +26,5 @@ jobs:
           sudo apt-get install --no-install-recommends openmpi-bin
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
