@@ -1,41 +1,57 @@
-"""Every compiled block of every static forward pass is one graph. Older torch gives up on more than the newest."""
+"""Every compiled block is one graph. Older torch gives up on more than the newest, and the simulator needs that one."""
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import Qwen3Config
 
-from tests import support
+from gaudi_core.recompute import compile_block
+from gaudi_core.runtime.cpu import CpuRuntime
+from tests import llamas, support
 
 pytestmark = pytest.mark.model
 
 FLAGS = ["--do_train", "--do_eval", "--max_steps=1", "--max_train_samples=4", "--max_eval_samples=2", "--max_shapes=1"]
-FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strategy=no"]
+FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strategy=no", "--bf16"]
+# Beside FusedSDPA, a block recomputes selectively. Each model has one of the ways in every run of the tests.
+WAYS = ("kept", "recomputed", "selective")
+USUAL = {"group-norm": "recomputed", "layer-norm": "selective", "llama": "selective", "llama in fp8": "recomputed"}
+USUAL |= {"vit": "selective", "swin": "recomputed", "stock qwen3": "recomputed"}
+CASES = [
+    pytest.param(name, way, marks=[] if way == usual else pytest.mark.thorough)
+    for name, usual in USUAL.items()
+    for way in WAYS
+]
 
 
 @pytest.fixture(autouse=True)
-def _whole_graphs(monkeypatch):
-    plain = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *words, **options: plain(*words, **options | {"fullgraph": True}))
+def _fresh_compiler():
     torch._dynamo.reset()
     counters.clear()
     yield
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("recompute", [True, pytest.param(False, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("name", ["group-norm", "layer-norm", "llama", "llama in fp8", "vit", "swin"])
-def test_each_block_is_one_graph(request, tmp_path, name, recompute):
+@pytest.mark.parametrize(("name", "way"), CASES)
+def test_each_block_is_one_graph(request, monkeypatch, tmp_path, name, way):
     """With dropout or stochastic depth wherever the model has it."""
+
+    def compile_whole(block, _, **options):
+        compile_block(block, way == "selective", **options, fullgraph=True)
+
+    monkeypatch.setattr("gaudi_core.runtime.base.compile_block", compile_whole)
+    monkeypatch.setattr(CpuRuntime, "has_bf16", lambda _: True)
     if name in support.FAMILIES:
         model = support.write_model(tmp_path / "model", support.tiny_config(**support.FAMILIES[name]))
         recipe, flags = "classify" if name == "group-norm" else "asr", ["--no_freeze_feature_encoder"]
-    elif name.startswith("llama"):
-        model = request.getfixturevalue("tiny_llama")
-        recipe, flags = "lora", ["--lora_dropout=0.1", *["--fp8", "--bf16"] * ("fp8" in name)]
-    else:
+    elif name in ("vit", "swin"):
         recipe, model, flags = "classify_images", request.getfixturevalue(f"tiny_{name}"), []
-    flags += ["--model_name_or_path", model, f"--gradient_checkpointing={recompute}"]
+    else:
+        model = llamas.write_llama(tmp_path / "model", llamas.make_llama(Qwen3Config if "qwen" in name else None))
+        recipe, flags = "lora", ["--lora_dropout=0.1", f"--fp8={'fp8' in name}"]
+    flags += ["--model_name_or_path", model, f"--gradient_checkpointing={way != 'kept'}"]
     output = request.getfixturevalue(recipe)(*FLAGS, *flags)
-    assert (output.run["mode"], output.run["fallbacks"]) == ("compile", [])
+    assert output.run["mode"] == "compile"
+    assert "stock" in name or output.run["fallbacks"] == []
     assert counters["stats"]["unique_graphs"] >= 2  # for training and for evaluation
     assert not counters["graph_break"]
