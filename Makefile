@@ -16,7 +16,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 # What optimum-habana's users serve with. The tests load our outputs in it.
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 
-.PHONY: demo test test-all test-fast test-oldest test-fork lint budgets api bench bench-gpu bench-images release
+.PHONY: demo test test-all test-fast test-oldest test-fork test-card hardware-check lint budgets api bench bench-gpu bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -38,6 +38,16 @@ test-oldest: $(OLDEST).stamp $(VENV)/transformers-4.stamp
 test-fork: $(VENV)/dev.stamp
 	$(if $(FORK),,$(error Name a checkout of Intel's DeepSpeed fork: make test-fork FORK=DIR))
 	PYTHONPATH=$(abspath $(FORK)) DEEPSPEED_FORK=$(abspath $(FORK)) $(PYTEST) tests/fork
+
+# Each mode in a process of its own, and one test at a time: a process holds its card.
+LAZY ?= 0 1
+test-card: $(VENV)/dev.stamp
+	@$(BIN)/python -c 'import importlib.util as u, sys; sys.exit(u.find_spec("habana_frameworks") is None)' \
+	  || { echo "test-card needs Intel's Gaudi software. Without a card: gaudi-sim -- make test-card"; exit 1; }
+	for lazy in $(LAZY); do PT_HPU_LAZY_MODE=$$lazy $(BIN)/pytest tests/on_card $(ARGS) || exit; done
+
+hardware-check: $(VENV)/dev.stamp
+	PYTHONPATH=tools $(BIN)/python -m bench.hardware $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import importlib
+import importlib.util
 import os
 
 # The tests make their own models and data.
@@ -11,8 +12,9 @@ import pytest
 
 from tests import llamas, pictures, support
 
-# These need the simulated card. tests/sim/test_bridge.py runs them under gaudi-sim, once for each mode.
-collect_ignore = [] if "GAUDI_SIM_CARD" in os.environ else ["on_card"]
+# These run with the bridge in their own process, where PT_HPU_LAZY_MODE is set: see tests/sim/test_bridge.py.
+_HAS_BRIDGE = "PT_HPU_LAZY_MODE" in os.environ and importlib.util.find_spec("habana_frameworks")
+collect_ignore = ["on_card"] * (not _HAS_BRIDGE) + ["sim/inside"] * ("GAUDI_SIM_CARD" not in os.environ)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")

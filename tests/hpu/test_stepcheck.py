@@ -91,7 +91,7 @@ def test_doctor_names_the_recipe_with_a_planted_trap(tmp_path, plant, recipe, fl
 
 
 @SLOW
-@pytest.mark.parametrize("flags", [["--bf16"], ["--use_hpu_graphs_for_training"]], ids=["compile", "graphs"])
+@pytest.mark.parametrize("flags", [[], ["--use_hpu_graphs_for_training"]], ids=["compile", "graphs"])
 def test_doctor_finds_nothing_on_a_healthy_card(tmp_path, flags):
     assert Running(tmp_path, ["gaudi-core", "doctor", *flags]).result().stdout.endswith("Problems\n  none\n")
 

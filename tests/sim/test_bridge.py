@@ -1,8 +1,9 @@
-"""The launcher, start-up, and the suite in tests/on_card."""
+"""The launcher, start-up, and the suites that run with the bridge in their own process."""
 
 import importlib.util
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,18 +12,17 @@ from tests.simulation import ROOT, Running, run_script, simulated, start_script
 pytestmark = simulated
 
 
-def test_the_on_card_suite_passes_in_both_modes(tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / "on_card"]
-    runs = [
-        Running(
-            tmp_path / card, [*command, "--basetemp", tmp_path / card / "tmp"], card, cold=True, PT_HPU_LAZY_MODE=mode
-        )
-        for card, mode in (("gaudi2", "1"), ("gaudi3", "0"))
-    ]
-    lazy, eager = (run.result().stdout.splitlines()[-1] for run in runs)
-    assert " passed" in eager
-    assert " passed" in lazy
-    assert "skipped" not in lazy
+@pytest.mark.parametrize("suite", ["inside", "test-card"])
+@pytest.mark.parametrize(("card", "lazy"), [("gaudi2", "1"), ("gaudi3", "0")])
+def test_the_suites_on_the_device_pass_in_both_modes(tmp_path, suite, card, lazy):
+    options, venv = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"], Path(sys.executable).parents[1]
+    command = [sys.executable, "-m", "pytest", *options, ROOT / "tests" / "sim" / "inside"]
+    if suite == "test-card":
+        command = ["make", "--silent", "-C", ROOT, "-o", venv / "dev.stamp", suite, f"VENV={venv}", f"LAZY={lazy}"]
+        command.append(f"ARGS={' '.join(options)}")
+    summary = Running(tmp_path, command, card, cold=True, PT_HPU_LAZY_MODE=lazy).result().stdout.splitlines()[-1]
+    assert " passed" in summary
+    assert lazy == "0" or "skipped" not in summary
 
 
 def test_the_bridge_exists_only_inside_a_run_and_its_children(tmp_path):

@@ -11,6 +11,7 @@ from itertools import dropwhile
 import pytest
 
 from bench.__main__ import build_parser as bench_parser
+from bench.hardware import build_parser as hardware_parser
 from gaudi_core import UserError
 from gaudi_core.parsing import parse
 from release.__main__ import build_parser as release_parser
@@ -46,8 +47,9 @@ def check(words):
             parse(arguments, rest[1:], program)
     elif program == "make":
         recipe = subprocess.check_output([*words, "--dry-run"], cwd=ROOT, text=True)
-        for tool, flags in re.findall(r"python -m (bench|release) (.*)", recipe):
-            {"bench": bench_parser, "release": release_parser}[tool]().parse_args(shlex.split(flags))
+        for tool, flags in re.findall(r"python -m (bench|bench\.hardware|release) (.*)", recipe):
+            parsers = {"bench": bench_parser, "bench.hardware": hardware_parser, "release": release_parser}
+            parsers[tool]().parse_args(shlex.split(flags))
     elif words[:2] == ["python", "gaudi_spawn.py"]:
         check(["gaudi-vision", "classify", *(word for word in rest[1:] if word != "run_image_classification.py")])
     elif program == "pip":

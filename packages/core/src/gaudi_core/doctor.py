@@ -10,7 +10,7 @@ from gaudi_core.arguments import DeviceArguments
 from gaudi_core.environment import LIST_VARIABLES, MODE_VARIABLE, bridge_is_installed
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.runtime import start_runtime
-from gaudi_core.versions import package_versions
+from gaudi_core.versions import package_versions, version_problems
 
 # A package registers a function from a runtime to {kernel or step: how it differs from its twin, or None}.
 _CHECKS_GROUP = "gaudi_core.checks"
@@ -54,6 +54,7 @@ def doctor(args: DeviceArguments) -> int:
                 verdicts[check.name] = f"it cannot be imported ({first_line(error)})"
         _section("Kernels and steps", (f"{'FAILED' if why else 'ok':<8}{name}" for name, why in verdicts.items()))
         problems += [f"{name}: {mismatch}." for name, mismatch in verdicts.items() if mismatch]
+    problems += version_problems()
     _section("Problems", problems)
     return int(bool(problems))
 
