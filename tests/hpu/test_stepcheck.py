@@ -39,10 +39,8 @@ ROUNDED_ANGLES = """
     type(runtime).spare_fp32_from_autocast = lambda self: None
 """
 VIEWED_AS_FP8 = """
-    gemm = torch.ops.hpu.fp8_gemm_v2
-    def viewing(a, transposed, b, *others):
-        return gemm(a, transposed, b.cpu().view(torch.uint8).to("hpu").view(b.dtype), *others)
-    torch.ops.hpu.fp8_gemm_v2 = viewing
+    from gaudi_llm import kernels, loading
+    loading.Fp8Linear = lambda *arguments: kernels.fp8.Fp8Linear(*arguments[:3], as_bytes=True)
 """
 INDEX_SELECT = """
     from types import SimpleNamespace

@@ -8,7 +8,6 @@ from pickle import UnpicklingError
 from typing import Any
 
 import peft
-import torch
 from safetensors import SafetensorError
 
 from gaudi_core.console import notice

@@ -35,7 +35,7 @@ def trial(is_static: bool = True, **flags: bool) -> Trial:
 
 
 def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
-    kind = transformers.LlamaConfig if is_static else transformers.MistralConfig
+    kind: Any = transformers.LlamaConfig if is_static else partial(transformers.MistralConfig, sliding_window=16)
     config = kind(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, attention_dropout=dropout, **_SIZES)
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     shared = {entry.name for entry in fields(LoraArguments)} & vars(runtime.args).keys()
@@ -52,7 +52,7 @@ def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
     # Scored are a start that all rows share, so that indices repeat, and an end past bf16's exact integers.
     rng, examples = np.random.default_rng(0), []
     start = rng.integers(64, size=40)
-    for length in (200 if is_static else 800) + np.arange(ROWS):
+    for length in range(400, 400 + ROWS):
         ids, places = np.concatenate([start, rng.integers(64, size=length - len(start))]), np.arange(length)
         examples.append(Example(ids.astype(np.int32), (places > 0) & (places < 30) | (places >= length - 50)))
     return LanguageModelling(model, None, "text", {"train": examples}, args, runtime)

@@ -10,12 +10,12 @@ from gaudi_core.stepcheck import ROWS, Trial
 from gaudi_core.task import Task
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-_TOKENS = 800  # far past 256, where bf16 stops counting
+_TOKENS = 400  # past 256, where bf16 stops counting
 
 
 def _build(runtime: Runtime, dropout: float) -> Task:
     config = transformers.MistralConfig(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, **_SIZES)
-    config.attention_dropout = dropout
+    config.attention_dropout, config.sliding_window = dropout, 16  # so that late tokens matter as much as early ones
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     args = GaudiTrainingArguments(gradient_checkpointing=vars(runtime.args)["gradient_checkpointing"])
     task = ModelTask(transformers.MistralForCausalLM(config), None, args, runtime, None)
