@@ -21,7 +21,7 @@ from gaudi_core.output import SCRATCH_NAME
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
-from gaudi_core.stock import prepare_stock, repeated_blocks
+from gaudi_core.stock import listed_blocks, prepare_stock
 from gaudi_core.task import Examples, Task
 
 
@@ -65,7 +65,7 @@ class AudioTask(Task):
             self.blocks = list(self._static.backbone.blocks)
         else:
             prepare_stock(model, runtime)
-            self.blocks = list(repeated_blocks(model))
+            self.blocks = list(listed_blocks(model))
             if recompute:
                 enable_recompute(model)
         self.logits: nn.Module = self._static or StockLogits(model)

@@ -27,10 +27,10 @@ def trial(command: str, config: Any) -> Trial:
 
 
 def _parts(family: dict[str, Any], dropout: float) -> tuple[Any, list[Clip]]:
-    config = Wav2Vec2Config(num_labels=3, vocab_size=6, layerdrop=0.2, mask_time_prob=0.2, mask_time_length=1)
+    config = Wav2Vec2Config(vocab_size=6, layerdrop=0.2, mask_time_prob=0.2, mask_time_length=1)
     config.update(NARROW | family | dict.fromkeys(_DROPOUTS, dropout))
     config.update({"conv_dim": [16, 16], "conv_kernel": [10, 3], "conv_stride": [5, 2], "num_feat_extract_layers": 2})
-    config.update({"num_conv_pos_embeddings": 8, "initializer_range": 0.1})
+    config.update({"num_conv_pos_embeddings": 8, "initializer_range": 0.1, "num_labels": 3})
     rng = np.random.default_rng(0)
     return config, clips_of([rng.standard_normal(90 + 17 * row, np.float32) for row in range(ROWS)], _READER.rate)
 

@@ -71,6 +71,7 @@ def move_recompute_inside(model: nn.Module, blocks: Sequence[nn.Module]) -> None
 
     compiled = [block for block in blocks if hasattr(block, "_recomputes")]
     owners = [each for each in model.modules() if hasattr(each, "_gradient_checkpointing_func")]
+    pairs: list[tuple[nn.Module, nn.Module]]
     if any(isinstance(each, GradientCheckpointingLayer) for each in owners):
         pairs = [(block, block) for block in compiled if isinstance(block, GradientCheckpointingLayer)]
     else:  # in older model code the parent does it

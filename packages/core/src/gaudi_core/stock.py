@@ -13,7 +13,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, masked_score
 from gaudi_core.runtime.base import Runtime
 
-__all__ = ["prepare_stock", "repeated_blocks"]
+__all__ = ["listed_blocks", "prepare_stock"]
 
 _STATIC_SDPA, _FUSED_SDPA = "sdpa_always_masked", "sdpa_gaudi_fused"
 _NAMES = {"eager": "plain attention", "sdpa": "PyTorch attention", _STATIC_SDPA: "PyTorch attention"}
@@ -45,11 +45,11 @@ def prepare_stock(model: Any, runtime: Runtime) -> None:
         notice("--flash_attention_fast_softmax has no effect on a model's own forward pass.")
 
 
-def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+def listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The entries of the outermost `ModuleList`s."""
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from [child] if is_block else repeated_blocks(child)
+        yield from [child] if is_block else listed_blocks(child)
 
 
 def _use_masked(model: Any, name: str, attention: Any) -> None:

@@ -12,7 +12,7 @@ from gaudi_core.kernels.attention import choose_attention, demanding_flag, plain
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import accept
-from gaudi_core.stock import prepare_stock, repeated_blocks
+from gaudi_core.stock import listed_blocks, prepare_stock
 from gaudi_vision.framing import Framing, Normalize
 from gaudi_vision.images import LabelledImages, Picture
 from gaudi_vision.layers import Kernels, StaticClassifier
@@ -52,7 +52,7 @@ class ImageClassification(ClassificationTask):
             self.blocks, self.flops_per_token = list(network.blocks), network.flops
             runtime.kernels["forward"] = kind.name
         else:
-            network, self.blocks = model, list(repeated_blocks(model))
+            network, self.blocks = model, list(listed_blocks(model))
             prepare_stock(model, runtime)
             runtime.kernels["forward"] = "stock"
             if recompute:

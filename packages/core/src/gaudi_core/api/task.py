@@ -19,7 +19,7 @@ from gaudi_core.errors import UserError
 from gaudi_core.recompute import enable_recompute
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.selfcheck import find_mismatch
-from gaudi_core.stock import prepare_stock, repeated_blocks
+from gaudi_core.stock import listed_blocks, prepare_stock
 from gaudi_core.task import NO_LABEL, Batch, Task
 
 _NOT_PREDICTIONS = ("loss", "past_key_values")
@@ -78,7 +78,7 @@ class ModelTask(Task):
         self._runtime = runtime
         self._inputs = _describe_inputs(model, args, runtime)
         self.module = _ModelForward(model, self._inputs, preprocess)
-        self.blocks = list(repeated_blocks(model))
+        self.blocks = list(listed_blocks(model))
         self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
         runtime.kernels["forward"] = "the model's own"
         if args.gradient_checkpointing:

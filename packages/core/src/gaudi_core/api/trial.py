@@ -1,5 +1,7 @@
 """A model's own forward pass in miniature, for the check of the step."""
 
+from typing import Any
+
 import torch
 import transformers
 
@@ -9,7 +11,12 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.stepcheck import ROWS, Trial
 from gaudi_core.task import Task
 
-_SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+_SIZES: dict[str, Any] = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 _TOKENS = 400  # past 256, where bf16 stops counting
 
 
