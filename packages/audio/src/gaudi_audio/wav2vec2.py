@@ -68,7 +68,7 @@ class Block(nn.Module):
     index: Tensor
     """A tensor, so that all blocks share their compiled code."""
 
-    def __init__(self, layer: Any, index: int, pre_norm: bool, attention: Attention, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, pre_norm: bool, attention: Attention, dtype: torch.dtype, index: int = 0) -> None:
         super().__init__()
         self.register_buffer("index", torch.tensor([index]), persistent=False)
         self.layer = layer
@@ -123,7 +123,7 @@ class StaticWav2Vec2(nn.Module):
         self.pre_norm: bool = stock.config.do_stable_layer_norm
         self.encoder = PackedEncoder(stock.feature_extractor, dtype)
         self.blocks = nn.ModuleList(
-            Block(layer, index, self.pre_norm, attention, dtype) for index, layer in enumerate(stock.encoder.layers)
+            Block(layer, self.pre_norm, attention, dtype, index) for index, layer in enumerate(stock.encoder.layers)
         )
 
     def forward(self, inputs: Mapping[str, Any], states: list[Tensor] | None = None) -> Tensor:

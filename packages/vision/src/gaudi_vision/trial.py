@@ -28,8 +28,9 @@ def trial(kind: type[StaticClassifier]) -> Trial:
 
 
 def _build(kind: type[StaticClassifier], runtime: Runtime, dropout: float) -> Task:
-    config = kind.stock_class.config_class(num_labels=3, initializer_range=0.1, **_SIZES)
-    config = type(config)(**config.to_dict() | kind.narrow_sizes(config) | dict.fromkeys(_DROPOUTS, dropout))
+    configure = kind.stock_class.config_class
+    sizes = _SIZES | kind.narrow_sizes(configure(**_SIZES))
+    config = configure(num_labels=3, initializer_range=0.1, **sizes, **dict.fromkeys(_DROPOUTS, dropout))
     framing = Framing(ViTImageProcessorPil(size={"height": _SIDE, "width": _SIDE}))
     task = ImageClassification(kind.stock_class(config), framing, runtime, vars(runtime.args)["gradient_checkpointing"])
     pictures = []
