@@ -21,7 +21,7 @@ from gaudi_core.arguments import DeviceArguments, TrainingArguments
 from gaudi_core.console import notice, say
 from gaudi_core.distributed.world import World
 from gaudi_core.engine import create_engine, place
-from gaudi_core.environment import LIST_VARIABLES, listed_ops
+from gaudi_core.environment import LIST_VARIABLES
 from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import move_recompute_inside
 from gaudi_core.runtime.base import Runtime
@@ -123,8 +123,9 @@ def _alone(kind: type[Runtime], runtime: Runtime, settings: Mapping[str, Any]) -
 def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
     args = runtime.args
     settings = {entry.name: getattr(args, entry.name) for entry in fields(DeviceArguments)}
-    # A loss scale is DeepSpeed's, and the trial runs without it.
-    settings |= {"bf16": runtime.dtype == torch.bfloat16, "fp16": False, "cache_size_limit": None}
+    # fp16 needs DeepSpeed's loss scale, and a user's op lists need not suit the trial's model. Both run in fp32.
+    has_lists = runtime.device.type == "hpu" and any(map(os.environ.get, LIST_VARIABLES))
+    settings |= {"bf16": runtime.dtype == torch.bfloat16 and not has_lists, "fp16": False, "cache_size_limit": None}
     if isinstance(args, TrainingArguments):
         settings["gradient_checkpointing"] = args.gradient_checkpointing
         settings["gradient_accumulation_steps"] = min(args.gradient_accumulation_steps, 2)
@@ -249,9 +250,10 @@ def require_sound_step(trial: Trial, package: str, args: TrainingArguments, runt
 
 
 def _receipt(trial: Trial, package: str, runtime: Runtime) -> Path:
-    variables = {name: value for name, value in os.environ.items() if name.startswith("PT_") and "_LIST" not in name}
-    lists = [listed_ops(name, []) for name in LIST_VARIABLES]  # by content, as each process has files of its own
-    machine = platform.node(), runtime.device_name(), package_versions(package), variables, lists
+    variables = {
+        name: value for name, value in os.environ.items() if name.startswith("PT_") and name not in LIST_VARIABLES
+    }
+    machine = platform.node(), runtime.device_name(), package_versions(package), variables
     run = trial.name, runtime.mode, _settings(trial, runtime), runtime.config.to_dict(), runtime.kernels
     key = hashlib.sha256(json.dumps([machine, run], sort_keys=True).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gaudi-core", "step-checks", key).expanduser()
