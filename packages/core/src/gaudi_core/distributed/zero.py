@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -95,6 +96,8 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
             engine = deepspeed.initialize(model=shell, config=settings, dist_init_required=False, **options)[0]
         except (ValueError, TypeError, AssertionError, ImportError, NotImplementedError) as error:
             raise UserError(f"DeepSpeed cannot run {runtime.zero.name} here: {first_line(error)}.") from error
+    for block in task.blocks if runtime.shards_weights and runtime.mode == "compile" else ():
+        _hide_getters(block)
     task.module = shell
     runtime.mark_step()
     return engine
@@ -236,6 +239,19 @@ def _ask_for_input_gradient(block: nn.Module, arguments: tuple[Any, ...]) -> Non
     """ZeRO-3 releases a block when its input's gradient is ready: at once, if a frozen layer came before."""
     if torch.is_grad_enabled():
         arguments[0].requires_grad_()
+
+
+def _hide_getters(block: nn.Module) -> None:
+    """ZeRO-3 keeps weights in dicts that gather on access, which Dynamo would trace. A running block is gathered."""
+    theirs = {owner: owner._parameters for owner in block.modules()}
+    plain = {owner: dict(weights.items()) for owner, weights in theirs.items()}
+
+    def use(dicts: dict[nn.Module, Any], *_: object) -> None:
+        for owner, weights in dicts.items():
+            vars(owner)["_parameters"] = weights
+
+    block.register_forward_pre_hook(partial(use, plain))
+    block.register_forward_hook(partial(use, theirs), always_call=True)
 
 
 def _part_size(config: Any) -> float:
