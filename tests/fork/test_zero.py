@@ -9,6 +9,7 @@ import transformers
 
 from tests.launching import launcher, listed, run, write_json, zero_file
 from tests.llamas import make_llama, write_llama
+from tests.recomputing import assert_same_adapters, with_and_without
 from tests.simulation import MODES, Running, simulated
 from tests.support import NO_DROPOUT, Output, assert_identical, assert_same_run
 
@@ -93,11 +94,17 @@ def test_on_the_simulator_each_stage_follows_ddp_and_stays_on_the_card(recipes, 
     simulation = Running(tmp_path, two_ranks(tmp_path, commands), cold=True, TORCH_LOGS="trace_source").result()
     assert_fork_ran(tmp_path)
     report = simulation.report
-    assert (report["missing_mark_steps"], report["cpu_fallbacks"]) == ([], 0)
-    assert not report["doubts"]
+    assert (report["missing_mark_steps"], report["cpu_fallbacks"], report["doubts"]) == ([], 0, [])
     for sharded, plain in beside_ddp(tmp_path, commands):
         assert sharded.logged("loss") == pytest.approx(plain.logged("loss"), rel=0.02)
         assert sharded.logged("grad_norm") == pytest.approx(plain.logged("grad_norm"), rel=0.1)
     traced = set(map(Path, re.findall(r"TRACE starts_line (\S+\.py):", simulation.stderr)))
     assert {each.name for each in traced} >= ({"llama.py", "modeling_qwen3.py"} if mode == "compile" else set())
     assert [each for each in traced if "deepspeed" in each.parts] == []
+
+
+@simulated[1]
+def test_under_zero_3_a_compiled_block_recomputes_with_the_same_masks(tiny_llama, instructions, tmp_path):
+    words = two_ranks(tmp_path, with_and_without(tiny_llama, instructions))
+    assert_same_adapters(tmp_path, Running(tmp_path, words, cold=True).result())
+    assert_fork_ran(tmp_path)

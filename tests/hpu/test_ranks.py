@@ -1,6 +1,7 @@
 """Several processes, and DeepSpeed, on the simulated Gaudi."""
 
 import re
+import sys
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import transformers
 
 from tests.launching import launcher, listed, run, write_json, zero_file
 from tests.llamas import alpaca_prompt, make_llama, make_rows, make_tokenizer, write_llama, write_rows
+from tests.recomputing import assert_same_adapters, with_and_without
 from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
 from tests.support import Output
 
@@ -31,7 +33,7 @@ def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
         run([*words, "--device", "cpu"], tmp_path)
     else:
         report = Running(tmp_path, words, cold=True, PT_HPU_MAX_COMPOUND_OP_SIZE="10").result().report
-        assert (report["missing_mark_steps"], report["cpu_fallbacks"]) == ([], 0)
+        assert (report["missing_mark_steps"], report["cpu_fallbacks"], report["doubts"]) == ([], 0, [])
         assert not any(step["new_graphs"] for step in report["steps"][2:4] + report["steps"][5:])
     output, rows = Output(tmp_path / "out"), make_rows(9, seed=1)
     if device == "hpu":
@@ -45,6 +47,11 @@ def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
     ids = make_tokenizer()([alpaca_prompt(rows[1])], return_tensors="pt").input_ids
     before = model(ids, labels=ids).loss.item()
     assert peft.PeftModel.from_pretrained(model, output.path)(input_ids=ids, labels=ids).loss.item() < before - 0.1
+
+
+def test_under_zero_3_a_compiled_block_recomputes_with_the_same_masks(tiny_llama, instructions, tmp_path):
+    words = listed(tmp_path, with_and_without(tiny_llama, instructions))
+    assert_same_adapters(tmp_path, Running(tmp_path, [sys.executable, "-m", *words]).result())
 
 
 def test_our_timers_wait_for_the_device_less_often(lora_on_hpu, tmp_path):
@@ -97,7 +104,7 @@ def test_each_stage_follows_ddp(tiny_model, tiny_vit, tiny_llama, speech, images
         for name, words in recipes.items()
     }
     report = Running(tmp_path, [*launcher("torchrun", 2), *listed(tmp_path, commands)], cold=True).result().report
-    assert (report["missing_mark_steps"], report["cpu_fallbacks"]) == ([], 0)
+    assert (report["missing_mark_steps"], report["cpu_fallbacks"], report["doubts"]) == ([], 0, [])
     for key in commands:
         expected = Output(tmp_path / f"ddp-{key.partition('-')[2]}").logged("loss")
         assert Output(tmp_path / key).logged("loss") == pytest.approx(expected, rel=0.02), key

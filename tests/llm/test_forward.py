@@ -234,3 +234,15 @@ def test_the_widened_product_is_its_twin_and_keeps_no_wide_weight():
     torch.testing.assert_close(results(fp8.plain_product), results(fp8.widened_product), **CLOSE[torch.float32])
     assert [each.dtype for each in kept if each.dim() == 2] == [torch.float8_e4m3fn]
     assert (results(fp8.widened_product)[0] - stock(hidden)).norm() < 0.04 * stock(hidden).norm()
+
+
+def test_an_adapter_over_an_fp8_layer_is_not_rounded_to_fp8():
+    stock = torch.nn.Linear(24, 12)
+
+    def adapter(layer):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(torch.nn.Sequential(layer), peft.LoraConfig(target_modules=["0"]))
+        return peft.get_peft_model_state_dict(model)
+
+    narrow = fp8.Fp8Linear(stock, fp8.widened_product, torch.bfloat16)
+    torch.testing.assert_close(adapter(narrow), adapter(stock), rtol=0, atol=0)
