@@ -84,9 +84,8 @@ def hand_over(task: Task, runtime: Runtime, **options: Any) -> Any:
     settings = runtime.zero.resolved(runtime.precision, hidden_size(task.model.config))
     if runtime.shards_weights and len({weight.dtype for weight in shell.parameters()}) > 1:
         # After each step, Intel's fork gathers all small weights into buffers of the first one's dtype.
-        if runtime.zero.get(f"{ZERO}.{_KEPT_WHOLE}") not in (None, 0):
+        if settings[ZERO].pop(_KEPT_WHOLE.removeprefix("stage3_"), None) or settings[ZERO].get(_KEPT_WHOLE):
             notice(f"{runtime.zero.name}: {_KEPT_WHOLE} is 0 for the trained weights, as the model has several dtypes.")
-        settings[ZERO].pop(_KEPT_WHOLE.removeprefix("stage3_"), None)
         settings[ZERO][_KEPT_WHOLE] = 0
     if options.get("optimizer") or not options:
         settings.pop("optimizer", None)
