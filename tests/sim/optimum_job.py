@@ -8,8 +8,8 @@ from unittest import mock
 sys.modules["kernels"] = None  # the installed one is for a newer transformers
 sys.modules["optimum.habana.transformers.models.glm4v.tokenization_chatglm"] = mock.MagicMock()  # needs torchvision
 
-import torch
-from optimum.habana import GaudiConfig, GaudiTrainer, GaudiTrainingArguments
+import torch  # noqa: E402
+from optimum.habana import GaudiConfig, GaudiTrainer, GaudiTrainingArguments  # noqa: E402
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 

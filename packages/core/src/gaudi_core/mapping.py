@@ -74,7 +74,7 @@ def _files(name: str, options: dict[str, Any]) -> list[str]:
     """Those that transformers would take. If there are none, it says why when it tries."""
     for file in _NAMES:
         try:
-            path = str(utils.cached_file(name, file, **options))
+            path = str(utils.hub.cached_file(name, file, **options))
         except OSError:
             continue
         if not file.endswith(".json"):
