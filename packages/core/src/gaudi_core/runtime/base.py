@@ -208,8 +208,10 @@ class Runtime(ABC):
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         }
         for name, value in settings.items():
-            if value is not None:
+            if value is not None and hasattr(torch._dynamo.config, name):
                 setattr(torch._dynamo.config, name, value)
+            elif getattr(self.args, name, None) is not None:
+                notice(f"--{name} has no effect, as torch {torch.__version__} lacks that setting.")
         fuses_attention = "FusedSDPA" in self.kernels.get("attention", "")
         for block in blocks:
             compile_block(block, fuses_attention, backend=backend, dynamic=self.args.compile_dynamic)
