@@ -49,6 +49,22 @@ def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
     assert peft.PeftModel.from_pretrained(model, output.path)(input_ids=ids, labels=ids).loss.item() < before - 0.1
 
 
+def test_zero_2_leaves_fp8_weights_as_they_are(lora_on_hpu):
+    flags = [
+        "--do_train",
+        "--max_steps=2",
+        "--logging_steps=1",
+        "--use_lazy_mode",
+        "--bf16",
+        "--fp8",
+        "--lora_dropout=0",
+    ]
+    runs = [lora_on_hpu(way or "plain", *flags, f"--deepspeed={way}") for way in ("", "zero2")]
+    (_, plain), (simulation, sharded) = (each() for each in runs)
+    assert simulation.report["doubts"] == []
+    assert sharded.logged("loss") == pytest.approx(plain.logged("loss"), rel=0.02)
+
+
 def test_under_zero_3_a_compiled_block_recomputes_with_the_same_masks(tiny_llama, instructions, tmp_path):
     words = listed(tmp_path, with_and_without(tiny_llama, instructions))
     assert_same_adapters(tmp_path, Running(tmp_path, [sys.executable, "-m", *words]).result())

@@ -47,6 +47,9 @@ def start_deepspeed(runtime: "Runtime", config: ZeroConfig) -> None:
         deepspeed.runtime.zero.stage_1_and_2.split_half_float_double = _by_dtype
     if runtime.device.type == "hpu":  # or it takes the gradient's norm in fp64, for which a Gaudi calls on the CPU
         deepspeed.get_accelerator().is_fp64_supported = lambda: False
+        # It would broadcast each weight viewed as bytes, which the bridge lowers to a reshape. hccl needs no view.
+        for module in (deepspeed.runtime.engine, deepspeed.runtime.zero.partition_parameters):
+            module.view_as_uint8 = lambda tensor: tensor
     deepspeed.init_distributed(dist_init_required=False)
     check_file(config, runtime.precision)
     offloaded = [what for what in ("optimizer", "param") if config.offloads(what)]
