@@ -11,6 +11,7 @@ from tests.simulation import DRIVER, Running
 FILE = Path(__file__).with_suffix(".json")
 _SETTLED = slice(2, None)  # the first steps also hold the start-up
 _FLAGS = "--use_habana --use_lazy_mode --bf16 --do_train --max_steps=8 --save_strategy=no --report_to=none"
+_FLAGS += " --skip_step_check"  # which a machine pays for once
 
 
 def write_jobs(folder):

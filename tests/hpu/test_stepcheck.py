@@ -113,6 +113,15 @@ def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lo
     assert not run("skipped", "--use_lazy_mode", "--skip_step_check", plant=INDEX_SELECT)[0]
 
 
+def test_each_rank_checks_its_own_step_without_deepspeed(lora_on_hpu, tmp_path):
+    flags = ["--do_train", "--max_steps=1", "--use_lazy_mode", "--bf16", "--fp8", "--dataset_concatenation"]
+    flags += ["--max_seq_length=64", "--gradient_accumulation_steps=2", "--world_size=2", "--deepspeed=zero3"]
+    variables = {"GAUDI_SKIP_STEP_CHECK": "0", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    simulation, output = lora_on_hpu("run", *flags, **variables)()
+    assert "Checking the step" in simulation.stderr
+    assert (output.run["world_size"], output.run["fallbacks"], simulation.report["doubts"]) == (2, [], [])
+
+
 RESTLESS = """
 def after_start():
     import itertools, torch

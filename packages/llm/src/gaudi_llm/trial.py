@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from safetensors.torch import save_model
 
 from gaudi_core.arguments import ModelArguments
 from gaudi_core.pretrained import quiet_transformers
@@ -46,7 +47,9 @@ def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
             lora_target_modules=["all-linear"],
             **{name: getattr(runtime.args, name) for name in shared},
         )
-        transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+        # Not save_pretrained, which writes nothing on any rank but the first.
+        save_model(transformers.AutoModelForCausalLM.from_config(config).bfloat16(), f"{folder}/model.safetensors")
+        config.save_pretrained(folder)
         source = Source(ModelArguments(model_name_or_path=folder), config, None, None)
         model = add_adapter(source.load_frozen(runtime, args.fp8), source, args)
     # Scored are a start that all rows share, so that indices repeat, and an end past bf16's exact integers.
