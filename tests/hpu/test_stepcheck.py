@@ -113,6 +113,32 @@ def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lo
     assert not run("skipped", "--use_lazy_mode", "--skip_step_check", plant=INDEX_SELECT)[0]
 
 
+HEALTHY = """
+from gaudi_core import GaudiTrainingArguments
+from gaudi_core.runtime import start_runtime
+
+args = GaudiTrainingArguments(bf16=True, use_hpu_graphs_for_training=True, gradient_accumulation_steps=3)
+runtime = start_runtime(args)
+import torch, transformers
+from gaudi_audio.trial import trial as audio
+from gaudi_core.api.trial import STOCK_TRIAL
+from gaudi_core.stepcheck import check_steps
+from gaudi_llm.trial import FLAGS, trial as lora
+
+torch.set_default_dtype(torch.bfloat16)
+trials = [STOCK_TRIAL, audio("asr", transformers.Wav2Vec2Config()), lora(**dict.fromkeys(FLAGS, True))]
+print(list(check_steps(runtime, *trials).values()), torch.get_default_dtype())
+with runtime.autocast():
+    print(torch.ones(1, dtype=torch.float32, device="hpu").mul(2).dtype)
+"""
+
+
+def test_a_healthy_step_passes_with_accumulation_and_a_recipes_flags_and_leaves_no_trace(tmp_path):
+    printed = Running(tmp_path, [sys.executable, "-c", HEALTHY]).result().stdout
+    assert printed == "[None, None, None] torch.bfloat16\ntorch.bfloat16\n"
+
+
+@SLOW
 def test_each_rank_checks_its_own_step_without_deepspeed(lora_on_hpu, tmp_path):
     flags = ["--do_train", "--max_steps=1", "--use_lazy_mode", "--bf16", "--fp8", "--dataset_concatenation"]
     flags += ["--max_seq_length=64", "--gradient_accumulation_steps=2", "--world_size=2", "--deepspeed=zero3"]

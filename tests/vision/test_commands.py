@@ -24,8 +24,10 @@ OTHERS = {"resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1,
 @pytest.mark.parametrize("family", ["vit", "swin", "resnet"])
 def test_stock_classes_load_the_output_and_agree(classify_images, images, tmp_path, family, capsys):
     start = write_classifier(tmp_path / "start", make_classifier(family, **OTHERS.get(family, {})))
-    output = classify_images(*TRAIN, "--model_name_or_path", start)
-    assert "head is new, and starts at random. The checkpoint's was for another number" in capsys.readouterr().err
+    output = classify_images(*TRAIN, "--model_name_or_path", start, "--attn_implementation=sdpa")
+    said = capsys.readouterr().err
+    assert "head is new, and starts at random. The checkpoint's was for another number" in said
+    assert ("--attn_implementation sdpa has no effect" in said) == (family != "vit")
     assert bool(output.run["fallbacks"]) == (output.run["kernels"]["forward"] == "stock") == (family == "resnet")
     model = transformers.AutoModelForImageClassification.from_pretrained(output.path)
     files = sorted((images / "test").glob("*/*"), reverse=True)

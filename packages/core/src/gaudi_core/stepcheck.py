@@ -8,8 +8,8 @@ import io
 import json
 import os
 import platform
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from gaudi_core.errors import UserError, first_line
 from gaudi_core.recompute import move_recompute_inside
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.cpu import CpuRuntime
+from gaudi_core.runtime.hpu_autocast import keeping_autocast
 from gaudi_core.state import Counters
 from gaudi_core.task import Task, Visit
 from gaudi_core.versions import package_versions
@@ -126,9 +127,9 @@ def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
     # fp16 needs DeepSpeed's loss scale, and a user's op lists need not suit the trial's model. Both run in fp32.
     has_lists = runtime.device.type == "hpu" and any(map(os.environ.get, LIST_VARIABLES))
     settings |= {"bf16": runtime.dtype == torch.bfloat16 and not has_lists, "fp16": False, "cache_size_limit": None}
+    settings["gradient_accumulation_steps"] = min(getattr(args, "gradient_accumulation_steps", 1), 2)
     if isinstance(args, TrainingArguments):
         settings["gradient_checkpointing"] = args.gradient_checkpointing
-        settings["gradient_accumulation_steps"] = min(args.gradient_accumulation_steps, 2)
         settings["use_hpu_graphs_for_training"] &= runtime.zero is None
     else:  # HPU graphs would give way to it
         settings["gradient_checkpointing"] = not args.use_hpu_graphs_for_training
@@ -138,7 +139,8 @@ def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
 def _compare(trial: Trial, runtime: Runtime, settings: Mapping[str, Any], checks_sharing: bool) -> str | None:
     """Two updates without dropout, against the CPU's in fp32, op by op and on exact shapes."""
     on_device = _Run(trial, _alone(type(runtime), runtime, settings), 0)
-    on_cpu = _Run(trial, _alone(_Reference, runtime, trial.flags), 0)
+    same_batches = {"gradient_accumulation_steps": settings["gradient_accumulation_steps"]}
+    on_cpu = _Run(trial, _alone(_Reference, runtime, {**trial.flags, **same_batches}), 0)
     offsets: dict[type, set[object]] = {}
     for block in on_device.task.blocks if checks_sharing else ():
         block.register_forward_pre_hook(
@@ -208,19 +210,32 @@ class _Unrepeatable(Exception):
     """The device draws other masks for the same seed. That is no fault, but leaves nothing to compare."""
 
 
+@contextmanager
+def _leaving_no_trace(runtime: Runtime) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.enter_context(runtime.keeping_generators())
+        undo.enter_context(keeping_autocast())
+        undo.enter_context(redirect_stderr(io.StringIO()))  # the run makes its own announcements
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if runtime.mode == "compile":
+            from torch._dynamo import config
+
+            undo.callback(setattr, config, "cache_size_limit", config.cache_size_limit)
+            undo.callback(torch.compiler.reset)  # the trial's graphs would count against that limit
+        yield
+
+
 def _find_fault(trial: Trial, runtime: Runtime, checks_sharing: bool) -> str | None:
     settings = _settings(trial, runtime)
     try:
-        with runtime.keeping_generators(), redirect_stderr(io.StringIO()):  # the run makes its own announcements
+        with _leaving_no_trace(runtime):
             return _compare(trial, runtime, settings, checks_sharing) or _check_masks(trial, runtime, settings)
     except _Unrepeatable:
         notice(f"The same seed gave other dropout masks, so those of {trial.name} could not be checked.")
         return None
     except Exception as error:  # a card's software raises any kind
         return f"it raised {type(error).__name__}: {first_line(error)}"
-    finally:
-        if runtime.mode == "compile":
-            torch.compiler.reset()  # the trial's graphs would count against the run's limit
 
 
 def check_steps(runtime: Runtime, *trials: Trial) -> dict[str, str | None]:
@@ -230,23 +245,24 @@ def check_steps(runtime: Runtime, *trials: Trial) -> dict[str, str | None]:
 
 def require_sound_step(trial: Trial, package: str, args: TrainingArguments, runtime: Runtime) -> None:
     """Stop a run whose step is wrong on this device. A pass is remembered. All ranks must call."""
-    fault = None
-    is_skipped = args.skip_step_check or os.environ.get(SKIP_VARIABLE, "0") not in ("", "0")
-    if runtime.device.type != "cpu" and not is_skipped and not (receipt := _receipt(trial, package, runtime)).exists():
-        say("Checking the step on a tiny model, once for this machine, these versions and these settings")
-        if (fault := _find_fault(trial, runtime, checks_sharing=False)) is None:
-            try:
-                receipt.parent.mkdir(parents=True, exist_ok=True)
-                receipt.touch()
-            except OSError as error:
-                notice(f"Cannot write to {receipt.parent} ({error.strerror}), so each run will check its step.")
-    for rank, found in enumerate(runtime.world.gather(fault)):
-        if found:
+    if runtime.device.type == "cpu" or args.skip_step_check or os.environ.get(SKIP_VARIABLE, "0") not in ("", "0"):
+        return
+    receipt = _receipt(trial, package, runtime)
+    if all(runtime.world.gather(receipt.exists())):
+        return
+    say("Checking the step on a tiny model, once for this machine, these versions and these settings")
+    for rank, fault in enumerate(runtime.world.gather(_find_fault(trial, runtime, checks_sharing=False))):
+        if fault:
             raise UserError(
-                f"The step of {trial.name} fails its check{f' on rank {rank}' * bool(rank)}: {found}. "
+                f"The step of {trial.name} fails its check{f' on rank {rank}' * bool(rank)}: {fault}. "
                 "Try another mode, and report the output of `gaudi-core doctor` with the same device flags. "
                 "--skip_step_check trains regardless."
             )
+    try:
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+    except OSError as error:
+        notice(f"Cannot write to {receipt.parent} ({error.strerror}), so each run will check its step.")
 
 
 def _receipt(trial: Trial, package: str, runtime: Runtime) -> Path:
@@ -254,6 +270,6 @@ def _receipt(trial: Trial, package: str, runtime: Runtime) -> Path:
         name: value for name, value in os.environ.items() if name.startswith("PT_") and name not in LIST_VARIABLES
     }
     machine = platform.node(), runtime.device_name(), package_versions(package), variables
-    run = trial.name, runtime.mode, _settings(trial, runtime), runtime.config.to_dict(), runtime.kernels
+    run = trial.name, runtime.mode, runtime.world.local_size, _settings(trial, runtime), runtime.config.to_dict()
     key = hashlib.sha256(json.dumps([machine, run], sort_keys=True).encode()).hexdigest()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gaudi-core", "step-checks", key).expanduser()

@@ -1,6 +1,7 @@
 """Making a model's own forward pass fit the device: its precision, its attention, and its blocks for compiling."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ import transformers
 from torch import Tensor, nn
 
 from gaudi_core.console import notice
-from gaudi_core.errors import UserError, first_line
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, masked_score
 from gaudi_core.runtime.base import Runtime
 
@@ -24,10 +24,8 @@ def prepare_stock(model: Any, runtime: Runtime) -> None:
     runtime.spare_fp32_from_autocast()
     asked, flag = runtime.args.attn_implementation, demanding_flag(runtime)
     if asked in ("eager", "sdpa"):
-        try:
+        with suppress(ValueError):  # the model has no such attention, which is announced below
             model.set_attn_implementation(asked)
-        except ValueError as error:
-            raise UserError(f"{flag} does not work with this model: {first_line(error)}. Remove the flag.") from error
     wants_fused = bool(flag) and asked not in ("eager", "sdpa")
     if model.config._attn_implementation == "sdpa":
         if wants_fused and runtime.device.type == "hpu":
@@ -40,7 +38,7 @@ def prepare_stock(model: Any, runtime: Runtime) -> None:
         if asked == "eager" or kind != "eager":  # which is also what a model without attention says
             runtime.kernels["attention"] = name
         if flag and name != _NAMES.get(asked or ""):
-            notice(f"{flag} has no effect on this model and device, so {name} runs.")
+            notice(f"{flag} has no effect on this device and model, which runs its own default.")
     if runtime.args.flash_attention_fast_softmax and runtime.device.type == "hpu":
         notice("--flash_attention_fast_softmax has no effect on a model's own forward pass.")
 

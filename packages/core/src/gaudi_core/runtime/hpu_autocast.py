@@ -6,6 +6,8 @@ first has already loaded them.
 """
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -32,3 +34,15 @@ def spare_fp32() -> torch.library.Library:
             if is_spared and torch._C._dispatch_has_kernel_for_dispatch_key(op, key):
                 library.impl(op, torch.library.fallthrough_kernel, key)
     return library
+
+
+@contextmanager
+def keeping_autocast() -> Iterator[None]:
+    """Undoes a `spare_fp32` that comes first within it."""
+    was_spared = spare_fp32.cache_info().currsize
+    try:
+        yield
+    finally:
+        if spare_fp32.cache_info().currsize > was_spared:
+            spare_fp32()._destroy()
+            spare_fp32.cache_clear()
