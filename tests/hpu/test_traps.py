@@ -27,7 +27,9 @@ def distance(first, second, start):
     return float((flat[0] - flat[1]).norm() / (flat[1] - flat[2]).norm())
 
 
-@pytest.mark.parametrize("recipe", ["lora", "qwen3", "wav2vec2", "swin"])
+@pytest.mark.parametrize(
+    "recipe", ["lora", "wav2vec2", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("qwen3", "swin"))]
+)
 def test_compiled_dropout_is_the_same_when_recomputed_and_when_resumed(
     recipe, tiny_llama, tiny_model, tiny_swin, instructions, sounds, images, tmp_path
 ):
@@ -76,7 +78,10 @@ def test_the_compiled_graphs_do_not_grow_with_the_layers_that_layerdrop_gates(on
 
 @pytest.mark.parametrize(
     ("kind", "sizes"),
-    [("MistralConfig", {}), ("MptConfig", {"hidden_size": 48, "num_attention_heads": 12})],
+    [
+        ("MistralConfig", {}),
+        pytest.param("MptConfig", {"hidden_size": 48, "num_attention_heads": 12}, marks=pytest.mark.thorough),
+    ],
     ids=["rope", "alibi"],
 )
 def test_a_stock_model_counts_positions_exactly_in_bf16(tmp_path, kind, sizes):

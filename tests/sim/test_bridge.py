@@ -15,14 +15,18 @@ pytestmark = simulated
 @pytest.mark.parametrize("suite", ["inside", "test-card"])
 @pytest.mark.parametrize(("card", "lazy"), [("gaudi2", "1"), ("gaudi3", "0")])
 def test_the_suites_on_the_device_pass_in_both_modes(tmp_path, suite, card, lazy):
-    options, venv = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"], Path(sys.executable).parents[1]
+    options, venv = (
+        ["-q", "-rs", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"],
+        Path(sys.executable).parents[1],
+    )
     command = [sys.executable, "-m", "pytest", *options, ROOT / "tests" / "sim" / "inside"]
     if suite == "test-card":
         command = ["make", "--silent", "-C", ROOT, "-o", venv / "dev.stamp", suite, f"VENV={venv}", f"LAZY={lazy}"]
         command.append(f"ARGS={' '.join(options)}")
-    summary = Running(tmp_path, command, card, cold=True, PT_HPU_LAZY_MODE=lazy).result().stdout.splitlines()[-1]
-    assert " passed" in summary
-    assert lazy == "0" or "skipped" not in summary
+    lines = Running(tmp_path, command, card, cold=True, PT_HPU_LAZY_MODE=lazy).result().stdout.splitlines()
+    assert " passed" in lines[-1]
+    other_mode = "needs compile mode" if lazy == "1" else "need lazy mode"
+    assert all(line.endswith(other_mode) for line in lines if line.startswith("SKIPPED"))
 
 
 def test_the_bridge_exists_only_inside_a_run_and_its_children(tmp_path):
