@@ -98,6 +98,17 @@ def test_a_side_that_outlasts_its_limit_is_stopped(tmp_path):
 
 
 @pytest.mark.thorough
+def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
+    command = [sys.executable, "-m", "bench.gpu", "--device=cpu", "--tiny", "--precision=fp32", "--steady_steps=2"]
+    command += ["--compile_limit=0", f"--output_dir={tmp_path}"]
+    path = os.pathsep.join([TOOLS, *sys.path])
+    table = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
+    for line in (r"peer: [\d.]+x for the whole run, [\d.]+x in steady state", "stock-compiled +did not finish"):
+        assert len(re.findall(line, table)) == 5
+    assert ["aten::linear" in profile.read_text() for profile in tmp_path.glob("*-profile.txt")] == [True] * 5
+
+
+@pytest.mark.thorough
 def test_the_image_pipelines_run():
     command = [sys.executable, "-m", "bench.images", "--crops=1"]
     table = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": TOOLS}, text=True)

@@ -44,6 +44,16 @@ def python(words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
+def our_words(job: Job, device: str, precision: str, output_dir: Path) -> list[str]:
+    """What follows `python` in the job's command."""
+    flags = {"model_name_or_path": job.model, "device": device, "bf16": precision == "bf16"}
+    flags |= {"output_dir": output_dir} | job.data | job.trainer_flags() | job.flags
+    words = ["-m", f"gaudi_{job.package}", str(job.command), "--do_train", "--do_eval", "--overwrite_output_dir"]
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
 class Contest:
     def __init__(self, job: Job, device: str, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -85,15 +95,9 @@ class Contest:
         return ["-m", f"bench.{module}", job, self._device, precision, str(self._folder / side), *more]
 
     def _ours(self, precision: str) -> list[str]:
-        job = self._job
-        if job.command is None:
+        if self._job.command is None:
             return self._script("gaudi_trainer", precision, OURS)
-        flags = {"model_name_or_path": job.model, "device": self._device, "bf16": precision == "bf16"}
-        flags |= {"output_dir": self._folder / OURS} | job.data | job.trainer_flags() | job.flags
-        words = ["-m", f"gaudi_{job.package}", job.command, "--do_train", "--do_eval", "--overwrite_output_dir"]
-        for name, value in flags.items():
-            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-        return words
+        return our_words(self._job, self._device, precision, self._folder / OURS)
 
     def _measure(self, side: str, words: list[str]) -> Measurement:
         return self._attempt(side, words) or sys.exit(f"python {' '.join(words[:2])} failed; its messages are above.")
@@ -105,7 +109,7 @@ class Contest:
         while not (ended := os.wait4(process, 0 if limit is None else os.WNOHANG))[0]:
             time.sleep(_POLL_SECONDS)
             if limit is not None and time.perf_counter() - started > limit:
-                _kill_with_children(process)
+                kill_with_children(process)
                 limit = None
         seconds, (_, status, usage) = time.perf_counter() - started, ended
         if status:
@@ -118,7 +122,7 @@ class Contest:
         return Measurement(training, seconds - training - results["eval_runtime"], seconds, peak_gb, results)
 
 
-def _kill_with_children(pid: int) -> None:
+def kill_with_children(pid: int) -> None:
     """A compiler's workers would go on into the next side's time."""
     parent = psutil.Process(pid)
     for process in [*parent.children(recursive=True), parent]:

@@ -1,0 +1,110 @@
+"""A job without downloads: random weights of the real sizes, and made-up rows as long as the real ones."""
+
+import json
+import string
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import tokenizers
+import transformers
+from PIL import Image
+
+from bench.jobs import JOBS, Job
+from gaudi_llm.data.forms import prompt_text
+
+# The lengths of the data sets in docs/performance.md at these quantiles, in seconds or in tokens.
+_QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.995, 1)
+_DIGITS = (0.14, 0.26, 0.35, 0.42, 0.5, 0.58, 0.68, 0.86, 2.28)
+_SENTENCES = (1.78, 4.53, 5.59, 7.28, 8.49, 9.6, 9.69, 9.9, 9.95)
+_CELLS = {
+    "instruction": (4, 10, 12, 15, 18, 22, 26, 35, 71),
+    "input": (1, 5, 9, 16, 23, 35, 59, 100, 265),
+    "output": (1, 11, 21, 46, 85, 131, 193, 347, 540),
+}
+_LETTERS_PER_SECOND, _CLASSES, _HELD_OUT = 15, 10, 20
+
+_SMOL_LM = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+_SMOL_LM |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True}
+_TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def _lengths(values: tuple[float, ...], rows: int, rng: np.random.Generator) -> Any:
+    return rng.permutation(np.interp(np.linspace(0, 1, rows), _QUANTILES, values))
+
+
+def _write_noise(path: Path, seconds: float, rate: int, rng: np.random.Generator) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, rng.uniform(-0.5, 0.5, round(seconds * rate)), rate)
+
+
+def _write_audio(job: Job, tiny: bool, rng: np.random.Generator) -> int:
+    sizes: dict[str, Any] = _TINY | {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4} if tiny else {}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)).save_pretrained(job.model)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(job.model)
+    tokens, vocabulary = (
+        ["<pad>", "<s>", "</s>", "<unk>", *f"|'{string.ascii_uppercase}"],
+        Path(job.model, "vocab.json"),
+    )
+    vocabulary.write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    transformers.Wav2Vec2CTCTokenizer(vocabulary).save_pretrained(job.model)
+    if job.command == "classify":
+        for flag, rows in (("train_dir", 600), ("validation_dir", _HELD_OUT)):
+            for row, seconds in enumerate(_lengths(_DIGITS, rows, rng)):
+                _write_noise(Path(job.data[flag], str(row % _CLASSES), f"{row}.wav"), seconds, 8000, rng)
+        return 600
+    lines = ["file_name,text"]
+    for row, seconds in enumerate(_lengths(_SENTENCES, 32, rng)):
+        _write_noise(Path(job.data["train_dir"], f"{row}.flac"), seconds, 22_050, rng)
+        words = rng.choice(list(string.ascii_uppercase), (round(seconds * _LETTERS_PER_SECOND / 6), 5))
+        lines.append(f"{row}.flac,{' '.join(map(''.join, words))}")
+    Path(job.data["train_dir"], "metadata.csv").write_text("\n".join(lines))
+    return 32
+
+
+def _write_images(job: Job, family: str, tiny: bool, rng: np.random.Generator) -> int:
+    sizes: Any = {"vit": _TINY, "swin": {"embed_dim": 4, "depths": [1], "num_heads": [1]}}[family]
+    config = transformers.AutoConfig.for_model(family, **sizes | {"image_size": 32} if tiny else {})
+    transformers.AutoModelForImageClassification.from_config(config).save_pretrained(job.model)
+    resample = Image.Resampling.BILINEAR if family == "vit" else Image.Resampling.BICUBIC
+    processor = {"image_processor_type": "ViTImageProcessor", "size": config.image_size, "resample": resample}
+    Path(job.model, "preprocessor_config.json").write_text(json.dumps(processor))
+    for flag, rows in (("train_dir", 1000), ("validation_dir", _HELD_OUT)):
+        for row in range(rows):
+            (folder := Path(job.data[flag], str(row % _CLASSES))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(folder / f"{row}.jpg")
+    return 1000
+
+
+def _write_texts(job: Job, tiny: bool, rng: np.random.Generator) -> int:
+    """Each word, sign and line break is a token."""
+    words = [f"w{index}" for index in range(500)]
+    splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\w+|[^\w\s]+|\n"), "removed", invert=True)
+    pieces = splitter.pre_tokenize_str(prompt_text({"form": "alpaca", "prompt": " ".join(words), "input": words[0]}))
+    tokens = dict.fromkeys(["<unk>", "<s>", "</s>", *(piece for piece, _ in pieces)])
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: at for at, each in enumerate(tokens)}, "<unk>"))
+    core.pre_tokenizer = splitter
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(job.model)
+    sizes: dict[str, Any] = _TINY | {"vocab_size": len(tokens)} if tiny else _SMOL_LM
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(job.model)
+    for flag, count in (("train_file", 640), ("validation_file", _HELD_OUT)):
+        columns = {name: _lengths(values, count, rng).round().astype(int) for name, values in _CELLS.items()}
+        columns["input"][::2] = 0
+        rows = [{name: " ".join(rng.choice(words, columns[name][row])) for name in columns} for row in range(count)]
+        Path(job.data[flag]).write_text(json.dumps(rows))
+    return 640
+
+
+def write_job(name: str, folder: Path, tiny: bool) -> Job:
+    """The job `name` on files that this writes, with its length in steps."""
+    job, rng = JOBS[name], np.random.default_rng(0)
+    data = job.data | ({"validation_file": "held-out.json"} if job.held_out else {})
+    job = replace(job, model=str(folder / "model"), data={flag: str(folder / path) for flag, path in data.items()})
+    transformers.set_seed(0)
+    if job.package == "vision":
+        rows = _write_images(job, name, tiny, rng)
+    else:
+        rows = (_write_audio if job.package == "audio" else _write_texts)(job, tiny, rng)
+    return replace(job, steps=job.steps if job.steps > 0 else round(job.epochs * -(-rows // job.batch_size)))
