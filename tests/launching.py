@@ -30,7 +30,7 @@ def run(words, folder, code=0, **variables):
 
 def launcher(kind, ranks):
     """What comes before a module's name."""
-    from gaudi_core.distributed.world import free_port
+    from gaudi_core.runtime.world import free_port
 
     port = f"--master_port={free_port()}"
     if kind == "deepspeed":

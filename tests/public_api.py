@@ -12,7 +12,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from gaudi_core.flags import REQUIRED, Arguments
+from gaudi_core.config.flags import REQUIRED, Arguments
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path.name: path for path in sorted(ROOT.glob("[pt]*/*/src/gaudi_*"))}

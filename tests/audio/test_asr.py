@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_audio.cli import main
-from gaudi_audio.packing import ConvStack
-from gaudi_audio.recognition.predict import plan_windows
+from gaudi_audio.commands.transcribe import plan_windows
+from gaudi_audio.data.packing import ConvStack
 from gaudi_core.runtime.cpu import CpuRuntime
 from tests.support import (
     CLOSE,

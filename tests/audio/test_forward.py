@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import Wav2Vec2ForSequenceClassification
 
-from gaudi_audio import selfcheck, wav2vec2
-from gaudi_audio.batches import PackedInputs
-from gaudi_audio.classification.heads import StaticLogits
-from gaudi_audio.clips import ClipReader
-from gaudi_audio.positional import spectral_positions
+from gaudi_audio.data.batches import PackedInputs
+from gaudi_audio.data.clips import ClipReader
+from gaudi_audio.kernels.positional import spectral_positions
+from gaudi_audio.models import selfcheck, wav2vec2
+from gaudi_audio.models.heads import StaticLogits
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels import attention as kernels
-from gaudi_core.task import Visit
+from gaudi_core.training.task import StepSeed
 from tests.support import CLOSE, DROPOUTS, FAMILIES, tiny_config
 
 pytestmark = pytest.mark.model
@@ -69,7 +69,7 @@ def test_logits_and_gradients_are_stocks(variant, attention, spare):
 
 @pytest.mark.parametrize(("scores_per_call", "calls"), [(0, len(SAMPLES)), (10**6, 1)])
 def test_clips_attend_alone_or_on_one_grid_to_the_same_result(monkeypatch, scores_per_call, calls):
-    monkeypatch.setattr("gaudi_audio.wav2vec2.SCORES_PER_CALL", scores_per_call)
+    monkeypatch.setattr("gaudi_audio.models.wav2vec2.SCORES_PER_CALL", scores_per_call)
     model, attention = make_model(), Mock(wraps=kernels.cpu_attention)
     waveforms, inputs, _ = make_batch(model.config, static=False)
     ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
@@ -116,7 +116,7 @@ def test_what_all_keys_share_does_not_drown_them_in_bf16(shared_by, static, atte
 def test_masks_and_dropped_layers_are_stocks(family, static):
     masking = {"mask_time_prob": 0.3, "mask_feature_prob": 0.2, "layerdrop": 0.5, "num_hidden_layers": 4}
     model = make_model(**FAMILIES[family], **masking)
-    waveforms, inputs, lengths = make_batch(model.config, spare=2, visit=Visit(0, 0, 1), static=static)
+    waveforms, inputs, lengths = make_batch(model.config, spare=2, visit=StepSeed(0, 0, 1), static=static)
     gates = [bool(gate) for gate in inputs["layer_gates"]]
     assert set(gates) == {True, False}
     assert inputs["time_mask"].any()

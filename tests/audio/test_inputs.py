@@ -4,9 +4,9 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gaudi_audio.clips import ClipReader
-from gaudi_audio.decoding import decode
-from gaudi_audio.masking import span_mask
+from gaudi_audio.data.clips import ClipReader
+from gaudi_audio.data.decoding import decode
+from gaudi_audio.data.masking import span_mask
 from gaudi_core.data.rows import Row
 from tests.support import stock_inputs, tone
 

@@ -9,13 +9,14 @@ import torch
 import transformers
 from transformers import AutoModelForAudioClassification
 
-from gaudi_audio import cache, encoder, task
-from gaudi_core import trainer
-from gaudi_core.arguments import TrainingArguments
-from gaudi_core.batching import TrainingOrder
-from gaudi_core.classification import Classifier
-from gaudi_core.engine import Engine
+from gaudi_audio.data import cache
+from gaudi_audio.models import encoder, task
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.recipes.classification import Classifier
 from gaudi_core.runtime.cpu import CpuRuntime
+from gaudi_core.training import loop as trainer
+from gaudi_core.training.batching import TrainingOrder
+from gaudi_core.training.step import Engine
 from tests.support import (
     CLOSE,
     FAMILIES,

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from gaudi_core import GaudiConfig, UserError, configure
-from gaudi_core.autocast_ops import DEFAULT_BF16_OPS, DEFAULT_FP32_OPS
-from gaudi_core.environment import LIST_VARIABLES, MODE_VARIABLE
+from gaudi_core.config.autocast_ops import DEFAULT_BF16_OPS, DEFAULT_FP32_OPS
+from gaudi_core.config.environment import LIST_VARIABLES, MODE_VARIABLE
 
 HMP_FILE = {
     "use_habana_mixed_precision": True,

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_core import UserError
-from gaudi_core.arguments import DataArguments
+from gaudi_core.config.arguments import DataArguments
 from gaudi_core.data.labels import class_names
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
-from gaudi_core.data.sources import read_split, sample
+from gaudi_core.data.splits import read_split, sample
 from gaudi_core.data.tables import read_table
 
 LAYOUT = Layout(

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from gaudi_core.arguments import ModelArguments
-from gaudi_core.console import say
+from gaudi_core.common.console import say
+from gaudi_core.config.arguments import ModelArguments
 from tests import warm
 from tests.launching import environment
 from tests.llamas import write_llama, write_rows

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import Qwen3Config
 
-from gaudi_core.recompute import compile_block
+from gaudi_core.kernels.recompute import compile_block
 from gaudi_core.runtime.cpu import CpuRuntime
 from tests import llamas, support
 

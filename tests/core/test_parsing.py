@@ -6,7 +6,7 @@ import pytest
 
 from gaudi_audio.arguments import ClassifyArguments, PredictArguments
 from gaudi_core import UserError
-from gaudi_core.parsing import parse
+from gaudi_core.config.parsing import parse
 
 
 def flags(line):
@@ -90,6 +90,6 @@ def test_help_is_grouped_and_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "gaudi_audio", "classify", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "gaudi_core.parsing" in imported
+    assert "gaudi_core.config.parsing" in imported
     assert not imported & {"torch", "transformers", "numpy", "datasets", "rich", "huggingface_hub"}
     assert {"Audio classification:", "Data:", "Device and precision:"} <= set(result.stdout.splitlines())

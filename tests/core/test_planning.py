@@ -7,13 +7,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gaudi_core.arguments import TrainingArguments
-from gaudi_core.batching import TrainingOrder, evaluation_batches
-from gaudi_core.best import BestModel
-from gaudi_core.prefetch import prefetch
-from gaudi_core.schedule import Schedule
-from gaudi_core.shapes import plan_shapes
-from gaudi_core.state import TrainerState
+from gaudi_core.common.prefetch import prefetch
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.storage.state import TrainerState
+from gaudi_core.training.batching import TrainingOrder, evaluation_batches
+from gaudi_core.training.hooks.best import BestModel
+from gaudi_core.training.schedulers import Schedule
+from gaudi_core.training.shapes import plan_shapes
 
 LENGTHS = st.lists(st.integers(1, 500), min_size=1, max_size=80).map(np.array)
 

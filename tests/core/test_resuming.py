@@ -20,10 +20,11 @@ import soundfile
 import torch
 import transformers
 
-from gaudi_core import files, recipe
-from gaudi_core.classification import Classifier
-from gaudi_core.engine import Engine
-from gaudi_core.output import locked
+from gaudi_core.common import files
+from gaudi_core.recipes import run as recipe
+from gaudi_core.recipes.classification import Classifier
+from gaudi_core.storage.output import locked
+from gaudi_core.training.step import Engine
 from tests import warm
 from tests.launching import environment, run_here
 from tests.support import Output, assert_identical, snapshot, tiny_config, write_model
@@ -262,7 +263,7 @@ def draw_as_the_stored_run(count, rate):
 def test_a_stored_checkpoint_of_format_1_resumes(classify, tmp_path, monkeypatch):
     # Which masks a generator's state gives is no part of the format, so they are cut as they were for these weights.
     monkeypatch.setattr("gaudi_core.kernels.dropout._draw_kept", draw_as_the_stored_run)
-    monkeypatch.setattr("gaudi_audio.wav2vec2.SCORES_PER_CALL", 0)
+    monkeypatch.setattr("gaudi_audio.models.wav2vec2.SCORES_PER_CALL", 0)
     folder, flags = STORED / "format-1" / "checkpoint-2", write_saws(tmp_path / "saws")
     output = classify(*flags, "--model_name_or_path", folder, "--resume_from_checkpoint", folder, data=False)
     torch.testing.assert_close(output.weights, Output(STORED / "format-1").weights, rtol=1e-3, atol=1e-4)

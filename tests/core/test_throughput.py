@@ -1,6 +1,6 @@
 import pytest
 
-from gaudi_core.throughput import Stopwatch
+from gaudi_core.training.throughput import Stopwatch
 
 
 class FakeClock:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gaudi_core.versions import package_versions, version_problems
+from gaudi_core.common.versions import package_versions, version_problems
 from tests.pictures import write_cifar
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gaudi_core.engine import Engine
+from gaudi_core.training.step import Engine
 
 
 @pytest.fixture(autouse=True)

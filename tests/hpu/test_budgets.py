@@ -13,19 +13,19 @@ BUDGETS = json.loads(budgets.FILE.read_text())
 PLANTS = {
     "an item": """
 def after_start():
-    from gaudi_core.engine import Engine
+    from gaudi_core.training.step import Engine
     update = Engine.update
     Engine.update = lambda self, *arguments: (update(self, *arguments), self.grad_norm.item())
 """,
     "a copy in each block": """
 def after_start():
-    from gaudi_llm.llama import Block
+    from gaudi_llm.models.llama import Block
     forward = Block.forward
     Block.forward = lambda *arguments: forward(*arguments).clone()
 """,
     "a doubled width": """
 def after_start():
-    from gaudi_core.shapes import ShapePlan
+    from gaudi_core.training.shapes import ShapePlan
     fit = ShapePlan.fit
     ShapePlan.fit = lambda *arguments: tuple(size * (1 + (index == 2)) for index, size in enumerate(fit(*arguments)))
 """,

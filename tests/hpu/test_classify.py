@@ -88,7 +88,7 @@ MASKED_STEPS += ["--per_device_train_batch_size=2", "--gradient_accumulation_ste
 MASK_INSIDE_THE_GRAPH = """
 def after_start():
     import numpy, torch
-    from gaudi_audio.wav2vec2 import StaticWav2Vec2
+    from gaudi_audio.models.wav2vec2 import StaticWav2Vec2
     mask, rng = StaticWav2Vec2._mask, {generator}
 
     def draw_inside(self, hidden, inputs):

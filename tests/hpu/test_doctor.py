@@ -1,6 +1,6 @@
 import sys
 
-from gaudi_core.doctor import find_conflicts
+from gaudi_core.recipes.doctor import find_conflicts
 from tests.simulation import Running, simulated
 
 pytestmark = simulated
@@ -19,7 +19,7 @@ WRONG_CLIPPER = """
 import sys, torch
 from habana_frameworks.torch.hpex.normalization import FusedClipNorm
 from gaudi_core.__main__ import main
-from gaudi_core import stepcheck
+from gaudi_core.training import stepcheck
 
 stepcheck._find_fault = lambda *_: None  # which would fall back from this kernel, and has tests of its own
 FusedClipNorm.clip_norm = lambda self, weights: weights[0].grad.norm()

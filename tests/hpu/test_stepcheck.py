@@ -12,13 +12,13 @@ pytestmark = simulated
 
 DOCTOR = """
 import sys
-from gaudi_core import doctor
+from gaudi_core.recipes import doctor
 from gaudi_core.__main__ import main
 
 def start_runtime(args, start=doctor.start_runtime):
     runtime = start(args)
     import torch
-    from gaudi_core import stepcheck
+    from gaudi_core.training import stepcheck
     find = stepcheck._find_fault
     stepcheck._find_fault = lambda trial, *others: find(trial, *others) if sys.argv[1] in trial.name else None
 {plant}
@@ -32,14 +32,15 @@ RECOMPUTE_OUTSIDE = """
     base.compile_block = lambda block, _, **options: block.compile(**options)
 """
 ATTENTION_RECOMPUTED = """
-    from gaudi_core import recompute
+    from gaudi_core.kernels import recompute
     recompute._AROUND_FUSED_ATTENTION = recompute._CHECKPOINT
 """
 ROUNDED_ANGLES = """
     type(runtime).spare_fp32_from_autocast = lambda self: None
 """
 VIEWED_AS_FP8 = """
-    from gaudi_llm import kernels, loading
+    from gaudi_llm import kernels
+    from gaudi_llm.models import loading
     loading.Fp8Linear = lambda *arguments: kernels.fp8.Fp8Linear(*arguments[:3], as_bytes=True)
 """
 INDEX_SELECT = """
@@ -48,11 +49,11 @@ INDEX_SELECT = """
     rows.functional = SimpleNamespace(embedding=lambda index, table: table.index_select(0, index))
 """
 INDEX_ADD = """
-    from gaudi_audio import encoder
+    from gaudi_audio.models import encoder
     encoder.sum_rows = lambda rows, index, count: rows.new_zeros(count, rows.shape[1]).index_add(0, index, rows)
 """
 SLICED_GATES = """
-    from gaudi_audio.wav2vec2 import Block, StaticWav2Vec2
+    from gaudi_audio.models.wav2vec2 import Block, StaticWav2Vec2
     run = StaticWav2Vec2._run
     def slicing(self, module, *arguments):
         if isinstance(module, Block) and arguments[-1] is not None:
@@ -120,10 +121,10 @@ from gaudi_core.runtime import start_runtime
 args = GaudiTrainingArguments(bf16=True, use_hpu_graphs_for_training=True, gradient_accumulation_steps=3)
 runtime = start_runtime(args)
 import torch, transformers
-from gaudi_audio.trial import trial as audio
+from gaudi_audio.commands.trial import trial as audio
 from gaudi_core.api.trial import STOCK_TRIAL
-from gaudi_core.stepcheck import check_steps
-from gaudi_llm.trial import FLAGS, trial as lora
+from gaudi_core.training.stepcheck import check_steps
+from gaudi_llm.commands.trial import FLAGS, trial as lora
 
 torch.set_default_dtype(torch.bfloat16)
 trials = [STOCK_TRIAL, audio("asr", transformers.Wav2Vec2Config()), lora(**dict.fromkeys(FLAGS, True))]
@@ -181,7 +182,7 @@ def test_a_block_that_does_not_compile_whole_is_announced(lora_on_hpu):
     broken = """
 def after_start():
     import torch
-    from gaudi_llm.llama import Block
+    from gaudi_llm.models.llama import Block
     attend = Block._attend
     Block._attend = lambda *arguments: (torch._dynamo.graph_break(), attend(*arguments))[1]
 """

@@ -15,9 +15,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from gaudi_llm import llama
 from gaudi_llm.cli import main
-from gaudi_llm.generate import _Streamer
+from gaudi_llm.commands.generate import _Streamer
+from gaudi_llm.models import llama
 from tests.llamas import (
     EOS,
     alpaca_prompt,

@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gaudi_core.kernels.attention import cpu_attention, plain_attention
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
-from gaudi_llm.decoding import CachedLlama
 from gaudi_llm.kernels import fp8
 from gaudi_llm.kernels.pointwise import cpu_norm, plain_norm, torch_norm
-from gaudi_llm.llama import Kernels, StaticLlama
-from gaudi_llm.scoring import StaticScores
+from gaudi_llm.models.decoding import CachedLlama
+from gaudi_llm.models.llama import Kernels, StaticLlama
+from gaudi_llm.models.scoring import StaticScores
 from tests.llamas import VOCABULARY, make_llama
 from tests.support import CLOSE
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from gaudi_core.config import GaudiConfig
+from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.base import Memory
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.loading import Source
+from gaudi_llm.models.loading import Source
 from tests import warm
 from tests.launching import run
 from tests.llamas import LLAMA_2_70B, make_llama, make_tokenizer
@@ -20,10 +20,10 @@ from tests.llamas import LLAMA_2_70B, make_llama, make_tokenizer
 # The meta device stands for an accelerator: what is moved there leaves the host.
 PEAK_OF_LOADING = """
 import re, sys, threading, torch
-from gaudi_core.config import GaudiConfig
+from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.loading import Source
+from gaudi_llm.models.loading import Source
 
 def anonymous():
     return 1024 * int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -15,10 +15,10 @@ import pytest
 from safetensors.torch import load_file
 
 from gaudi_core import UserError
-from gaudi_core.distributed import world
-from gaudi_core.distributed.launch import read_hostfile
-from gaudi_core.distributed.variables import deepspeed_variables
-from gaudi_core.distributed.world import World
+from gaudi_core.recipes.launch import read_hostfile
+from gaudi_core.recipes.launch_variables import deepspeed_variables
+from gaudi_core.runtime import world
+from gaudi_core.runtime.world import World
 from tests.launching import environment, launcher, run, run_here
 from tests.support import Output, assert_same_run
 
@@ -62,8 +62,8 @@ def test_two_machines_train_one_job(job, two_machines, tmp_path):
 # A program whose ranks only write down their environment.
 PROBE = """
 import json, os, random, sys
-from gaudi_core.arguments import LaunchArguments
-from gaudi_core.cli import Command, run_program
+from gaudi_core.config.arguments import LaunchArguments
+from gaudi_core.recipes.program import Command, run_program
 def show(args):
     with open(f"{os.environ.get('RANK') or os.environ['OMPI_COMM_WORLD_RANK']}.json", "w") as file:
         json.dump(dict(os.environ), file)

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from gaudi_core import UserError
-from gaudi_core.arguments import TrainingArguments
-from gaudi_core.distributed import zero_library
-from gaudi_core.distributed.zero_config import ZeroConfig
-from gaudi_core.parsing import parse
-from gaudi_core.schedule import Schedule
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.config.parsing import parse
+from gaudi_core.config.zero_config import ZeroConfig
+from gaudi_core.runtime import zero_library
+from gaudi_core.training.schedulers import Schedule
 from tests.launching import write_json, zero_file
 
 

@@ -13,7 +13,7 @@ import pytest
 from bench.__main__ import build_parser as bench_parser
 from bench.hardware import build_parser as hardware_parser
 from gaudi_core import UserError
-from gaudi_core.parsing import parse
+from gaudi_core.config.parsing import parse
 from release.__main__ import build_parser as release_parser
 from tests import public_api
 from tests.launching import write_json

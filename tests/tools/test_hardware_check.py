@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from bench import hardware
-from gaudi_core.parsing import parse
+from gaudi_core.config.parsing import parse
 from tests import public_api
 from tests.simulation import ROOT, Running, simulated
 

@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from gaudi_vision import swin
 from gaudi_vision.cli import main
-from gaudi_vision.images import LabelledImages
+from gaudi_vision.data.images import LabelledImages
+from gaudi_vision.models import swin
 from tests.pictures import make_classifier, write_cifar, write_classifier
 from tests.support import assert_same_run
 

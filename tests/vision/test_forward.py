@@ -5,8 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gaudi_core.kernels.attention import cpu_attention
-from gaudi_vision.layers import Kernels
-from gaudi_vision.task import STATIC_KINDS
+from gaudi_vision.models.layers import Kernels
+from gaudi_vision.models.task import STATIC_KINDS
 from tests.pictures import make_classifier
 from tests.support import CLOSE
 

@@ -13,8 +13,8 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gaudi_core import UserError
-from gaudi_vision.decoding import Encoded, ImageError
-from gaudi_vision.framing import Framing, Normalize, random_box
+from gaudi_vision.data.decoding import Encoded, ImageError
+from gaudi_vision.data.framing import Framing, Normalize, random_box
 from tests.pictures import make_classifier, smooth_image, write_classifier
 
 PICTURE = smooth_image(64, 48)

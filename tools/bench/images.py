@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 from transformers.models.vit.image_processing_pil_vit import ViTImageProcessorPil
 
-from gaudi_vision.decoding import Encoded, read_bytes
-from gaudi_vision.framing import Framing, random_box
+from gaudi_vision.data.decoding import Encoded, read_bytes
+from gaudi_vision.data.framing import Framing, random_box
 
 Pipeline = Callable[[Path, np.random.Generator], Any]
 

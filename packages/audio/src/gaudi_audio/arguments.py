@@ -3,10 +3,10 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from gaudi_core.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.console import notice
-from gaudi_core.errors import UserError
-from gaudi_core.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
 
 DEFAULT_MAX_SECONDS = 20.0
 

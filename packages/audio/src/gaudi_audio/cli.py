@@ -1,54 +1,30 @@
-"""The `gaudi-audio` command.
-
-Each command imports its recipe late: torch must not load before `start_runtime` has set the environment.
-"""
+"""The `gaudi-audio` command."""
 
 from collections.abc import Sequence
 
 from gaudi_audio.arguments import AsrArguments, ClassifyArguments, PredictArguments
-from gaudi_core.cli import Command, run_program
-from gaudi_core.demo import DemoArguments
-from gaudi_core.output import check_output
-from gaudi_core.runtime import start_runtime
-
-
-def _classify(args: ClassifyArguments) -> None:
-    checkpoint = check_output(args)
-    runtime = start_runtime(args)
-    from gaudi_audio.classification.recipe import classify
-
-    classify(args, runtime, checkpoint)
-
-
-def _asr(args: AsrArguments) -> None:
-    checkpoint = check_output(args)
-    runtime = start_runtime(args)
-    from gaudi_audio.recognition.recipe import recognize
-
-    recognize(args, runtime, checkpoint)
-
-
-def _predict(args: PredictArguments) -> None:
-    runtime = start_runtime(args)
-    from gaudi_audio.predict import predict
-
-    predict(args, runtime)
-
-
-def _demo(args: DemoArguments) -> None:
-    runtime = start_runtime(args)
-    from gaudi_audio.demo import demo
-
-    demo(args, runtime)
-
+from gaudi_core.recipes.demo import DemoArguments
+from gaudi_core.recipes.program import Command, deferred, run_program
 
 COMMANDS = {
-    "classify": Command("Fine-tune or evaluate an audio classifier.", ClassifyArguments, _classify),
-    "asr": Command("Fine-tune or evaluate a CTC speech recogniser.", AsrArguments, _asr),
-    "predict": Command(
-        "Print one JSON line for each audio file, with its label or its text.", PredictArguments, _predict
+    "classify": Command(
+        "Fine-tune or evaluate an audio classifier.",
+        ClassifyArguments,
+        deferred("gaudi_audio.commands.classify:classify"),
     ),
-    "demo": Command("Train a tiny model on synthetic sounds. Needs no download.", DemoArguments, _demo),
+    "asr": Command(
+        "Fine-tune or evaluate a CTC speech recogniser.", AsrArguments, deferred("gaudi_audio.commands.asr:recognize")
+    ),
+    "predict": Command(
+        "Print one JSON line for each audio file, with its label or its text.",
+        PredictArguments,
+        deferred("gaudi_audio.commands.predict:predict"),
+    ),
+    "demo": Command(
+        "Train a tiny model on synthetic sounds. Needs no download.",
+        DemoArguments,
+        deferred("gaudi_audio.commands.demo:demo"),
+    ),
 }
 
 

@@ -1,9 +1,13 @@
 """Fine-tune Hugging Face models on Intel Gaudi. Importing this package does not import torch."""
 
+from gaudi_core import aliases
 from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.trainer import GaudiTrainer
-from gaudi_core.config import GaudiConfig
-from gaudi_core.environment import configure
-from gaudi_core.errors import UserError
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.environment import configure
+from gaudi_core.config.gaudi_config import GaudiConfig
 
 __all__ = ["GaudiConfig", "GaudiTrainer", "GaudiTrainingArguments", "UserError", "configure"]
+
+aliases.install()
+__getattr__ = aliases.old_module

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from gaudi_core.arguments import DeviceArguments
-from gaudi_core.cli import Command, run_program
-from gaudi_core.doctor import doctor
-from gaudi_core.upload import PushArguments, push
+from gaudi_core.config.arguments import DeviceArguments
+from gaudi_core.recipes.doctor import doctor
+from gaudi_core.recipes.program import Command, run_program
+from gaudi_core.storage.upload import PushArguments, push
 
 COMMANDS = {
     "doctor": Command(

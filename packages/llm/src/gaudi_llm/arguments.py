@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gaudi_core.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.demo import DemoArguments
-from gaudi_core.errors import UserError
-from gaudi_core.flags import REQUIRED, flag, ignored, refused, with_default
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.config.flags import REQUIRED, flag, ignored, refused, with_default
+from gaudi_core.recipes.demo import DemoArguments
 
 FormName = Literal["alpaca", "chat", "sql", "completion", "messages", "text"]
 

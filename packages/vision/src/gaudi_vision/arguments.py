@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gaudi_core.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.flags import REQUIRED, flag, ignored, with_default
+from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.config.flags import REQUIRED, flag, ignored, with_default
 
 
 @dataclass(kw_only=True)

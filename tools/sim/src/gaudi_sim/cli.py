@@ -18,9 +18,9 @@ _VERSION = "1.24.0+simulated"
 _PLUGIN = f"habana_torch_plugin-{_VERSION}.dist-info"
 _SITE_FILES = {
     "habana_frameworks/__init__.py": "",
-    "habana_frameworks/torch/__init__.py": "import gaudi_sim.settings\ngaudi_sim.settings.load_bridge()\n",
+    "habana_frameworks/torch/__init__.py": "import gaudi_sim.loading\ngaudi_sim.loading.load_bridge()\n",
     f"{_PLUGIN}/METADATA": f"Metadata-Version: 2.1\nName: habana-torch-plugin\nVersion: {_VERSION}\n",
-    f"{_PLUGIN}/entry_points.txt": "[torch.backends]\nhpu = gaudi_sim.settings:autoload\n"
+    f"{_PLUGIN}/entry_points.txt": "[torch.backends]\nhpu = gaudi_sim.loading:autoload\n"
     "[torch_dynamo_backends]\nhpu_backend = gaudi_sim.compiler:hpu_backend\n",
 }
 

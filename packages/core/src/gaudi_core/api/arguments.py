@@ -9,10 +9,10 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any
 
-from gaudi_core.arguments import TrainingArguments
-from gaudi_core.distributed.world import World
-from gaudi_core.errors import UserError, suggestion
-from gaudi_core.flags import flag, refused
+from gaudi_core.common.errors import UserError, suggestion
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.config.flags import flag, refused
+from gaudi_core.runtime.world import World
 
 _OWN_ATTENTION = "the model's own attention runs; choose it with from_pretrained(attn_implementation=...)"
 _START_RANKS = "start the script with torchrun or mpirun"
@@ -41,6 +41,8 @@ class GaudiTrainingArguments(TrainingArguments):
                 raise UserError(f"GaudiTrainingArguments does not support {name}.{suggestion(name, names)}")
             if isinstance(value, Enum | os.PathLike):
                 value = value.value if isinstance(value, Enum) else os.fspath(value)
+            if value is None and name == "max_grad_norm":  # as in transformers, where it turns clipping off
+                value = 0.0
             if value is not None:
                 setattr(self, names[name], value)
         self.__post_init__()

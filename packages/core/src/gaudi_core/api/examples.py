@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gaudi_core.errors import UserError
+from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.task import NO_LABEL, Batch, Examples, Shape, Visit
+from gaudi_core.training.task import NO_LABEL, Batch, Examples, Shape, StepSeed
 
 _SAMPLED_ROWS = 32
 
@@ -75,7 +75,9 @@ class CollatedExamples(Examples):
         if runtime.max_shapes is not None and len(set(self.lengths)) > 1:
             self._widths = self._collated_widths()
             if self._widths is None:
-                runtime.fall_back("planned shapes", "each batch's own", f"{name} cannot safely be padded further")
+                runtime.record.fall_back(
+                    "planned shapes", "each batch's own", f"{name} cannot safely be padded further"
+                )
 
     def _row(self, index: int) -> Any:
         row, columns = self._dataset[index], self._model.columns
@@ -128,7 +130,7 @@ class CollatedExamples(Examples):
     def needs(self, rows: Sequence[int]) -> Shape:
         return (self._widths[int(self.lengths[list(rows)].max())] if self._widths else 1,)
 
-    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         inputs = dict(self._collator([self._row(row) for row in rows]))
         if self._widths:  # a planned width is rounded up, and may pass the model's last position
             inputs = self._model.pad(inputs, min(shape[0], max(self._widths.values())))

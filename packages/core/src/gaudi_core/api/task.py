@@ -15,12 +15,12 @@ from transformers.utils.generic import find_labels
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.examples import CollatedExamples, Collator, ModelInputs
-from gaudi_core.errors import UserError
-from gaudi_core.recompute import enable_recompute
+from gaudi_core.common.errors import UserError
+from gaudi_core.kernels.recompute import enable_recompute
+from gaudi_core.kernels.stock import listed_blocks, prepare_stock
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.selfcheck import find_mismatch
-from gaudi_core.stock import listed_blocks, prepare_stock
-from gaudi_core.task import NO_LABEL, Batch, Task
+from gaudi_core.runtime.selfcheck import find_mismatch
+from gaudi_core.training.task import NO_LABEL, Batch, Task
 
 _NOT_PREDICTIONS = ("loss", "past_key_values")
 
@@ -80,7 +80,7 @@ class ModelTask(Task):
         self.module = _ModelForward(model, self._inputs, preprocess)
         self.blocks = list(listed_blocks(model))
         self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
-        runtime.kernels["forward"] = "the model's own"
+        runtime.record.kernels["forward"] = "the model's own"
         if args.gradient_checkpointing:
             enable_recompute(model)
         prepare_stock(model, runtime)

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
-from gaudi_core.config import GaudiConfig
-from gaudi_core.console import notice
-from gaudi_core.errors import UserError
-from gaudi_core.files import replacing_files, write_json
-from gaudi_core.integrity import STATE_NAME
-from gaudi_core.output import check_writable, list_checkpoints, locked, newest_whole_checkpoint
-from gaudi_core.runtime import start_runtime
-from gaudi_core.state import TrainerState
-from gaudi_core.upload import Destination
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import replacing_files, write_json
+from gaudi_core.config.gaudi_config import GaudiConfig
+from gaudi_core.runtime.start import start_runtime
+from gaudi_core.runtime.world import current_world
+from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints, newest_whole_checkpoint
+from gaudi_core.storage.output import check_writable, locked
+from gaudi_core.storage.state import TrainerState
+from gaudi_core.storage.upload import HubRepository
 
 # Methods that subclasses of transformers' Trainer override. Our loop would pass them over without a word.
 _HOOKS = """compute_loss training_step prediction_step evaluation_loop create_optimizer create_scheduler log
@@ -63,8 +64,8 @@ class GaudiTrainer:
         from transformers import set_seed
 
         from gaudi_core.api.task import ModelTask
-        from gaudi_core.engine import place
-        from gaudi_core.evaluation import Evaluator
+        from gaudi_core.training.evaluation import Evaluator
+        from gaudi_core.training.placement import place
 
         self.model = model
         self.gaudi_config = self._runtime.config
@@ -76,11 +77,10 @@ class GaudiTrainer:
         self.state = TrainerState()
         self._task = ModelTask(model, self.processing_class, self.args, self._runtime, preprocess_logits_for_metrics)
         if self.args.push_to_hub and self.is_world_process_zero():
-            Destination(self.args, Path(self.args.output_dir))
+            HubRepository(self.args, Path(self.args.output_dir))
         set_seed(self.args.seed)
         place(self._task, self._runtime)
         self._evaluator = Evaluator(self._task, self.args, self._runtime)
-        self._train_shapes: tuple[tuple[int, ...], ...] = ()
         self._saved_splits = ["train", "eval"]
 
     def __init_subclass__(cls) -> None:
@@ -95,8 +95,8 @@ class GaudiTrainer:
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **unsupported: Any) -> TrainOutput:
         """`resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
         from gaudi_core.api.trial import STOCK_TRIAL
-        from gaudi_core.stepcheck import require_sound_step
-        from gaudi_core.trainer import Trainer
+        from gaudi_core.training.stepcheck import check_step_once
+        from gaudi_core.training.trainer import Trainer
 
         _refuse("GaudiTrainer.train", unsupported)
         output = Path(self.args.output_dir)
@@ -105,14 +105,13 @@ class GaudiTrainer:
         self._task.train_data = self._examples(self.train_dataset, "train_dataset", keeps_outputs=False)
         evaluates = self.args.eval_strategy != "no"
         self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
-        require_sound_step(STOCK_TRIAL, "gaudi-core", self.args, self._runtime)
+        check_step_once(STOCK_TRIAL, "gaudi-core", self.args, self._runtime)
         trainer = Trainer(self._task, self.args, self._runtime, self._evaluator, checkpoint)
         if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
         self.state = trainer.state
         with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
             metrics = trainer.train()
-        self._train_shapes = trainer.plan.shapes
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(
@@ -149,27 +148,26 @@ class GaudiTrainer:
     def _upload(self, output_dir: str | Path | None, message: str | None = None) -> str | None:
         if not self.is_world_process_zero():
             return None
-        return Destination(self.args, Path(self.args.output_dir)).upload(self._folder(output_dir), message)
+        return HubRepository(self.args, Path(self.args.output_dir)).upload(self._folder(output_dir), message)
 
     def _write_model(self, output_dir: str | Path | None) -> None:
-        from gaudi_core.checkpoints import save_model
-        from gaudi_core.results import describe_run
+        from gaudi_core.storage.results import describe_run
+        from gaudi_core.training.checkpointer import save_model
 
         if not self.is_world_process_zero():
             return
-        shapes = {"train": self._train_shapes, "eval": self._evaluator.shapes}
         with replacing_files(self._folder(output_dir)) as staging:
             save_model(self._task, self._runtime, staging)
-            write_json(staging / "run.json", describe_run(self.args, self._runtime, "gaudi-core", shapes))
+            write_json(staging / "run.json", describe_run(self.args, self._runtime, "gaudi-core"))
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        from gaudi_core.results import print_metrics
+        from gaudi_core.storage.results import print_metrics
 
         if self.is_world_process_zero():
             print_metrics(split, metrics)
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        from gaudi_core.results import save_metrics
+        from gaudi_core.storage.results import save_metrics
 
         self._saved_splits += [split] if combined else []
         if self.is_world_process_zero():
@@ -180,7 +178,7 @@ class GaudiTrainer:
             write_json(self._folder() / STATE_NAME, asdict(self.state))
 
     def is_world_process_zero(self) -> bool:
-        return self._runtime.world.is_main
+        return current_world().is_main
 
     def _folder(self, given: str | Path | None = None) -> Path:
         folder = Path(given or self.args.output_dir)
@@ -202,7 +200,7 @@ class GaudiTrainer:
         return self._task.examples(dataset, name, self.data_collator, keeps_outputs)
 
     def _evaluate(self, data: Any, prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        from gaudi_core.reporting import memory_metrics
+        from gaudi_core.training.meter import memory_metrics
 
         self._task.module.eval()  # the user may have switched the model inside it
         metrics, totals = self._evaluator.evaluate(data, final=True, prefix=prefix)

@@ -8,8 +8,8 @@ import transformers
 from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.task import ModelTask
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.stepcheck import ROWS, Trial
-from gaudi_core.task import Task
+from gaudi_core.training.stepcheck import ROWS, Trial
+from gaudi_core.training.task import Task
 
 _SIZES: dict[str, Any] = {
     "hidden_size": 32,

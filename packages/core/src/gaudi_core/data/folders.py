@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from gaudi_core.console import notice
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing, suggestion
 from gaudi_core.data.manifests import EXTENSIONS, read_manifest
 from gaudi_core.data.rows import Layout, Row, Split, as_text
-from gaudi_core.errors import UserError, listing, suggestion
 
 _SYSTEM_NAMES = ("__macosx", "thumbs.db", "desktop.ini")
 _SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "test"}

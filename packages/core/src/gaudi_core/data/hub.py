@@ -9,11 +9,11 @@ from typing import Any
 import datasets
 from huggingface_hub import snapshot_download
 
-from gaudi_core.arguments import DataArguments
-from gaudi_core.console import notice
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, first_line, listing
+from gaudi_core.config.arguments import DataArguments
 from gaudi_core.data.rows import Reader, Row, Split
 from gaudi_core.data.tables import DELIMITED, JSON
-from gaudi_core.errors import UserError, first_line, listing
 
 # datasets needs torchcodec to build media folders, and reads "None" in a CSV as a missing value.
 _FOLDER_BUILDERS = ("audiofolder", "imagefolder")

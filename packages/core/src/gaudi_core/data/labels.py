@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gaudi_core.arguments import DataArguments
-from gaudi_core.console import notice
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.config.arguments import DataArguments
 from gaudi_core.data.rows import Fault, Row, Split, report_faults
 from gaudi_core.data.scanning import Usable
-from gaudi_core.data.sources import Purpose, require_rows, sample
-from gaudi_core.errors import UserError, listing
+from gaudi_core.data.splits import Purpose, require_rows, sample
 
 __all__ = ["scan_labelled"]
 

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gaudi_core.common.errors import UserError
 from gaudi_core.data.rows import Layout, Media, Row, Split, as_text
 from gaudi_core.data.tables import DELIMITED, JSON, PARQUET, read_parquet, read_table, require_file
-from gaudi_core.errors import UserError
 
 EXTENSIONS = (*DELIMITED, *JSON, PARQUET)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from gaudi_core.console import notice
-from gaudi_core.errors import UserError, listing
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
 
 __all__ = ["Column", "Fault", "Layout", "Media", "Row", "Split", "list_faults", "report_faults"]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.prefetch import prefetch
+from gaudi_core.common.progress import track
 from gaudi_core.data.rows import Fault, Row, list_faults
-from gaudi_core.errors import UserError
-from gaudi_core.prefetch import prefetch
-from gaudi_core.progress import track
 
 __all__ = ["scan_files", "scan_rows"]
 

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gaudi_core.console import notice
-from gaudi_core.errors import UserError, first_line
-from gaudi_core.versions import require_datasets
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.versions import require_datasets
 
 __all__ = [
     "JSON",

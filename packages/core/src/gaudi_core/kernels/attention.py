@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gaudi_core.console import notice
+from gaudi_core.common.console import notice
 from gaudi_core.kernels.dropout import dropout
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.selfcheck import accept, check_kernel
+from gaudi_core.runtime.selfcheck import accept, check_kernel
 
 __all__ = ["Attention", "check_attention", "choose_attention", "demanding_flag", "masked_score", "plain_attention"]
 
@@ -104,7 +104,7 @@ def choose_attention(runtime: Runtime, causal: bool = False) -> Attention:
     mismatch = None if name == "plain attention" else _check(name, runtime, causal)
     if not accept(runtime, name, mismatch, fallback="plain attention", demanded_by=demanded_by):
         name = "plain attention"
-    runtime.kernels["attention"] = name
+    runtime.record.kernels["attention"] = name
     return _KERNELS[name]
 
 

@@ -9,10 +9,10 @@ import time
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gaudi_core.arguments import DeviceArguments
-from gaudi_core.config import GaudiConfig
+from gaudi_core.config.arguments import DeviceArguments
+from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.base import Event, Memory, Runtime
 
 # Parameter numbers from glibc's malloc.h.
@@ -57,10 +57,6 @@ class CpuRuntime(Runtime):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         in_use = psutil.Process().memory_info().rss
         return Memory(in_use, max(peak, in_use), psutil.virtual_memory().total)
-
-    def discard_gradients(self, parameters: list[nn.Parameter], condition: Tensor) -> None:
-        if condition.numpy():  # it is on the host already, and looking saves a pass over the gradients
-            super().discard_gradients(parameters, condition)
 
     def rng_state(self) -> Tensor:
         return torch.get_rng_state()

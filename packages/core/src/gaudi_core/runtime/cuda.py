@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from gaudi_core.arguments import DeviceArguments
-from gaudi_core.config import GaudiConfig
-from gaudi_core.distributed.world import World
-from gaudi_core.errors import UserError
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import DeviceArguments
+from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.base import Event, Memory, Runtime
+from gaudi_core.runtime.world import World
 
 
 class CudaRuntime(Runtime):

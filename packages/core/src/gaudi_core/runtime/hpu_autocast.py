@@ -12,9 +12,9 @@ from functools import cache
 
 import torch
 
-from gaudi_core.autocast_ops import DEFAULT_BF16_OPS
-from gaudi_core.console import notice
-from gaudi_core.environment import LIST_VARIABLES, listed_ops
+from gaudi_core.common.console import notice
+from gaudi_core.config.autocast_ops import DEFAULT_BF16_OPS
+from gaudi_core.config.environment import LIST_VARIABLES, listed_ops
 
 _SPARED = ("mul", "mean", "softmax", "log_softmax")
 

@@ -1,5 +1,6 @@
 """Gaudi's fused optimizer and clipping, and their self-checks against plain arithmetic on the host."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gaudi_core.runtime.base import Clipper
-from gaudi_core.selfcheck import find_mismatch
+from gaudi_core.runtime.selfcheck import find_mismatch
+
+Clipper = Callable[[], Tensor]
+"""Clips the gradients for the next `optimizer.step()`. Returns their norm before clipping, on the device."""
 
 
 def fused_adamw(groups: list[dict[str, Any]], **options: Any) -> Optimizer:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gaudi_core.generators import host_generators
+from gaudi_core.runtime.generators import host_generators
 
 _READS = ("item", "tolist", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__", "__contains__")
 _VALUE_DEPENDENT = ("nonzero", "masked_select", "unique", "unique_consecutive", "bincount")

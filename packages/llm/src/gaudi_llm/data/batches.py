@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gaudi_core.task import Batch, Examples, Shape, Visit
+from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
 from gaudi_llm.data.encoding import Example
 
 Indices = NDArray[np.int64]
@@ -40,7 +40,7 @@ class PaddedExamples(Examples):
             max(1, -(-int(scored) // self._scored_multiple)) * self._scored_multiple,
         )
 
-    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         _, examples, width, scored = shape
         places = [index * width + np.arange(self.lengths[row]) for index, row in enumerate(rows)]
         arrays = self._arrays(rows, places, examples * width, scored)
@@ -86,7 +86,7 @@ class PackedExamples(PaddedExamples):
     def needs(self, rows: Sequence[int]) -> Shape:
         return self._lay_out(rows)[1], *super().needs(rows)[1:]
 
-    def collate(self, rows: Sequence[int], shape: Shape, visit: Visit | None) -> Batch:
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         tokens, examples, width, scored = shape
         places, used = self._lay_out(rows)
         arrays = self._arrays(rows, places, tokens, scored)

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaudi_core.errors import UserError, first_line
+from gaudi_core.common.errors import UserError, first_line
 from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
 
 _CHAT_FORMS = ("chat", "messages")

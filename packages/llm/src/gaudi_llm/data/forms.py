@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from gaudi_core.errors import UserError
-from gaudi_core.files import read_json_object, write_json
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import read_json_object, write_json
 from gaudi_llm.arguments import FormName
 
 Cells = Mapping[str, Any]

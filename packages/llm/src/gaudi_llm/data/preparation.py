@@ -6,10 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from gaudi_core.console import notice, say
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
-from gaudi_core.data.sources import Purpose, doubt_held_out, has_evaluation_data, read_split, require_rows
-from gaudi_core.errors import UserError, listing
+from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits, require_rows
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Encoder, Example, RowError
 from gaudi_llm.data.forms import Cells
@@ -21,31 +21,24 @@ _MOST_SHOWN = 1500  # characters
 
 def read_rows(args: LoraArguments) -> dict[Purpose, list[Row]]:
     """Only the splits that the run uses."""
-    source = args, TextReader(args), args.cache_dir, args.token
-    rows: dict[Purpose, list[Row]] = {}
-    holds_out = args.do_eval and not has_evaluation_data(*source)
+    reader = TextReader(args)
+    holds_out = args.do_eval and not has_evaluation_data(args, reader, args.cache_dir, args.token)
     if holds_out and not args.validation_split_percentage:
         raise UserError(
             "Evaluation needs data. Give --validation_file or --eval_split_name, "
             "or hold out training rows with --validation_split_percentage 5."
         )
-    if args.do_train or holds_out:
-        rows["train"] = read_split("train", *source).rows
+    splits = read_splits(args, reader, holds_out)
     if holds_out:
-        total = len(rows["train"])
+        total = len(splits["train"].rows)
         count = round(args.validation_split_percentage * total / 100)
         if not 0 < count < total:
             raise UserError(f"--validation_split_percentage holds out {count} of {total} rows. Choose another share.")
-        doubt_held_out(args, "validation_split_percentage")
-        rows["eval"], rows["train"] = rows["train"][:count], rows["train"][count:]
-    elif args.do_eval:
-        rows["eval"] = read_split("eval", *source).rows
+        splits = hold_out(splits["train"], np.arange(total) < count, args, "validation_split_percentage")
     if args.validation_split_percentage and not holds_out:
         reason = "there is validation data" if args.do_eval else "nothing is evaluated"
         notice(f"--validation_split_percentage has no effect, since {reason}.")
-    if args.validation_file and not args.do_eval:
-        notice("The validation data is not used without --do_eval.")
-    return {purpose: each for purpose, each in rows.items() if purpose == "eval" or args.do_train}
+    return {purpose: split.rows for purpose, split in splits.items()}
 
 
 @dataclass

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gaudi_core.console import notice
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.rows import Column, Row, Split
 from gaudi_core.data.tables import (
     JSON,
@@ -18,7 +19,6 @@ from gaudi_core.data.tables import (
     read_text,
     require_file,
 )
-from gaudi_core.errors import UserError, listing
 from gaudi_llm.arguments import FormName, LoraArguments
 
 _TEXT_FILES = (".txt", ".text")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gaudi_core.console import notice
-from gaudi_core.errors import UserError
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.selfcheck import accept, check_kernel
+from gaudi_core.runtime.selfcheck import accept, check_kernel
 
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the input `[rows, in]`, the fp8 weight `[out, in]` and its scales `[out]`."""
@@ -112,12 +112,12 @@ class Fp8Linear(nn.Linear):
 def choose_product(runtime: Runtime) -> Product:
     if runtime.device.type != "hpu":
         notice(f"Without a Gaudi, --fp8 only stores weights in fp8. Each product widens them to {runtime.precision}.")
-        runtime.kernels["linear"] = f"fp8 weights, widened to {runtime.precision}"
+        runtime.record.kernels["linear"] = f"fp8 weights, widened to {runtime.precision}"
         return widened_product
     if not (verdicts := check_product(runtime)):
         raise UserError(f"--fp8 needs a Gaudi 2 or newer, and this card is a {runtime.device_name()}. Remove the flag.")
     accept(runtime, _GAUDI_PRODUCT, verdicts[_GAUDI_PRODUCT], fallback="wider weights", demanded_by="--fp8")
-    runtime.kernels["linear"] = _GAUDI_PRODUCT
+    runtime.record.kernels["linear"] = _GAUDI_PRODUCT
     return gaudi_product
 
 

@@ -1,1 +1,0 @@
-"""Audio classification: one label for a clip."""

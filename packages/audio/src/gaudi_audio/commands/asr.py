@@ -1,0 +1,106 @@
+"""The `asr` recipe."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from gaudi_audio.arguments import AsrArguments
+from gaudi_audio.commands.trial import trial
+from gaudi_audio.data.clips import ClipReader
+from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric
+from gaudi_audio.data.splits import read_audio_splits
+from gaudi_audio.data.utterances import Utterance, check_split, encode_transcripts
+from gaudi_audio.data.vocabulary import Vocabulary, apply_orthography, choose_vocabulary, has_ctc_head
+from gaudi_audio.models.loading import RECOGNIZER, load_extractor
+from gaudi_audio.models.recognition import Recognition, TranscribedClips, output_frames
+from gaudi_audio.models.task import make_reader
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.data.rows import Column, Fault, Row, report_faults
+from gaudi_core.data.splits import Purpose, require_rows
+from gaudi_core.recipes.run import run_task
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.models import load_config, load_model
+from gaudi_core.training.memory import check_full_training
+
+_TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text")
+
+
+def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
+    splits = read_audio_splits(args, Column.named(args.text_column_name, _TEXT_COLUMNS, "--text_column_name"), False)
+    most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
+    rows = {purpose: split.rows[: most[purpose]] for purpose, split in splits.items()}
+    other_metrics = [
+        LoadedMetric(name, args.trust_remote_code)
+        for name in args.eval_metrics or ()
+        if name not in BUILT_IN and args.do_eval
+    ]
+    config = load_config(args, RECOGNIZER)
+    config.update(args.config_overrides())
+    extractor = load_extractor(args, args.feature_extractor_name)
+    texts = (apply_orthography(row.target, args) for row in rows.get("train", ()) if not row.fault)
+    vocabulary, is_other = choose_vocabulary(args, config, texts)
+
+    check_full_training(RECOGNIZER.auto_class, config, args, runtime)
+    set_seed(args.seed)
+    model = _load_for_vocabulary(args, config, vocabulary, replaces_head=is_other and has_ctc_head(config))
+    reader = make_reader(config, extractor)
+    utterances, skipped = _check_rows(rows, vocabulary, reader, config, args)
+    if args.preprocessing_only:
+        say(f"The data is usable: {', '.join(f'{len(each)} {purpose} rows' for purpose, each in utterances.items())}")
+        return {}
+
+    task = Recognition(model, extractor, vocabulary, reader, runtime, args.gradient_checkpointing, other_metrics)
+    if args.do_train:
+        task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
+    if args.do_eval:
+        task.eval_data = TranscribedClips(task, utterances["eval"])
+    tiny = None if runtime.record.kernels["forward"] == "stock" else trial("asr", config)
+    names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+
+
+def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, replaces_head: bool) -> Any:
+    tokenizer = vocabulary.tokenizer
+    if replaces_head and not args.do_train:
+        raise UserError(
+            f"{args.model_name_or_path} was trained for another vocabulary. Add --do_train, or use its own."
+        )
+    keeps_head = has_ctc_head(config) and not replaces_head
+    # A tokenizer appends start and end tokens that a trained head may have no rows for.
+    if not (keeps_head and config.vocab_size >= tokenizer.vocab_size):
+        config.vocab_size = len(tokenizer)
+    config.pad_token_id = tokenizer.pad_token_id
+    if not keeps_head:
+        config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    resizes = args.do_train and (replaces_head or args.ignore_mismatched_sizes)
+    model = load_model(args, config, RECOGNIZER, trains=args.do_train, replaces_mismatched=resizes)
+    if replaces_head:  # also one of the same size, whose rows stand for other characters
+        notice("The checkpoint's head was trained for another vocabulary, and is replaced.")
+        torch.nn.init.normal_(model.lm_head.weight, std=config.initializer_range)
+        torch.nn.init.zeros_(model.lm_head.bias)
+    return model
+
+
+def _check_rows(
+    rows: dict[Purpose, list[Row]], vocabulary: Vocabulary, reader: ClipReader, config: Any, args: AsrArguments
+) -> tuple[dict[Purpose, list[Utterance]], list[Fault]]:
+    # All transcripts first: a wrong vocabulary shows at once, where decoding the audio takes a while.
+    targets = {purpose: encode_transcripts(each, purpose, vocabulary, args) for purpose, each in rows.items()}
+    frames = output_frames(config).frames
+    checked = {purpose: check_split(each, targets[purpose], reader, frames, args) for purpose, each in rows.items()}
+    skipped = [fault for split in checked.values() for fault in split.faults]
+    report_faults(skipped, args.skip_bad_samples)
+    for purpose, split in checked.items():
+        if split.outside_limits:
+            limits = f"{args.min_duration_in_seconds:g} to {args.max_duration_in_seconds:g} s"
+            notice(
+                f"Leaving out {len(split.outside_limits)} of {len(rows[purpose])} {purpose} rows that do not last "
+                f"{limits}, which skipped.csv lists: {listing([fault.row for fault in split.outside_limits], 3)}."
+            )
+            skipped += split.outside_limits
+    utterances = {purpose: split.utterances for purpose, split in checked.items()}
+    require_rows(utterances)
+    return utterances, skipped

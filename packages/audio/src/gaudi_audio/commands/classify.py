@@ -1,0 +1,63 @@
+"""The `classify` recipe."""
+
+from functools import partial
+from pathlib import Path
+
+from transformers import set_seed
+
+from gaudi_audio.arguments import ClassifyArguments
+from gaudi_audio.commands.trial import trial
+from gaudi_audio.data.clips import Clip, ClipReader
+from gaudi_audio.data.splits import read_audio_splits
+from gaudi_audio.models.classification import Classification
+from gaudi_audio.models.loading import CLASSIFIER, load_extractor
+from gaudi_audio.models.task import make_reader
+from gaudi_core.common.console import notice
+from gaudi_core.data.labels import scan_labelled
+from gaudi_core.data.rows import Column, Fault, Split
+from gaudi_core.data.splits import Purpose
+from gaudi_core.recipes.classification import adopt_labels, label_names
+from gaudi_core.recipes.run import run_task
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.models import load_config, load_model
+from gaudi_core.training.memory import check_full_training
+
+_LABEL_COLUMNS = ("label", "labels", "class", "category")
+
+
+def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
+    splits = read_audio_splits(args, Column.named(args.label_column_name, _LABEL_COLUMNS, "--label_column_name"))
+    config = load_config(args, CLASSIFIER)
+    config.update(args.config_overrides())
+    extractor = load_extractor(args, args.feature_extractor_name)
+    extractor.max_length_seconds = args.max_length_seconds  # saved with it, so that predict crops as evaluation did
+    if args.do_train:
+        adopt_labels(config, splits["train"])
+
+    check_full_training(CLASSIFIER.auto_class, config, args, runtime)
+    set_seed(args.seed)
+    replaces_head = args.do_train and args.ignore_mismatched_sizes
+    model = load_model(args, config, CLASSIFIER, trains=args.do_train, replaces_mismatched=replaces_head)
+    reader = make_reader(config, extractor, args.max_length_seconds)
+    clips, skipped = _check_clips(splits, label_names(config), reader, args)
+
+    task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
+    if args.do_train:
+        task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
+    if args.do_eval:
+        task.eval_data = task.examples(clips["eval"])
+    tiny = None if runtime.record.kernels["forward"] == "stock" else trial("classify", config)
+    names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+
+
+def _check_clips(
+    splits: dict[Purpose, Split], labels: list[str], reader: ClipReader, args: ClassifyArguments
+) -> tuple[dict[Purpose, list[Clip]], list[Fault]]:
+    scan = partial(reader.scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
+    clips, faults = scan_labelled(splits, labels, scan, args, args.seed)
+    for purpose, usable in clips.items():
+        if cropped := sum(map(reader.is_cropped, usable)):
+            limit = f"--max_length_seconds {args.max_length_seconds:g}"
+            notice(f"{cropped} of {len(usable)} {purpose} clips are cut to {limit}.")
+    return clips, faults

@@ -1,0 +1,37 @@
+"""The `predict` command."""
+
+import json
+from typing import Any
+
+from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
+from gaudi_audio.commands.transcribe import transcribe
+from gaudi_audio.data.vocabulary import has_ctc_head
+from gaudi_audio.models.classification import Classification
+from gaudi_audio.models.loading import CLASSIFIER, RECOGNIZER, load_extractor
+from gaudi_audio.models.task import make_reader
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import listing
+from gaudi_core.data.scanning import scan_files
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.models import load_config, load_model
+
+
+def predict(args: PredictArguments, runtime: Runtime) -> None:
+    config = load_config(args, CLASSIFIER, RECOGNIZER)
+    results = (transcribe if has_ctc_head(config) else _predict_labels)(args, config, runtime)
+    for file, result in zip(args.files, results, strict=True):
+        print(json.dumps({"file": file, **result}), flush=True)
+
+
+def _predict_labels(args: PredictArguments, config: Any, runtime: Runtime) -> list[dict[str, Any]]:
+    """A label and a score for each file, in order."""
+    extractor = load_extractor(args)
+    trained_seconds = getattr(extractor, "max_length_seconds", DEFAULT_MAX_SECONDS)
+    seconds = trained_seconds if args.max_length_seconds is None else args.max_length_seconds
+    reader = make_reader(config, extractor, seconds)
+    clips = scan_files(reader.scan, args.files)
+    if cropped := [clip.row.name for clip in clips if reader.is_cropped(clip)]:
+        notice(f"Only the first {seconds:g} s are scored (--max_length_seconds) of {listing(cropped, 3)}.")
+
+    task = Classification(load_model(args, config, CLASSIFIER, trains=False), extractor, reader, runtime)
+    return task.predict(task.examples(clips), args.per_device_eval_batch_size, runtime)

@@ -1,0 +1,121 @@
+"""Laying clips end to end, with the index tensors that the static forward pass follows.
+
+This runs on the host, in loader threads, and so in NumPy.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gaudi_audio.data.decoding import Waveform
+
+Arrays = dict[str, NDArray[Any]]
+
+SLOTS_PER_PASS = 192
+"""About 4 s of audio. The first convolution's output for much more outgrows a CPU's cache."""
+
+
+@dataclass(frozen=True)
+class ConvStack:
+    """The arithmetic of the convolutional encoder."""
+
+    kernels: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, config: Any) -> "ConvStack":
+        return cls(tuple(config.conv_kernel), tuple(config.conv_stride))
+
+    @property
+    def hop(self) -> int:
+        """Samples from one frame to the next."""
+        return math.prod(self.strides)
+
+    def frames(self, samples: int) -> int:
+        for kernel, stride in zip(self.kernels, self.strides, strict=True):
+            samples = (samples - kernel) // stride + 1
+        return samples
+
+    def samples(self, frames: int) -> int:
+        """The fewest that give this many frames."""
+        for kernel, stride in zip(reversed(self.kernels), reversed(self.strides), strict=True):
+            frames = (frames - 1) * stride + kernel
+        return frames
+
+    def slots(self, samples: int) -> int:
+        """The hops that a clip takes up in a packed waveform."""
+        return -(-samples // self.hop)
+
+
+def pack_waveforms(waveforms: Sequence[Waveform], slots: int, conv: ConvStack) -> tuple[Arrays, list[int]]:
+    """One waveform of `slots` hops, and the frame at which each clip's output starts.
+
+    Each clip starts on a hop, so its frames are the ones that it would get alone.
+    """
+    kernel, stride = conv.kernels[0], conv.strides[0]
+    per_slot = conv.hop // stride  # outputs of the first convolution
+    waveform = np.zeros(slots * conv.hop + max(0, kernel - stride), np.float32)
+    inside = np.zeros(slots * per_slot, bool)
+    owner = np.arange(slots)
+    counts = np.ones(slots, np.float32)
+    starts, start = [], 0
+    for clip in waveforms:
+        end, outputs = start + conv.slots(len(clip)), (len(clip) - kernel) // stride + 1
+        waveform[start * conv.hop :][: len(clip)] = clip
+        inside[start * per_slot :][:outputs] = True
+        owner[start:end], counts[start:end] = start, outputs
+        starts.append(start)
+        start = end
+    arrays: Arrays = {
+        "waveform": waveform,
+        "slot_inside": inside.reshape(slots, per_slot),
+        "slot_owner": owner,
+        "slot_counts": counts,
+    }
+    return arrays, starts
+
+
+def fill_bins(sizes: Sequence[int], capacity: int) -> Iterator[list[int]]:
+    """Groups of indices, each filled with the largest items that still fit. One that never fits goes alone."""
+    waiting = sorted(range(len(sizes)), key=sizes.__getitem__)
+    while waiting:
+        group = [waiting.pop()]
+        room = capacity - sizes[group[0]]
+        while fitting := bisect.bisect_right(waiting, room, key=sizes.__getitem__):
+            group.append(waiting.pop(fitting - 1))
+            room -= sizes[group[-1]]
+        yield group
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Any]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def pack_frames(lengths: Sequence[int], tokens: int, examples: int, width: int) -> Arrays:
+    """Indices between the packed `[tokens]` and the right-padded `[examples, width]` grid.
+
+    Spare tokens and cells point at index 0. Nothing that is scored reads them, so their gradient is zero.
+    """
+    grid_mask = np.arange(width) < np.pad(lengths, (0, examples - len(lengths)))[:, None]
+    cells = np.flatnonzero(grid_mask)
+    grid_token = np.zeros(examples * width, np.int64)
+    grid_token[cells] = np.arange(len(cells))
+    return {
+        "grid_mask": grid_mask,
+        "grid_token": grid_token,
+        "token_cell": pad_rows([cells], tokens),
+        "token_first": pad_rows([grid_token[cells - cells % width]], tokens),  # of the token's own clip
+    }
+
+
+def pad_rows(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+    """`parts` end to end, then zeros up to `rows`."""
+    padded = np.zeros((rows, *parts[0].shape[1:]), parts[0].dtype)
+    np.concatenate(parts, out=padded[: sum(map(len, parts))])
+    return padded

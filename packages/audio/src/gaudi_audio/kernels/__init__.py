@@ -1,0 +1,1 @@
+"""Fast forms of single ops, each with a plain twin."""

@@ -1,0 +1,62 @@
+"""The heads over the static forward pass, and the CTC loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Wav2Vec2ForCTC, Wav2Vec2ForSequenceClassification
+
+from gaudi_audio.kernels.ctc import CtcLoss
+from gaudi_audio.models.wav2vec2 import Grid, StaticHead
+from gaudi_core.kernels.dropout import dropout_like
+
+
+class StaticLogits(StaticHead):
+    """`[examples, classes]`."""
+
+    stock_class = Wav2Vec2ForSequenceClassification
+
+    def forward(self, inputs: Mapping[str, Any]) -> Tensor:
+        grid = Grid.of(inputs)
+        if self.model.config.use_weighted_layer_sum:
+            states: list[Tensor] = []
+            self.backbone(inputs, states)
+            hidden = (torch.stack(states) * self.model.layer_weights.softmax(dim=-1).view(-1, 1, 1)).sum(dim=0)
+        else:
+            hidden = self.backbone(inputs)
+        # The projector is linear, so it can follow the mean and run once for a clip, not once for a frame.
+        lengths = grid.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        pooled = grid.spread_with_zeros(hidden).sum(dim=1, dtype=torch.float32) / lengths
+        logits: Tensor = self.model.classifier(self.model.projector(pooled.to(hidden.dtype)))
+        return logits
+
+
+class StaticFrameLogits(StaticHead):
+    """`[examples, width, vocabulary]`. What lies past a clip's frames means nothing."""
+
+    stock_class = Wav2Vec2ForCTC
+
+    def forward(self, inputs: Mapping[str, Any]) -> Tensor:
+        return Grid.of(inputs).spread(self.model.lm_head(dropout_like(self.model.dropout, self.backbone(inputs))))
+
+
+class Recognizer(nn.Module):
+    def __init__(self, logits: nn.Module, ctc: CtcLoss, config: Any) -> None:
+        super().__init__()
+        self.logits = logits
+        self._ctc = ctc
+        self._options = config.pad_token_id, config.ctc_zero_infinity
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        logits = self.logits(inputs).float()
+        outputs = {} if self.training else {"ids": logits.argmax(dim=-1)}
+        if "targets" in inputs:
+            # Gaudi's autocast would lower log_softmax and the product to bf16.
+            with torch.autocast(logits.device.type, enabled=False):
+                log_probs = logits.transpose(0, 1).log_softmax(dim=-1)
+                losses = self._ctc(
+                    log_probs, inputs["targets"], inputs["frames"], inputs["target_lengths"], *self._options
+                )
+                outputs["loss"] = (losses * inputs["weights"]).sum()
+        return outputs

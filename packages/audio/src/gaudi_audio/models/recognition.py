@@ -1,0 +1,115 @@
+"""CTC speech recognition as the trainer sees it."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Wav2Vec2Processor
+
+from gaudi_audio.data.clips import ClipReader
+from gaudi_audio.data.packing import ConvStack
+from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
+from gaudi_audio.data.utterances import Utterance
+from gaudi_audio.data.vocabulary import Vocabulary, keep_delimiter
+from gaudi_audio.kernels.ctc import choose_ctc
+from gaudi_audio.models.heads import Recognizer, StaticFrameLogits
+from gaudi_audio.models.task import AudioExamples, AudioTask
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import write_table
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.output import PREDICTIONS_NAME
+from gaudi_core.training.task import Batch, Shape, StepSeed
+
+
+def output_frames(config: Any) -> ConvStack:
+    """From samples to the frames that the head sees."""
+    if not hasattr(config, "conv_kernel"):
+        raise UserError(f"A {config.model_type} model does not take waveforms. Give a Wav2Vec2 or HuBERT checkpoint.")
+    conv = ConvStack.of(config)
+    adapters = config.num_adapter_layers if getattr(config, "add_adapter", False) else 0
+    strides = (config.adapter_stride,) * adapters if adapters else ()
+    return ConvStack(conv.kernels + (1,) * adapters, conv.strides + strides)  # an adapter pads its kernel away
+
+
+class TranscribedClips(AudioExamples):
+    """A shape is that of the audio, then the width of the targets."""
+
+    def __init__(self, task: "Recognition", utterances: Sequence[Utterance]) -> None:
+        self.utterances = utterances
+        super().__init__(task.audio_inputs([each.clip for each in utterances]), [each.target for each in utterances])
+        self.cheap_sizes = [*self.cheap_sizes, -1]
+        frames_of = output_frames(task.model.config).frames
+        self.frames = [frames_of(each.clip.samples) for each in utterances]
+        self._per_character = task.model.config.ctc_loss_reduction == "mean"
+        # Gaudi's kernel takes lengths on the device. PyTorch's would have to read them back.
+        self._as_lengths: Any = partial(torch.tensor, dtype=torch.int64) if task.runtime.device.type == "hpu" else tuple
+
+    def needs(self, rows: Sequence[int]) -> Shape:
+        return *self.audio.needs(rows), max(1, *(len(self.utterances[row].target) for row in rows))
+
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
+        inputs, positions = self.audio.collate(rows, shape[:-1], visit)
+        examples = shape[1]
+        # A spare example has one frame, an empty target and no weight.
+        targets, weights = np.zeros((examples, shape[-1]), np.int64), np.zeros(examples, np.float32)
+        frames, lengths = [1] * examples, [0] * examples
+        for slot, row in enumerate(rows):
+            target = self.utterances[row].target
+            targets[slot, : len(target)] = target
+            frames[slot], lengths[slot] = self.frames[row], len(target)
+            weights[slot] = 1 / max(len(target), 1) if self._per_character else 1
+        inputs |= {"targets": torch.from_numpy(targets), "weights": torch.from_numpy(weights)}
+        inputs |= {"frames": self._as_lengths(frames), "target_lengths": self._as_lengths(lengths)}
+        return Batch(inputs, rows, count=len(rows), tokens=self.tokens(rows), positions=positions)
+
+
+class Recognition(AudioTask):
+    eval_data: TranscribedClips | None = None
+
+    def __init__(
+        self,
+        model: Any,
+        extractor: Any,
+        vocabulary: Vocabulary,
+        reader: ClipReader,
+        runtime: Runtime,
+        recompute: bool = False,
+        other_metrics: Sequence[LoadedMetric] = (),
+    ) -> None:
+        super().__init__(model, extractor, reader, runtime, StaticFrameLogits, recompute)
+        self.module = Recognizer(self.logits, choose_ctc(runtime), model.config)
+        self.metric_names = [*BUILT_IN, *(name for metric in other_metrics for name in metric.names)]
+        self._vocabulary = vocabulary
+        self._other_metrics = other_metrics
+
+    def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        assert self.eval_data is not None
+        transcripts = []
+        for row, ids in zip(batch.rows, outputs["ids"].tolist(), strict=False):
+            utterance = self.eval_data.utterances[row]
+            reference = self._vocabulary.decode(utterance.target, merge_repeats=False)
+            prediction = self._vocabulary.decode(ids[: self.eval_data.frames[row]])
+            transcripts.append(Transcript.score(utterance.clip.row.file, reference, prediction))
+        return {"transcripts": transcripts}
+
+    def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
+        metrics = error_rates(totals["transcripts"])
+        for metric in self._other_metrics:
+            metrics |= metric.compute(sorted(totals["transcripts"]))
+        return metrics
+
+    def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:
+        rows = [(*each[:3], *error_rates([each]).values()) for each in sorted(totals["transcripts"])]
+        rows.sort(key=lambda row: row[3:], reverse=True)
+        write_table(folder / PREDICTIONS_NAME, ["file", "reference", "prediction", "wer", "cer"], rows)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        Wav2Vec2Processor(feature_extractor=self.extractor, tokenizer=self._vocabulary.tokenizer).save_pretrained(
+            folder
+        )
+        keep_delimiter(folder)

@@ -1,1 +1,0 @@
-"""CTC speech recognition."""

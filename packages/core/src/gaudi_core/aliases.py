@@ -1,0 +1,73 @@
+"""Import paths of earlier releases, served from where their names are now."""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_ROOT = "gaudi_core."
+# A module, or `module:name`.
+ALIASES = {
+    "arguments": "config.arguments",
+    "classification": "recipes.classification",
+    "cli": "recipes.program",
+    "config:GaudiConfig": "config.gaudi_config:GaudiConfig",
+    "console": "common.console",
+    "data.sources": "data.splits",
+    "data.sources:doubt_held_out": "data.splits:warn_of_leakage",
+    "demo": "recipes.demo",
+    "distributed.zero_library": "runtime.zero_library",
+    "engine": "training.placement",
+    "engine:Inference": "training.inference:Inference",
+    "errors": "common.errors",
+    "evaluation:read_outputs": "training.inference:read_outputs",
+    "files": "common.files",
+    "flags": "config.flags",
+    "memory": "training.memory",
+    "models": "storage.models",
+    "output": "storage.output",
+    "prefetch": "common.prefetch",
+    "pretrained": "storage.pretrained",
+    "progress": "common.progress",
+    "recipe": "recipes.run",
+    "recompute": "kernels.recompute",
+    "runtime:start_runtime": "runtime.start:start_runtime",
+    "selfcheck": "runtime.selfcheck",
+    "shapes": "training.shapes",
+    "task": "training.task",
+    "task:Visit": "training.task:StepSeed",
+}
+OLD_MODULES = {old.partition(":")[0] for old in ALIASES}
+_STILL_FOLDERS = ("config", "runtime")
+_GONE_FOLDERS = ("distributed",)
+
+
+class _Importer(MetaPathFinder, Loader):
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        old = fullname.removeprefix(_ROOT)
+        if old == fullname or old not in (*OLD_MODULES, *_GONE_FOLDERS):
+            return None
+        return ModuleSpec(fullname, self, is_package=old in _GONE_FOLDERS)
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = {}
+        for old, new in ALIASES.items():
+            (old_module, _, old_name), (new_module, _, new_name) = old.partition(":"), new.partition(":")
+            if _ROOT + old_module == module.__name__:
+                source = vars(importlib.import_module(_ROOT + new_module))
+                names |= {old_name: source[new_name]} if old_name else {key: source[key] for key in source["__all__"]}
+        vars(module).update(names, __all__=list(names))
+
+
+def install() -> None:
+    sys.meta_path.append(importer := _Importer())
+    for folder in _STILL_FOLDERS:
+        importer.exec_module(importlib.import_module(_ROOT + folder))
+
+
+def old_module(name: str) -> ModuleType:
+    """For `gaudi_core.errors` and the like, which needed no import of their own."""
+    if name not in OLD_MODULES:
+        raise AttributeError(f"module 'gaudi_core' has no attribute {name!r}")
+    return importlib.import_module(_ROOT + name)

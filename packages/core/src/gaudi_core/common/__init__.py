@@ -1,0 +1,1 @@
+"""Errors, notices, progress, atomic files, background threads and versions. Nothing here imports torch."""

@@ -1,0 +1,41 @@
+"""Messages for people. They go to standard error, so that standard output holds results alone."""
+
+import os
+import re
+import sys
+
+__all__ = ["notice", "say"]
+
+# Terminal escapes, and the marks that reorder text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
+_SHORTEST_SECRET = 8  # hiding a word such as "True" would garble messages
+_secrets: set[str] = set()
+
+
+def keep_secret(value: str) -> None:
+    """No later message will show it, not even inside a library's error."""
+    if len(value.strip()) >= _SHORTEST_SECRET:
+        _secrets.add(value.strip())
+
+
+def is_main_process() -> bool:
+    """Of several ranks, the first speaks for all."""
+    launched = os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE")
+    return not launched or (os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or "0") == "0"
+
+
+def say(message: str, on_any_rank: bool = False) -> None:
+    if on_any_rank or is_main_process():
+        for secret in _secrets:
+            message = message.replace(secret, "***")
+        print(
+            _CONTROLS.sub(lambda found: repr(found[0])[1:-1], _HUB_TOKEN.sub("***", message)),
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def notice(message: str) -> None:
+    """Announce something that differs from what the user asked for or might assume."""
+    say(f"note: {message}")

@@ -1,0 +1,41 @@
+"""The error for a mistake that the user can mend, and help in wording one."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+__all__ = ["FullDisk", "UserError", "first_line", "listing", "suggestion"]
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the cure; commands print it and exit with code 2."""
+
+
+class FullDisk(UserError):
+    """A write failed for lack of space."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Training has ended early, on a signal, and its checkpoint is written."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.exit_code = 128 + number
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the closest known word, or nothing when none is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def listing(items: Sequence[str], most: int = 10, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    rest = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *rest])
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to what fits inside one of our messages."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

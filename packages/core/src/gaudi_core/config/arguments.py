@@ -1,0 +1,285 @@
+"""The flags that all recipes share. Names and defaults are optimum-habana's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused
+
+__all__ = ["DataArguments", "DeviceArguments", "ModelArguments", "TrainingArguments"]
+
+Strategy = Literal["no", "steps", "epoch"]
+Schedule = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
+]
+
+_ONE_REDUCTION = "all gradients are summed at once, after the backward pass"
+_NO_FSDP = "--deepspeed zero3 shards the weights"
+_FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
+
+
+@dataclass(kw_only=True)
+class ModelArguments(Arguments):
+    """Model."""
+
+    model_name_or_path: str = flag(REQUIRED, "Hub id or folder")
+    config_name: str | None = flag(None, "another config than the model's own")
+    model_revision: str = flag("main", "branch, tag or commit on the Hub")
+    cache_dir: str | None = flag(None, "where downloaded models and data sets are kept")
+    token: str | None = flag(None, "Hub access token; `hf auth login` also works", secret=True)
+    trust_remote_code: bool = flag(False, "run code that comes with the model")
+
+
+@dataclass(kw_only=True)
+class DataArguments(Arguments):
+    """Data."""
+
+    dataset_name: str | None = flag(None, "Hub id or local folder of a data set with splits")
+    dataset_config_name: str | None = flag(None, "the data set's configuration")
+    dataset_dir: str | None = flag(None, "a folder within the data set")
+    train_split_name: str = flag("train", "split to train on; a+b and slices work")
+    eval_split_name: str = flag("validation", "split to evaluate on", aliases=("validation_split_name",))
+    train_dir: str | None = flag(None, "a folder per class, or a folder with a metadata file")
+    validation_dir: str | None = flag(None, "the same, to evaluate on")
+    train_file: str | None = flag(None, "CSV, TSV, JSON, JSON Lines or Parquet; media paths are relative to it")
+    validation_file: str | None = flag(None, "the same, to evaluate on", aliases=("eval_file",))
+    max_train_samples: int | None = flag(None, "train on at most this many rows, drawn with --seed", minimum=1)
+    max_eval_samples: int | None = flag(None, "evaluate on at most this many rows", minimum=1)
+    skip_bad_samples: bool = flag(False, "go on without faulty rows, and list them in skipped.csv")
+
+
+@dataclass(kw_only=True)
+class DeviceArguments(Arguments):
+    """Device and precision."""
+
+    device: Literal["auto", "hpu", "cuda", "cpu"] = flag("auto", "auto takes a Gaudi, else a GPU, else the CPU")
+    use_habana: bool = flag(False, "means --device hpu; an explicit --device wins")
+    use_cpu: bool = flag(False, "means --device cpu", aliases=("no_cuda",))
+    gaudi_config_name: str | None = flag(None, "a gaudi_config.json, its folder, a preset or a Hub id")
+    bf16: bool = flag(False, "bf16 autocast over fp32 weights")
+    use_lazy_mode: bool | None = flag(None, "true: lazy mode; false: eager mode, unless compiling", hpu_only=True)
+    use_hpu_graphs_for_training: bool = flag(False, "record and replay forward and backward", hpu_only=True)
+    use_hpu_graphs_for_inference: bool = flag(False, "record and replay evaluation", hpu_only=True)
+    max_hpu_graphs: int | None = flag(None, "most inference graphs to keep", minimum=1, hpu_only=True)
+    disable_tensor_cache_hpu_graphs: bool = flag(False, "inference graphs free their tensors", hpu_only=True)
+    pipelining_fwd_bwd: bool = flag(False, "in lazy mode, launch forward before building backward", hpu_only=True)
+    torch_compile: bool | None = flag(None, "compile each block; the default on a Gaudi outside lazy mode")
+    torch_compile_backend: str | None = flag(None, "hpu_backend on a Gaudi, and by default inductor elsewhere")
+    compile_dynamic: bool = flag(False, "compile for symbolic shapes")
+    cache_size_limit: int | None = flag(None, "most compilations of one block", minimum=1)
+    allow_unspec_int_on_nn_module: bool | None = flag(None, "handed to torch._dynamo")
+    inline_inbuilt_nn_modules: bool | None = flag(None, "handed to torch._dynamo")
+    max_shapes: int | None = flag(
+        None, "pad batches to this many planned shapes (default: 4 on a Gaudi or when compiling, else none)", minimum=1
+    )
+    attn_implementation: Literal["eager", "sdpa", "gaudi_fused_sdpa"] | None = flag(
+        None, "attention kernel (default: the device's fastest)"
+    )
+    use_flash_attention: bool = flag(False, "means --attn_implementation gaudi_fused_sdpa")
+    sdp_on_bf16: bool = flag(False, "let PyTorch's unfused attention reduce in bf16")
+    non_blocking_data_copy: bool = flag(False, "copy batches without waiting; always so on a GPU", hpu_only=True)
+
+    use_hpu_graphs: bool | None = ignored("use --use_hpu_graphs_for_training or --use_hpu_graphs_for_inference")
+    use_regional_compilation: bool | None = ignored("compilation is always block by block")
+    compile_from_sec_iteration: bool | None = ignored("blocks are compiled from the first step")
+    use_compiled_autograd: bool | None = ignored("each block's backward pass is compiled with the block")
+    flash_attention_recompute: bool | None = ignored(_FUSED_ATTENTION)
+    flash_attention_causal_mask: bool | None = ignored(_FUSED_ATTENTION)
+    flash_attention_fast_softmax: bool | None = ignored("the fast softmax trains causal models only")
+    half_precision_backend: str | None = ignored("mixed precision is always torch.autocast")
+    minimize_memory: bool | None = ignored("it applies to fp8 layers only")
+
+    fp16: bool = refused(False, "--bf16 gives mixed precision")
+    tf32: bool = refused(False, "--bf16 gives mixed precision")
+    fp8: bool = refused(False, "this recipe trains in bf16 or fp32")
+    flash_attention_fp8: bool = refused(False, "attention runs in bf16 or fp32")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_habana and self.use_cpu and self.device == "auto":
+            raise UserError("--use_habana and --use_cpu contradict each other. Keep one, or add --device.")
+        if self.use_hpu_graphs_for_training or self.use_hpu_graphs_for_inference:
+            if self.use_lazy_mode is False or self.torch_compile:
+                raise UserError("HPU graphs need lazy mode. Remove --use_lazy_mode False and --torch_compile, or them.")
+        elif self.use_lazy_mode and self.torch_compile:
+            raise UserError("--torch_compile does not work in lazy mode. Remove it or --use_lazy_mode.")
+
+    @property
+    def lazy(self) -> bool | None:
+        """Whether the flags ask for lazy mode, or None where they leave it to `PT_HPU_LAZY_MODE`."""
+        if self.use_hpu_graphs_for_training or self.use_hpu_graphs_for_inference:
+            return True
+        return False if self.torch_compile else self.use_lazy_mode
+
+
+@dataclass(kw_only=True)
+class RunArguments(Arguments):
+    """What to run."""
+
+    do_train: bool = flag(False, "train")
+    do_eval: bool = flag(False, "evaluate at the end")
+    output_dir: str = flag("trainer_output", "where the model, results and checkpoints go")
+    overwrite_output_dir: bool = flag(False, "start afresh; without it, the newest checkpoint there is resumed")
+    resume_from_checkpoint: str | None = flag(None, "a checkpoint folder to go on from")
+    seed: int = flag(42, "seed of everything random", minimum=0, maximum=2**32 - 1)
+    data_seed: int | None = flag(None, "another seed for the order of the rows", minimum=0)
+    skip_memory_check: bool = flag(False, "start a job that by the estimate cannot fit")
+    skip_step_check: bool = flag(False, "train without first checking two updates of a tiny model against the CPU")
+    push_to_hub: bool = flag(False, "upload the model and its results when the run ends")
+
+
+@dataclass(kw_only=True)
+class HubArguments(Arguments):
+    """Uploading."""
+
+    hub_model_id: str | None = flag(
+        None, "the repository (default: the output folder's name)", aliases=("push_to_hub_model_id",)
+    )
+    hub_private_repo: bool = flag(False, "make the repository private")
+    hub_token: str | None = flag(None, "a token that may write; `hf auth login` also works", secret=True)
+
+    hub_strategy: str | None = ignored("the model is uploaded once, at the end")
+
+
+@dataclass(kw_only=True)
+class LaunchArguments(Arguments):
+    """Several devices."""
+
+    world_size: int = flag(1, "start this many processes, one for each device", minimum=1)
+    hostfile: str | None = flag(None, "start them on several machines, from lines of the form `HOST slots=8`")
+    master_port: int | None = flag(None, "where the processes meet (default: a free one)", minimum=1, maximum=65535)
+    use_mpi: bool = flag(False, "start them with mpirun, each bound to its share of the cores")
+    use_deepspeed: bool = flag(False, "goes with --deepspeed, and adds nothing to it")
+    deepspeed: str | None = flag(None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3")
+    ddp_timeout: int = flag(1800, "seconds that a process waits for the others", minimum=1)
+    local_rank: int | None = flag(None, "added by some launchers; the environment decides")
+
+    distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored(_ONE_REDUCTION)
+    ddp_bucket_cap_mb: int | None = ignored(_ONE_REDUCTION)
+    ddp_find_unused_parameters: bool | None = ignored("an unused weight always gets a zero gradient")
+    use_zero3_leaf_promotion: bool | None = ignored("ZeRO-3 always gathers a block as one")
+
+    fsdp: list[str] | None = refused(None, _NO_FSDP)
+    fsdp_config: str | None = refused(None, _NO_FSDP)
+    context_parallel_size: int = refused(1, "an example stays on one device")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_mpi and self.use_deepspeed:
+            raise UserError("--use_mpi and --use_deepspeed name two launchers. Keep one; --deepspeed works with both.")
+
+    @property
+    def starts_ranks(self) -> bool:
+        return self.world_size > 1 or bool(self.hostfile) or self.use_mpi
+
+
+@dataclass(kw_only=True)
+class BatchArguments(Arguments):
+    """Batches."""
+
+    per_device_train_batch_size: int = flag(8, "rows in a training batch", minimum=1)
+    per_device_eval_batch_size: int = flag(8, "rows in an evaluation batch", minimum=1)
+    gradient_accumulation_steps: int = flag(1, "batches in an update", minimum=1)
+    gradient_checkpointing: bool = flag(False, "save memory by recomputing each block in the backward pass")
+    group_by_length: bool = flag(False, "put rows of similar length in the same update")
+    dataloader_drop_last: bool = flag(False, "leave out each epoch's last, short training batch")
+    dataloader_num_workers: int = flag(0, "threads that prepare batches; there is always at least one", minimum=0)
+
+    length_column_name: str | None = ignored("lengths are measured from the data")
+    remove_unused_columns: bool | None = ignored("only the columns that the recipe needs are read")
+    dataloader_pin_memory: bool | None = ignored("batches are pinned where the device gains by it")
+    eval_accumulation_steps: int | None = ignored("evaluation outputs never pile up on the device")
+
+
+@dataclass(kw_only=True)
+class OptimizerArguments(Arguments):
+    """Optimizer and schedule."""
+
+    num_train_epochs: float = flag(3.0, "passes over the data", minimum=0)
+    max_steps: int = flag(-1, "updates to make; if positive, it wins over --num_train_epochs")
+    learning_rate: float = flag(5e-5, "peak learning rate", minimum=0)
+    lr_scheduler_type: Schedule = flag("linear", "how the rate changes after warm-up")
+    warmup_steps: float = flag(0, "updates of linear warm-up; below 1, a share of all updates", minimum=0)
+    warmup_ratio: float = flag(0, "warm-up as a share of all updates; --warmup_steps wins", minimum=0, maximum=1)
+    optim: Literal["adamw_torch", "adamw_torch_fused"] = flag("adamw_torch", "both mean the device's AdamW")
+    weight_decay: float = flag(0, "not applied to biases and norm weights", minimum=0)
+    adam_beta1: float = flag(0.9, "AdamW's first beta", minimum=0, maximum=0.999999)
+    adam_beta2: float = flag(0.999, "AdamW's second beta", minimum=0, maximum=0.999999)
+    adam_epsilon: float = flag(1e-6, "AdamW's epsilon", minimum=0)
+    max_grad_norm: float = flag(1.0, "clip the gradient to this L2 norm; 0 turns clipping off", minimum=0)
+
+
+@dataclass(kw_only=True)
+class CheckpointArguments(Arguments):
+    """Evaluation and checkpoints."""
+
+    eval_strategy: Strategy = flag("no", "when to evaluate during training", aliases=("evaluation_strategy",))
+    eval_steps: float | None = flag(None, "updates between evaluations (default: --logging_steps)", minimum=0)
+    eval_delay: float = flag(0, "epochs or updates, as the strategy counts, before the first evaluation", minimum=0)
+    save_strategy: Literal["no", "steps", "epoch", "best"] = flag("steps", "when to write a checkpoint")
+    save_steps: float = flag(500, "updates between checkpoints; 0 saves at the end only", minimum=0)
+    save_total_limit: int | None = flag(None, "checkpoints to keep; the best and the newest always stay", minimum=0)
+    save_only_model: bool = flag(False, "leave the optimizer out of checkpoints, which then cannot resume")
+    load_best_model_at_end: bool = flag(False, "end with the weights that evaluated best")
+    metric_for_best_model: str = flag("loss", "the metric that decides which is best")
+    greater_is_better: bool | None = flag(None, "default: false for losses, WER and CER, else true")
+    save_last_ckpt: bool = flag(False, "write a checkpoint after the last update, whatever --save_strategy says")
+
+    save_safetensors: bool | None = ignored("tensors are always saved as safetensors")
+
+
+@dataclass(kw_only=True)
+class ReportArguments(Arguments):
+    """Logging and profiling."""
+
+    logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
+    logging_steps: float = flag(500, "updates between log lines; below 1, a share of all updates", minimum=0)
+    logging_first_step: bool = flag(False, "also log the first update")
+    report_to: list[str] | None = flag(None, "tensorboard or none (default: tensorboard, if it is installed)")
+    logging_dir: str | None = flag(None, "TensorBoard's folder (default: runs/ in --output_dir)")
+    disable_tqdm: bool = flag(False, "no progress bar")
+    throughput_warmup_steps: int = flag(0, "first updates or batches to leave out of the rates", minimum=0)
+    adjust_throughput: bool = flag(False, "leave logging, evaluation and saving out of the training rates")
+    include_tokens_per_second: bool = flag(False, "also report train_ and eval_tokens_per_second")
+    profiling_warmup_steps: int = flag(0, "updates before the profiler starts", minimum=0)
+    profiling_steps: int = flag(0, "updates to profile, into profile/ in --output_dir", minimum=0)
+    profiling_warmup_steps_eval: int = flag(0, "evaluation batches before the profiler starts", minimum=0)
+    profiling_steps_eval: int = flag(0, "evaluation batches to profile", minimum=0)
+    profiling_record_shapes: bool = flag(True, "record tensor shapes in the profile")
+    profiling_with_stack: bool = flag(False, "record source lines in the profile")
+
+    logging_nan_inf_filter: bool | None = ignored("an update that is not finite is always discarded, on the device")
+    run_name: str | None = ignored("--logging_dir names a run in TensorBoard")
+    log_level: str | None = ignored("there is one level of messages")
+
+
+@dataclass(kw_only=True)
+class TrainingArguments(
+    RunArguments,
+    HubArguments,
+    BatchArguments,
+    OptimizerArguments,
+    CheckpointArguments,
+    ReportArguments,
+    DeviceArguments,
+    LaunchArguments,
+):
+    """Everything that the trainer reads."""
+
+    fp16: bool = flag(False, "fp16 with a loss scale, under --deepspeed")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fp16 and not self.deepspeed:
+            raise UserError("--fp16 is not supported without --deepspeed, which scales the loss. Use --bf16.")
+        self.do_eval = self.do_eval or self.eval_strategy != "no"
+        for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
+            value = getattr(self, name) or 0
+            if value > 1 and value != int(value):
+                raise UserError(f"--{name} must be a whole number or a share below 1, got {value}.")
+        if self.max_steps <= 0 and self.num_train_epochs == 0:
+            raise UserError("--num_train_epochs is 0, so nothing would be trained. Raise it, or give --max_steps.")
+        if self.eval_strategy == "steps" and not (self.eval_steps or self.logging_steps):
+            raise UserError("--eval_strategy steps needs --eval_steps above 0.")
+        if self.save_strategy == "best" and self.eval_strategy == "no":
+            raise UserError("--save_strategy best needs evaluations to compare. Add --eval_strategy epoch or steps.")

@@ -1,0 +1,115 @@
+"""From the data flags to the training and evaluation rows."""
+
+from collections.abc import Mapping, Sized
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import read_json_object
+from gaudi_core.common.versions import require_datasets
+from gaudi_core.config.arguments import DataArguments, ModelArguments
+from gaudi_core.data.rows import Reader, Split
+
+if TYPE_CHECKING:
+    from gaudi_core.data.hub import NamedDataset
+
+__all__ = ["Purpose", "has_evaluation_data", "hold_out", "read_split", "read_splits", "require_rows", "warn_of_leakage"]
+
+Purpose = Literal["train", "eval"]
+
+
+def read_splits(args: Any, reader: Reader, holds_out: bool = False) -> dict[Purpose, Split]:
+    """Those that a recipe's flags ask for. With `holds_out`, the training split alone, for `hold_out` to divide."""
+    if not args.do_eval and (args.validation_dir or args.validation_file):
+        notice("The validation data is not used without --do_eval.")
+    wanted: dict[Purpose, bool] = {"train": args.do_train or holds_out, "eval": args.do_eval and not holds_out}
+    return {each: read_split(each, args, reader, args.cache_dir, args.token) for each in wanted if wanted[each]}
+
+
+def hold_out(split: Split, is_held: NDArray[np.bool_], args: Any, *flags: str) -> dict[Purpose, Split]:
+    """Evaluate on the rows that `flags` have chosen and, with `--do_train`, train on the rest."""
+    warn_of_leakage(args, *flags)
+    chosen: dict[Purpose, NDArray[np.bool_]] = {"train": ~is_held} if args.do_train else {}
+    chosen["eval"] = is_held
+    return {purpose: replace(split, rows=list(compress(split.rows, mask))) for purpose, mask in chosen.items()}
+
+
+def read_split(
+    purpose: Purpose, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
+) -> Split:
+    """A folder or file given for this split wins over `--dataset_name`."""
+    if purpose == "train":
+        prefix, folder, file, expression = "train", args.train_dir, args.train_file, args.train_split_name
+    else:
+        prefix, folder, file, expression = "validation", args.validation_dir, args.validation_file, args.eval_split_name
+    if folder and file:
+        raise UserError(f"Both --{prefix}_dir and --{prefix}_file are given. Keep one.")
+    if folder:
+        split = reader.read_folder(Path(folder).expanduser())
+    elif file:
+        split = reader.read_file(Path(file).expanduser())
+    elif args.dataset_name:
+        dataset = _open_dataset(args.dataset_name, args, reader, cache_dir, token)
+        split = dataset.read(expression, f"--{purpose}_split_name")
+    else:
+        activity = "Training" if purpose == "train" else "Evaluation"
+        takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
+        flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
+        raise UserError(f"{activity} needs data. Give {flags}.")
+    if not split.rows:
+        raise UserError(f"{folder or file or expression} has no rows. Give data with at least one.")
+    return split
+
+
+def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None) -> bool:
+    """If not, a recipe may hold out training rows. A split that the user named counts, and must then exist."""
+    if args.validation_dir or args.validation_file or any(e.name == "eval_split_name" for e in args.changed_flags()):
+        return True
+    if not args.dataset_name:
+        return False
+    return args.eval_split_name in _open_dataset(args.dataset_name, args, reader, cache_dir, token).split_names()
+
+
+def _open_dataset(
+    name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
+) -> "NamedDataset":
+    require_datasets()
+    from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
+
+    return NamedDataset(name, args, reader, cache_dir, token)
+
+
+def warn_of_leakage(args: ModelArguments, *flags: str) -> None:
+    """Say so if the model's own training did not hold out the rows that `flags` choose now."""
+    folder = Path(args.model_name_or_path)
+    try:
+        earlier = read_json_object((folder.parent if folder.name.startswith("checkpoint-") else folder) / "run.json")
+        earlier = earlier["arguments"]
+        held_out = earlier["do_eval"] and not (earlier["validation_dir"] or earlier["validation_file"])
+        if not earlier["do_train"] or (held_out and all(earlier[name] == getattr(args, name) for name in flags)):
+            return
+    except (UserError, KeyError, TypeError):  # not a model of ours
+        return
+    held = f"rows by {' '.join(f'--{name} {earlier[name]}' for name in flags)}" if held_out else "no rows"
+    notice(f"The training of {folder} held out {held}. On the same data, this evaluation scores rows that it learnt.")
+
+
+def require_rows(usable: Mapping[Purpose, Sized]) -> None:
+    """Refuse a split of which nothing is left."""
+    for purpose, rows in usable.items():
+        if not len(rows):
+            raise UserError(f"No {purpose} row is left. Mend the rows above, or the limits that left them out.")
+
+
+def sample(split: Split, most: int | None, seed: int) -> Split:
+    """At most `most` rows, drawn at random and kept in order."""
+    if most is None or most >= len(split.rows):
+        return split
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(split.rows))[:most])
+    return replace(split, rows=[split.rows[index] for index in chosen])

@@ -1,1 +1,0 @@
-"""Several processes: starting them, agreeing among them, and DeepSpeed."""

@@ -1,0 +1,1 @@
+"""What the task packages' commands share."""

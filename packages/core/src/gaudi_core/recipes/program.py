@@ -1,0 +1,95 @@
+"""The frame of every console script: pick a command, parse its flags, turn mistakes into exit code 2."""
+
+import atexit
+import gc
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from itertools import dropwhile
+from typing import Any
+
+from gaudi_core.common.console import say
+from gaudi_core.common.errors import Stopped, UserError, suggestion
+from gaudi_core.config.arguments import DeviceArguments, LaunchArguments, TrainingArguments
+from gaudi_core.config.flags import Arguments
+from gaudi_core.config.parsing import parse
+from gaudi_core.recipes.supervision import end_rank, launched_words
+from gaudi_core.runtime.start import start_runtime
+from gaudi_core.runtime.world import World, is_launched
+from gaudi_core.storage.output import check_output
+
+__all__ = ["Command", "deferred", "run_program"]
+
+
+@dataclass(frozen=True)
+class Command:
+    """One subcommand of a console script."""
+
+    summary: str
+    arguments: type[Arguments]
+    run: Callable[[Any], int | None]
+    """Takes an instance of `arguments`, and may return an exit code."""
+
+
+def deferred(function: str) -> Callable[[Any], None]:
+    """A command's `run`, from `"module:function"`. The module loads torch, and so only once the environment is set.
+
+    The function takes the arguments, a runtime if they name a device, and the checkpoint to resume if they train.
+    """
+
+    def run(args: Arguments) -> None:
+        checkpoint = [check_output(args)] if isinstance(args, TrainingArguments) else []
+        runtime = [start_runtime(args)] if isinstance(args, DeviceArguments) else []
+        pkgutil.resolve_name(function)(args, *runtime, *checkpoint)
+
+    return run
+
+
+def run_program(program: str, commands: Mapping[str, Command], words: Sequence[str] | None = None) -> int:
+    """Run the script `program`, which is also the name of its distribution. Returns the exit code."""
+    if words is None:
+        # Importing torch and transformers makes a million lasting objects, and searching them for garbage takes 2 s.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
+        words = launched_words() or sys.argv[1:]
+    # DeepSpeed's launcher puts this before the command.
+    name, *rest = list(dropwhile(lambda word: re.fullmatch(r"--local[_-]rank=\d+", word), words)) or [""]
+    world = World()
+    overview = f"usage: {program} COMMAND [flags]\n\n" + "\n".join(
+        f"  {each:<10}{command.summary}" for each, command in commands.items()
+    )
+    try:
+        world = World.from_environment()
+        if name in ("-h", "--help"):
+            print(f"{overview}\n\n{program} COMMAND --help lists a command's flags.")
+        elif name == "--version":
+            print(program, metadata.version(program))
+        elif name in commands:
+            command = commands[name]
+            arguments = parse(command.arguments, rest, f"{program} {name}", command.summary)
+            if isinstance(arguments, LaunchArguments) and arguments.starts_ranks and not is_launched():
+                from gaudi_core.recipes.launch import launch
+
+                return launch(program.replace("-", "_"), [name, *rest], arguments)
+            arguments.announce_ignored()
+            return command.run(arguments) or 0
+        elif not name or name.startswith("-"):
+            raise UserError(f"Name a command first.\n{overview}")
+        else:
+            raise UserError(f"Unknown command {name!r}.{suggestion(name, commands)}\n{overview}")
+    except Exception as error:
+        if world.size > 1:
+            end_rank(program, world, error)
+        if not isinstance(error, UserError):
+            raise
+        say(f"{program}: error: {error}")
+        return 2
+    except Stopped as stopped:
+        return stopped.exit_code
+    except KeyboardInterrupt:
+        say(f"{program}: interrupted")
+        return 130
+    return 0

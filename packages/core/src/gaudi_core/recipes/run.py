@@ -1,0 +1,169 @@
+"""The second half of every recipe: given a task, train it, evaluate it and write the outputs."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from gaudi_core.api.trial import STOCK_TRIAL
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import explaining_full_disk, read_json_object, replacing_files, write_json, write_table
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.data.rows import Fault
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import World, current_world
+from gaudi_core.storage import results
+from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
+from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
+from gaudi_core.storage.upload import HubRepository
+from gaudi_core.training.checkpointer import shared_staging_folder
+from gaudi_core.training.evaluation import Evaluator
+from gaudi_core.training.meter import memory_metrics
+from gaudi_core.training.placement import place
+from gaudi_core.training.stepcheck import Trial, check_step_once
+from gaudi_core.training.strategies.choice import choose_strategy
+from gaudi_core.training.task import Task
+from gaudi_core.training.trainer import Trainer
+
+__all__ = ["run_task"]
+
+_SHARE_IT = "Put --output_dir on a file system that all machines share."
+
+
+def run_task(
+    task: Task,
+    args: TrainingArguments,
+    runtime: Runtime,
+    *,
+    checkpoint: Path | None,
+    skipped: Sequence[Fault],
+    package: str,
+    pipeline_tag: str,
+    trial: Trial | None = None,
+) -> dict[str, float]:
+    """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work.
+
+    `trial` is the task in miniature, on which the step is checked. Without one, a stock model stands in.
+    """
+    output, world = Path(args.output_dir), current_world()
+    if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
+        raise UserError(f"The machines see different checkpoints in {output}. {_SHARE_IT}")
+    if args.do_train:
+        check_step_once(trial or STOCK_TRIAL, package, args, runtime)
+    started = time.perf_counter()
+    place(task, runtime)
+    evaluator = Evaluator(task, args, runtime)
+    if not args.do_train:
+        choose_strategy(runtime).wrap(task)
+    preparation_seconds = time.perf_counter() - started
+    trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
+    destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None
+
+    # Every check has passed on every rank, and only now is anything written.
+    world.barrier()
+    if world.is_main:
+        with explaining_full_disk(output):
+            output.mkdir(parents=True, exist_ok=True)
+    with locked(output) if world.is_main else nullcontext():
+        _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
+        trains_now = bool(trainer and trainer.steps_left)
+        metrics = _train(trainer, output, len(skipped)) if trainer else {}
+        if args.do_eval and task.eval_data is not None:
+            extra = (
+                {"epoch": trainer.state.epoch}
+                if trainer
+                else {"eval_model_preparation_time": round(preparation_seconds, 4)}
+            )
+            metrics |= _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+        if trainer and world.local_rank == 0:
+            shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
+        if world.is_main:
+            run = results.describe_run(args, runtime, package)
+            # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
+            keeps_record = not trains_now and _holds_another_record(output / "run.json")
+            if trainer and not keeps_record:
+                results.save_model_card(output, args, run, pipeline_tag, metrics)
+            write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
+    world.barrier()
+    say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
+    if destination:  # last, so that no rank waits for it
+        with locked(output):
+            destination.upload(output)
+    return metrics
+
+
+def _prepare_folder(
+    output: Path, args: TrainingArguments, world: World, clears: bool, skipped: Sequence[Fault]
+) -> None:
+    replaces_unasked = world.is_main and clears and not args.overwrite_output_dir
+    if replaces_unasked and (list_checkpoints(output) or (output / STATE_NAME).exists()):
+        raise UserError(f"Another run wrote to {output} while this one was loading. Choose another --output_dir.")
+    if args.do_train and world.size > world.local_size and _needs_shared_folder(args):
+        _require_shared(output, world)
+    if world.is_main and clears:
+        clear_earlier_run(output)
+    if world.is_main and skipped:
+        write_table(output / "skipped.csv", ["row", "reason"], skipped)
+
+
+def _evaluate(
+    task: Task, evaluator: Evaluator, runtime: Runtime, output: Path, extra: dict[str, float]
+) -> dict[str, float]:
+    assert task.eval_data is not None
+    scores, totals = evaluator.evaluate(task.eval_data, final=True)
+    scores |= task.final_metrics(scores) | memory_metrics(runtime) | extra
+    if current_world().is_main:
+        results.print_metrics("eval", scores)
+        task.save_evaluation(output, totals)
+        results.save_metrics(output, "eval", scores)
+    return scores
+
+
+def _needs_shared_folder(args: TrainingArguments) -> bool:
+    saves = args.save_strategy != "no" or args.save_last_ckpt
+    return args.load_best_model_at_end or bool(args.deepspeed and saves and not args.save_only_model)
+
+
+def _require_shared(output: Path, world: World) -> None:
+    with shared_staging_folder(output, world) as staging:
+        is_seen = world.gather(staging.exists())
+    if not all(is_seen):
+        raise UserError(f"Rank {is_seen.index(False)} does not see {output}, and checkpoints need it. {_SHARE_IT}")
+
+
+def _holds_another_record(path: Path) -> bool:
+    """Whether the file is there, and is anything but the `run.json` of an evaluation."""
+    try:
+        return read_json_object(path)["arguments"]["do_train"] is not False
+    except (UserError, KeyError, TypeError):
+        return path.exists()
+
+
+def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
+    world, earlier_results = current_world(), output / "train_results.json"
+    was_finished = world.gather(not trainer.steps_left and earlier_results.exists())[0]
+    if trainer.steps_left:
+        say(f"Training on {trainer.source.rows} rows for {trainer.steps_left} steps")
+        if world.is_main:
+            earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
+    else:
+        notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
+    metrics = trainer.train() | {"skipped_samples": skipped}
+    if was_finished:
+        if world.is_main:  # a kill may have come between it and all_results.json
+            results.save_metrics(output, "train", metrics := read_json_object(earlier_results))
+        return metrics
+    if not world.is_main:
+        trainer.checkpointer.save_model(output)
+        return metrics
+    with replacing_files(output) as staging:
+        trainer.checkpointer.save_model(staging)
+        write_json(staging / STATE_NAME, asdict(trainer.state))
+    for name in EVALUATION_NAMES:  # they scored the weights that were just replaced
+        (output / name).unlink(missing_ok=True)
+    results.print_metrics("train", metrics)
+    results.save_metrics(output, "train", metrics)
+    return metrics

@@ -1,0 +1,113 @@
+"""Choosing and opening the device. Importing this module does not import torch; `start_runtime` does."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.config.environment import bridge_is_installed, configure
+from gaudi_core.config.gaudi_config import GaudiConfig
+from gaudi_core.config.zero_config import ZeroConfig
+from gaudi_core.runtime.world import World
+
+if TYPE_CHECKING:
+    from gaudi_core.runtime.base import Runtime
+
+__all__ = ["start_runtime"]
+
+_ELSEWHERE = "Add --device cpu or --device cuda to run the same command without one."
+
+
+def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "Runtime":
+    """Set the process environment, import torch and open the device, in that order."""
+    world, zero = World.from_environment(), None
+    config = config or _load_config(args)
+    if isinstance(args, TrainingArguments):
+        zero = _prepare_ranks(args, world, config)
+    elif world.size > 1:
+        raise UserError("A launcher started several ranks, but this command runs in one process. Run it directly.")
+    wanted = args.device if args.device != "auto" else "hpu" if args.use_habana else "cpu" if args.use_cpu else "auto"
+    runtime = _open(wanted, args, config)
+    runtime.announce()
+    if isinstance(args, TrainingArguments) and (world.size > 1 or zero):
+        world.join(runtime.backend, args.ddp_timeout, f"{runtime.device.type} in {runtime.precision}")
+    if zero:
+        _start_zero(zero, runtime)
+    return runtime
+
+
+def _start_zero(zero: ZeroConfig, runtime: "Runtime") -> None:
+    from gaudi_core.runtime.zero_library import start_deepspeed
+
+    start_deepspeed(zero, runtime.device.type, runtime.precision)
+    if runtime.replays_training or runtime.replays_inference:
+        runtime.replays_training = runtime.replays_inference = False
+        runtime.record.fall_back("HPU graphs", "plain lazy mode", "a replay would skip DeepSpeed's hooks")
+
+
+def _prepare_ranks(args: TrainingArguments, world: World, config: GaudiConfig) -> ZeroConfig | None:
+    if args.world_size > 1 and not args.hostfile and args.world_size not in (world.size, world.local_size):
+        raise UserError(f"--world_size is {args.world_size}, but a launcher has started {world.size}. Remove the flag.")
+    if world.size > 1 or args.deepspeed:
+        world.export(args.master_port)
+    if not args.deepspeed:
+        if args.use_deepspeed:
+            notice("--use_deepspeed has no effect without --deepspeed, so nothing is sharded.")
+        return None
+    zero = ZeroConfig.read(args, world.size)
+    if zero.get("bf16.enabled") is False:
+        config.use_torch_autocast = False
+    if config.has_op_lists:
+        notice("The Gaudi config's op lists have no effect under DeepSpeed, which casts the weights themselves.")
+        config.autocast_bf16_ops = config.autocast_fp32_ops = None
+    # DeepSpeed would set these only after the bridge has read them.
+    for name in ("PT_HPU_LAZY_ACC_PAR_MODE", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES"):
+        os.environ.setdefault(name, "0")
+    return zero
+
+
+def _load_config(args: DeviceArguments) -> GaudiConfig:
+    if args.gaudi_config_name is None:
+        return GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True)
+    if isinstance(args, ModelArguments):
+        return GaudiConfig.from_pretrained(args.gaudi_config_name, cache_dir=args.cache_dir, token=args.token)
+    return GaudiConfig.from_pretrained(args.gaudi_config_name)
+
+
+def _open(wanted: str, args: DeviceArguments, config: GaudiConfig) -> "Runtime":
+    if wanted in ("hpu", "auto") and bridge_is_installed():
+        configure(config, lazy=args.lazy)
+        from gaudi_core.runtime import hpu
+
+        problem = hpu.load_bridge()
+        if problem is None:
+            return hpu.HpuRuntime(args, config)
+        if wanted == "hpu":
+            raise UserError(f"A Gaudi was asked for, but {problem}. {_ELSEWHERE}")
+        notice(f"Intel's Gaudi software is installed, but {problem}. Running without a Gaudi.")
+    elif wanted == "hpu":
+        raise UserError(
+            "--use_habana and --device hpu need a Gaudi, but Intel's Gaudi software (habana_frameworks) is not "
+            f"installed in this Python. {_ELSEWHERE}"
+        )
+
+    if wanted != "cuda":
+        _ask_for_huge_pages()
+    import torch
+
+    from gaudi_core.runtime.cpu import CpuRuntime
+    from gaudi_core.runtime.cuda import CudaRuntime
+
+    if wanted != "cpu" and torch.cuda.is_available():
+        return CudaRuntime(args, config)
+    if wanted == "cuda":
+        raise UserError(f"--device cuda needs a GPU, but torch {torch.__version__} finds none. Use --device cpu.")
+    return CpuRuntime(args, config)
+
+
+def _ask_for_huge_pages() -> None:
+    """A large tensor's memory is new in every step, and paging it in 4 KB at a time is five times slower."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it at its first allocation

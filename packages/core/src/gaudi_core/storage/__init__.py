@@ -1,0 +1,1 @@
+"""Loading models, the format of checkpoints, and the output folder."""

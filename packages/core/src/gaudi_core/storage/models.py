@@ -1,0 +1,90 @@
+"""Loading a model with stock transformers, and saying what did not come from the checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.storage.pretrained import load_pretrained
+
+__all__ = ["ModelKind", "load_config", "load_model"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKind:
+    auto_class: Any
+    configs: Any
+    head: tuple[str, ...]
+    """How the names of the head's weights begin."""
+    noun: str
+    example: str
+    """A checkpoint that would do."""
+    if_untrained: str
+    """What to do about a checkpoint that lacks weights."""
+
+    def covers(self, config: Any) -> bool:
+        return type(config) in self.configs or self.auto_class.__name__ in getattr(config, "auto_map", {})
+
+    def repair(self, model: Any, missing: Sequence[str]) -> Sequence[str]:
+        """Initialise the weights that a checkpoint may lack. Returns the other missing ones."""
+        return missing
+
+
+def load_config(args: ModelArguments, *kinds: ModelKind) -> Any:
+    name = args.config_name or args.model_name_or_path
+    config = load_pretrained(transformers.AutoConfig, "config", name, args)
+    if not any(kind.covers(config) for kind in kinds):
+        raise UserError(
+            f"{name} is a {config.model_type} model, which makes no {' or '.join(kind.noun for kind in kinds)}. "
+            f"Give --model_name_or_path {kinds[0].example}."
+        )
+    return config
+
+
+def load_model(
+    args: ModelArguments,
+    config: Any,
+    kind: ModelKind,
+    *,
+    trains: bool,
+    replaces_mismatched: bool = False,
+    replaces_head: bool = False,
+    dtype: torch.dtype | str = torch.float32,
+) -> Any:
+    """Only a model that `trains` may start with some weights at random."""
+    name = args.model_name_or_path
+    model, report = load_pretrained(
+        kind.auto_class,
+        "weights",
+        name,
+        args,
+        config=config,
+        dtype=dtype,
+        ignore_mismatched_sizes=True,  # judged below, where the message can name the cure
+        output_loading_info=True,
+        use_kernels=False,  # by default transformers swaps in code from the Hub
+    )
+    resized = sorted(entry[0] for entry in report["mismatched_keys"])
+    only_the_head = all(key.startswith(kind.head) for key in resized)
+    if resized and not (replaces_mismatched or (replaces_head and trains and only_the_head)):
+        cure = "To train new ones, add --do_train --ignore_mismatched_sizes." if kind.head else kind.if_untrained
+        raise UserError(f"{name} has weights of another size than this run needs: {listing(resized, 3)}. {cure}")
+    new = [*kind.repair(model, sorted(report["missing_keys"])), *resized]
+    if len(new) > len(model.state_dict()) / 2:
+        raise UserError(
+            f"{name} lacks most weights of a {config.model_type} model, such as {new[-1]}. "
+            "Check that --model_name_or_path and --config_name belong together."
+        )
+    if new and not trains:
+        raise UserError(f"{name} is not a trained {kind.noun}: it lacks {listing(new, 3)}. {kind.if_untrained}")
+    if any(key.startswith(kind.head) for key in new):
+        had = " The checkpoint's was for another number of labels." * any(key.startswith(kind.head) for key in resized)
+        notice(f"The model's head is new, and starts at random.{had}")
+    if others := [key for key in new if not key.startswith(kind.head)]:
+        notice(f"Not in the checkpoint, and so starting at random: {listing(others, 5)}.")
+    return model

@@ -1,0 +1,91 @@
+"""What a run reports when it ends: metric blocks, results files, `run.json` and the model card."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gaudi_core.common.files import read_json_object, write_json, write_text
+from gaudi_core.common.versions import package_versions
+from gaudi_core.config.arguments import ModelArguments, TrainingArguments
+from gaudi_core.config.zero_config import ZeroConfig
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import current_world
+from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
+
+RUN_FORMAT_VERSION = 1
+
+
+def print_metrics(split: str, metrics: Mapping[str, float]) -> None:
+    shown = {name: _format_metric(name, value) for name, value in sorted(metrics.items())}
+    name_width, value_width = max(map(len, shown)), max(map(len, shown.values()))
+    lines = [f"  {name:<{name_width}} = {value:>{value_width}}" for name, value in shown.items()]
+    print(f"***** {split} metrics *****", *lines, sep="\n", flush=True)
+
+
+def _format_metric(name: str, value: object) -> str:
+    if not isinstance(value, int | float):
+        return str(value)
+    if name.endswith("_runtime"):
+        minutes, centiseconds = divmod(round(value * 100), 6000)
+        return f"{minutes // 60}:{minutes % 60:02}:{centiseconds / 100:05.2f}"
+    return f"{int(value) >> 30}GF" if name == "total_flos" else str(round(value, 4))
+
+
+def save_metrics(
+    folder: Path, split: str, metrics: Mapping[str, float], combine: Iterable[str] = ("train", "eval")
+) -> None:
+    """Write `<split>_results.json`. `all_results.json` is rebuilt from `combine`, so no stale key survives in it."""
+    write_json(folder / f"{split}_results.json", metrics)
+    if paths := [path for name in combine if (path := folder / f"{name}_results.json").exists()]:
+        write_json(folder / "all_results.json", {k: v for path in paths for k, v in read_json_object(path).items()})
+
+
+def describe_run(args: TrainingArguments, runtime: Runtime, package: str) -> dict[str, Any]:
+    """The content of `run.json`."""
+    record, counts, zero = runtime.record, runtime.bridge_counts(), ZeroConfig.of(runtime.args)
+    return {
+        "format_version": RUN_FORMAT_VERSION,
+        "arguments": args.to_dict(),
+        "gaudi_config": runtime.config.to_dict(),
+        "versions": package_versions(package),
+        "device": runtime.device.type,
+        "device_name": runtime.device_name(),
+        "mode": runtime.mode,
+        "precision": runtime.precision,
+        "world_size": current_world().size,
+        "deepspeed": zero.content if zero else None,
+        "kernels": record.kernels,
+        "fallbacks": record.fallbacks,
+        "bridge": counts and counts | record.late_counts,
+        "planned_shapes": record.shapes,
+    }
+
+
+def save_model_card(
+    folder: Path, args: TrainingArguments, run: Mapping[str, Any], pipeline_tag: str, metrics: Mapping[str, float]
+) -> None:
+    from huggingface_hub import ModelCardData
+
+    source = args.model_name_or_path if isinstance(args, ModelArguments) else ""
+    from_hub = bool(source) and not Path(source).exists()
+    header = ModelCardData(
+        library_name="peft" if (folder / ADAPTER_CONFIG_NAME).exists() else "transformers",
+        pipeline_tag=pipeline_tag,
+        base_model=source if from_hub else None,
+        tags=["generated_from_trainer"],
+    )
+    results = {name: _format_metric(name, value) for name, value in sorted(metrics.items()) if "(GB)" not in name}
+    settings = ("learning_rate", "lr_scheduler_type", "per_device_train_batch_size", "gradient_accumulation_steps")
+    sections: dict[str, Mapping[str, object]] = {
+        "Results": results,
+        "Settings": {name: getattr(args, name) for name in (*settings, "seed")},
+        "Versions": run["versions"],
+    }
+    lines = [
+        f"---\n{header.to_yaml()}\n---\n\n# {folder.resolve().name}\n",
+        f"`{source if from_hub else Path(source).name}`, fine-tuned for {pipeline_tag.replace('-', ' ')} on "
+        f"{run['device_name']} in {run['precision']}. `run.json` holds every argument.",
+    ]
+    for title, rows in sections.items():
+        lines += [f"\n## {title}\n\n| | |\n|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    write_text(folder / "README.md", "\n".join(lines) + "\n")

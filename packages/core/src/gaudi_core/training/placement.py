@@ -1,0 +1,80 @@
+"""Putting a model on its device, and compiling its blocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
+from gaudi_core.kernels.recompute import compile_block
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.training.task import Task
+
+__all__ = ["place", "place_module"]
+
+
+class Forward(nn.Module):
+    """A handle on a module. HPU graphs take over a `forward` for good, so training and inference each get one."""
+
+    def __init__(self, module: nn.Module, runtime: Runtime, loss_only: bool = False) -> None:
+        super().__init__()
+        self.module = module
+        self.autocast = runtime.autocast
+        self.loss_only = loss_only
+
+    def forward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        # In here, because a graph captures the backward pass within this call, and autocast must not reach that.
+        with self.autocast():
+            outputs: dict[str, Tensor] = self.module(inputs)
+        return {"loss": outputs["loss"]} if self.loss_only else outputs
+
+
+def place(task: Task, runtime: Runtime) -> None:
+    """Move a task to the device, and compile its blocks if the mode asks for it."""
+    place_module(task.module, task.model, task.blocks, runtime)
+
+
+def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], runtime: Runtime) -> None:
+    """The same for a `module` that runs the stock `model`."""
+    if runtime.device.type == "hpu" and getattr(model, "use_kernels", False):
+        # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
+        notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
+        model.use_kernels = False
+    owners = defaultdict(list)
+    for owner in module.modules():
+        for name, weight in owner.named_parameters(recurse=False):
+            owners[id(weight)].append((owner, name))
+    module.to(runtime.device)
+    # The move makes new parameters on an HPU. transformers' tie_weights fails on a head that PEFT has wrapped.
+    for first, *others in owners.values():
+        for owner, name in others:
+            setattr(owner, name, getattr(*first))
+    if runtime.mode == "compile":
+        _compile(list(blocks), runtime)
+    runtime.mark_step()
+
+
+def _compile(blocks: Sequence[nn.Module], runtime: Runtime) -> None:
+    import torch._dynamo
+
+    args, backend = runtime.args, runtime.compile_backend()
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
+    settings = {
+        # All blocks share one limit. Each shape compiles for training and evaluation, and stock blocks may differ.
+        "cache_size_limit": args.cache_size_limit or max(64, 4 * (runtime.max_shapes or 0), 4 * len(blocks)),
+        "allow_unspec_int_on_nn_module": args.allow_unspec_int_on_nn_module,
+        "inline_inbuilt_nn_modules": args.inline_inbuilt_nn_modules,
+        # Some stock layers set and reset a variable, which would keep a recomputed block from compiling at all.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    }
+    for name, value in settings.items():
+        if value is not None and hasattr(torch._dynamo.config, name):
+            setattr(torch._dynamo.config, name, value)
+        elif getattr(args, name, None) is not None:
+            notice(f"--{name} has no effect, as torch {torch.__version__} lacks that setting.")
+    fuses_attention = "FusedSDPA" in runtime.record.kernels.get("attention", "")
+    for block in blocks:
+        compile_block(block, fuses_attention, backend=backend, dynamic=args.compile_dynamic)

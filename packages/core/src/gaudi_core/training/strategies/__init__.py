@@ -1,0 +1,1 @@
+"""Where weights and gradients live: on one device, replicated, or sharded."""

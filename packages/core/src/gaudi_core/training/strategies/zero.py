@@ -1,0 +1,174 @@
+"""Training under DeepSpeed's ZeRO."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, safe_set_local_fp32_param
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.config.zero_config import ZERO, ZeroConfig
+from gaudi_core.kernels.recompute import recompute_inside_hooks
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.zero_library import hidden_size, take_norms_in_fp32
+from gaudi_core.training.optimization import ADAMW_FLAGS, Optimization, adamw_options, create_adamw, decay_groups
+from gaudi_core.training.schedulers import Schedule
+from gaudi_core.training.strategies.base import Outcome
+from gaudi_core.training.strategies.replicated import Replicated
+from gaudi_core.training.strategies.zero_engine import initialize
+from gaudi_core.training.task import Task
+
+
+class Zero(Replicated):
+    """DeepSpeed reduces, clips and steps. The ranks share out the optimizer, and in stage 3 the weights too."""
+
+    needs_every_gradient = True
+    state_name = "deepspeed"
+
+    def __init__(self, runtime: Runtime, config: ZeroConfig) -> None:
+        super().__init__(runtime)
+        self._config = config
+        self.shards_weights = config.stage == 3
+        self.needs_fp8_as_bytes = runtime.backend != "hccl"
+
+    def shard(self, block: nn.Module, model_config: Any) -> None:
+        if self.shards_weights:
+            settings = self._config.resolved(self._runtime.precision, hidden_size(model_config))
+            deepspeed.zero.Init(module=block, config_dict_or_path=settings)
+
+    def wrap(self, task: Task) -> None:
+        if self.shards_weights:
+            initialize(task, self._runtime, self._config)
+
+    def _set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> Any:
+        runtime = self._runtime
+        exact = [weight.detach().cpu() for weight in self._parameters] if runtime.dtype != torch.float32 else []
+        for block in task.sharded_blocks() if args.gradient_checkpointing and self.shards_weights else ():
+            recompute_inside_hooks(block)
+        ours = self._create_optimization(task, args, schedule)
+        for group in ours.optimizer.param_groups if ours else ():
+            group["lr"] = args.learning_rate  # DeepSpeed prints it, and would read one that is on the device
+        optimizer = ours.optimizer if ours else None
+        self._engine = initialize(task, runtime, self._config, optimizer=optimizer, model_parameters=self._parameters)
+        if runtime.device.type == "hpu":
+            take_norms_in_fp32(self._engine.optimizer)
+        self._optimization = ours or Optimization(self._engine.basic_optimizer, schedule, runtime)
+        self._optimization.optimizer.register_step_pre_hook(self._before_part)
+        for weight, value in zip(self._parameters, exact, strict=False):  # its fp32 copy is of the rounded weights
+            _set_exact(weight, runtime.to_device(value))
+        return self._engine
+
+    def _create_optimization(self, task: Task, args: TrainingArguments, schedule: Schedule) -> Optimization | None:
+        """None for a kind other than AdamW, which DeepSpeed builds."""
+        runtime, config = self._runtime, self._config
+        kind = config.get("optimizer.type")
+        if not config.uses_our_adamw:
+            runtime.record.kernels["optimizer"] = f"DeepSpeed's {kind}"
+            return None
+        groups = decay_groups(task.model, self._parameters, args.weight_decay)
+        if kind or not args.weight_decay:  # a file's optimizer decays every weight
+            groups = [{"params": self._parameters, "weight_decay": args.weight_decay}]
+        if config.offloads("optimizer"):
+            runtime.record.kernels["optimizer"] = "torch.optim.AdamW (fused, on the host)"
+            optimizer = torch.optim.AdamW(groups, **adamw_options(args))
+            for group in optimizer.param_groups:  # only now, as the weights that it was given are on the device
+                group["fused"] = True
+            return Optimization(optimizer, schedule, runtime)
+        # ZeRO-3 steps one part at a time, with the other groups empty.
+        part_size = float(config.get(f"{ZERO}.sub_group_size") or 1e9)
+        parts = len(groups) > 1 or sum(map(torch.numel, self._parameters)) > part_size
+        return create_adamw(groups, args, schedule, runtime, steps_in_parts=self.shards_weights and parts)
+
+    def backward(self, loss: Tensor, index: int, batches: int) -> None:
+        self._engine.backward(loss * (batches * self._world.size))  # it averages over both
+        if index + 1 < batches:
+            self._runtime.mark_step()
+            self._engine.step()  # which only counts the batch
+
+    def apply(self, loss: Tensor, steps_done: int) -> Outcome:
+        engine = self._engine
+        self._optimization.follow_schedule(steps_done)
+        try:
+            engine.step()
+        except Exception as error:  # DeepSpeed raises the bare kind
+            if "loss scale already at minimum" not in str(error):
+                raise
+            raise UserError(
+                "The gradient overflows fp16 at the smallest loss scale. Use --bf16, or lower --learning_rate."
+            ) from error
+        self._sum_over_ranks(loss)
+        norm = torch.as_tensor(torch.inf if engine.optimizer.overflow else engine.get_global_grad_norm())
+        norm = self._runtime.to_device(norm.float().reshape(()))
+        is_bad = ~(norm + loss).isfinite() | (norm < 0)
+        # Skipping is how a dynamic loss scale is found, and is a sign of trouble only if the loss is not finite.
+        return Outcome(norm, is_bad, ~loss.isfinite() if engine.optimizer.dynamic_loss_scale else is_bad)
+
+    def _before_part(self, optimizer: Optimizer, *_: object) -> None:
+        """DeepSpeed steps each group on its own, and in bf16 does so whatever the gradient is."""
+        self._runtime.mark_step()
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                weight.grad.nan_to_num_(0, 0, 0)  # a norm that is not finite has clipped the other values to zero
+
+    @contextmanager
+    def gathered_weights(self, changes: bool = False) -> Iterator[None]:
+        whole = [safe_get_full_fp32_param(weight).cpu() for weight in self._parameters]
+        with self._standing_in(whole):
+            yield
+        for weight, on_host in zip(self._parameters, whole if changes else (), strict=False):
+            _set_exact(weight, value := self._runtime.to_device(on_host))
+            with deepspeed.zero.GatheredParameters([weight], modifier_rank=0), torch.no_grad():
+                weight.copy_(value)
+
+    @contextmanager
+    def _standing_in(self, values: Sequence[Tensor]) -> Iterator[None]:
+        """Within it, the model holds `values` in place of its trained weights."""
+        others = {id(weight): nn.Parameter(value) for weight, value in zip(self._parameters, values, strict=True)}
+        places = [
+            (owner, name, weight)
+            for owner in self._task.model.modules()
+            for name, weight in owner.named_parameters(recurse=False)
+            if id(weight) in others
+        ]
+        for owner, name, weight in places:
+            setattr(owner, name, others[id(weight)])
+        try:
+            yield
+        finally:
+            for owner, name, weight in places:
+                setattr(owner, name, weight)
+
+    def settings(self, args: TrainingArguments) -> dict[str, Any]:
+        own = {"--deepspeed": f"ZeRO-{self._config.stage} in {self._runtime.precision}"}
+        # The shards bring their own values of the optimizer's flags.
+        return super().settings(args) | own | {f"--{name}": getattr(args, name) for name in ADAMW_FLAGS}
+
+    def save_state(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), self.state_name, save_latest=False, exclude_frozen_parameters=True)
+
+    def load_state(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
+        if len(list((folder / self.state_name).glob("*optim_states.pt"))) < self._world.size:
+            raise OSError(f"{self.state_name}/ lacks the shard of some rank")
+        # The trained weights are in the shards, so the model's file is read for buffers and frozen weights alone.
+        empty = [torch.empty(getattr(each, "ds_shape", each.shape), device="meta") for each in self._parameters]
+        with self._standing_in(empty), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            load_model()
+        self._engine.load_checkpoint(str(folder), self.state_name, load_module_strict=False)
+
+
+def _set_exact(weight: Any, value: Tensor) -> None:
+    """Set the optimizer's fp32 copy. ZeRO-3's own setter fails on a size that the ranks do not divide."""
+    if not hasattr(weight, "ds_id"):
+        safe_set_full_fp32_param(weight, value)
+        return
+    size, rank, ranks = weight.ds_tensor.ds_numel, torch.distributed.get_rank(), torch.distributed.get_world_size()
+    padded = nn.functional.pad(value.flatten(), (0, size * ranks - value.numel()))
+    safe_set_local_fp32_param(weight, padded[rank * size : (rank + 1) * size])

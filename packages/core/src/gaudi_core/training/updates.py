@@ -1,0 +1,109 @@
+"""Where updates come from: which batches make the next one, and the shapes that they are padded to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from gaudi_core.common.prefetch import prefetch
+from gaudi_core.common.progress import track
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.runtime.world import World, current_world
+from gaudi_core.training.batching import TrainingOrder, UpdateRows
+from gaudi_core.training.shapes import ShapePlan, plan_shapes
+from gaudi_core.training.task import Batch, Examples, Shape
+
+
+class UpdateSize(NamedTuple):
+    """What all ranks' batches of an update hold together."""
+
+    rows: int
+    terms: int
+    tokens: int
+    shared_tokens: int
+    positions: int
+
+
+class Update(NamedTuple):
+    """This rank's part of one optimizer step."""
+
+    number: int
+    """From 1."""
+    batches: list[Batch]
+    size: UpdateSize
+
+    @classmethod
+    def of(cls, number: int, batches: list[Batch], world: World) -> "Update":
+        """All ranks must call."""
+        own = [(len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions) for each in batches]
+        return cls(number, batches, UpdateSize(*world.add_up([sum(column) for column in zip(*own, strict=True)])))
+
+
+class UpdateSource(ABC):
+    """The updates of a run. Its position, for a resume, is the number of steps that are done."""
+
+    total_steps: int
+    steps_per_epoch: int
+    rows: int
+
+    @abstractmethod
+    def plan(self, most: int | None) -> tuple[Shape, ...]:
+        """Choose at most `most` shapes for all batches of the run. With None, each keeps its own."""
+
+    @abstractmethod
+    def samples(self, steps_done: int) -> Iterator[Batch]:
+        """One batch of each shape that is still to come."""
+
+    @abstractmethod
+    def updates(self, steps_done: int) -> Generator[Update, None, None]:
+        """Those after `steps_done`. All ranks must take them in step."""
+
+
+class PlannedUpdates(UpdateSource):
+    """From rows that are all known in advance. Batches are built in background threads."""
+
+    def __init__(self, data: Examples, args: TrainingArguments, is_static: bool) -> None:
+        self._data, self._args, self._is_static = data, args, is_static
+        self._world = current_world()
+        self._order = TrainingOrder(data.lengths, args, self._world.size)
+        self._plan = ShapePlan()
+        self.total_steps, self.steps_per_epoch = self._order.total_steps, self._order.steps_per_epoch
+        self.rows = len(data)
+
+    def plan(self, most: int | None) -> tuple[Shape, ...]:
+        needs = (need for update in self._order.updates() for _, need in self._own_batches(update))
+        self._plan = plan_shapes(needs, most, self._data.cheap_sizes)
+        return self._plan.shapes
+
+    def samples(self, steps_done: int) -> Iterator[Batch]:
+        seen = set()
+        for update in self._order.updates(steps_done):
+            for rows, need in self._own_batches(update):
+                shape = self._plan.fit(need)
+                if (shape, len(rows)) not in seen:
+                    seen.add((shape, len(rows)))
+                    yield self._data.collate(rows or update.batches[0], shape, update.seed)
+
+    def updates(self, steps_done: int) -> Generator[Update, None, None]:
+        threads = self._data.loader_threads(self._args.dataloader_num_workers)
+        collated = prefetch(self._collate, self._order.updates(steps_done), threads)
+        with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
+            for number, batches in enumerate(shown, steps_done + 1):
+                yield Update.of(number, batches, self._world)
+
+    def _own_batches(self, update: UpdateRows) -> Iterator[tuple[list[int], Shape]]:
+        """Where shapes are planned, all ranks take the same one. They then compile together, and not in turn."""
+        world = self._world
+        for start in range(0, len(update.batches), world.size):
+            side_by_side = update.batches[start : start + world.size]
+            own = side_by_side[world.rank]
+            together = side_by_side if self._is_static else [own]
+            needs = [self._data.needs(rows or update.batches[0]) for rows in together]
+            yield own, tuple(max(sizes) for sizes in zip(*needs, strict=True))
+
+    def _collate(self, update: UpdateRows) -> list[Batch]:
+        batches = []
+        for rows, need in self._own_batches(update):
+            batch = self._data.collate(rows or update.batches[0], self._plan.fit(need), update.seed)
+            batches.append(batch if rows else batch.as_filler())
+        return batches

@@ -1,0 +1,19 @@
+"""This package's part of `gaudi-core doctor`."""
+
+from transformers import LlamaConfig
+
+from gaudi_core.kernels.attention import check_attention
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.training.stepcheck import check_steps
+from gaudi_llm.commands.trial import trial
+from gaudi_llm.kernels.fp8 import check_product
+from gaudi_llm.kernels.pointwise import check_norm, check_rope
+from gaudi_llm.models.selfcheck import check_static_forward
+
+
+def check_all(runtime: Runtime) -> dict[str, str | None]:
+    kernels = check_attention(runtime, causal=True) | check_norm(runtime) | check_rope(runtime) | check_product(runtime)
+    trials = [trial(), trial(is_static=False)]
+    if runtime.device.type != "hpu" or "fp8_gemm_v2" in kernels:  # a first Gaudi has no fp8
+        trials.append(trial(fp8=True))
+    return kernels | {"static LlamaForCausalLM": check_static_forward(LlamaConfig())} | check_steps(runtime, *trials)

@@ -1,0 +1,56 @@
+"""The `merge` command."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import PARTIAL_PREFIX, replacing_files
+from gaudi_core.storage.output import ADAPTER_CONFIG_NAME, check_writable
+from gaudi_core.storage.portable import make_portable
+from gaudi_core.storage.pretrained import quiet_transformers
+from gaudi_llm.arguments import MergeArguments
+from gaudi_llm.data.encoding import Encoder
+from gaudi_llm.data.forms import read_form, save_form
+from gaudi_llm.models.adapters import load_adapter
+from gaudi_llm.models.loading import Source
+
+
+def merge(args: MergeArguments) -> None:
+    """On the host, so it needs no card."""
+    folder, output = Path(args.model_name_or_path), Path(args.output_dir)
+    if not (folder / ADAPTER_CONFIG_NAME).is_file():
+        raise UserError(f"{folder} has no {ADAPTER_CONFIG_NAME}. Give --model_name_or_path the output of `lora`.")
+    check_writable(output)
+    if any(not path.name.startswith(PARTIAL_PREFIX) for path in output.glob("*")):
+        raise UserError(f"{output} is not empty. Choose another --output_dir.")
+    source, form = Source.open(args), read_form(folder)
+    stock = source.load_stock(args.dtype)
+    adapted = load_adapter(stock, source)
+    _untie_if_adapted(stock)
+    try:
+        merged = adapted.merge_and_unload(safe_merge=True)
+    except ValueError as error:
+        raise UserError(f"Cannot merge {folder}: {error}. Try an earlier checkpoint, or --dtype float32.") from error
+    # Stock `generate` stops only at these, and an adapter's tokenizer may end its answers with another.
+    stops = sorted(Encoder(source.tokenizer, source.generation_config()).stop_ids)
+    merged.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
+    with replacing_files(output) as staging, quiet_transformers():
+        merged.save_pretrained(staging)
+        source.tokenizer.save_pretrained(staging)
+        make_portable(staging)
+        if form:
+            save_form(staging, form)
+    say(f"The merged model is in {output}, in {str(merged.dtype).removeprefix('torch.')}")
+
+
+def _untie_if_adapted(stock: Any) -> None:
+    """Merged into one tied weight, an adapter of the head or of the embedding would change both."""
+    ends = stock.get_input_embeddings(), stock.get_output_embeddings()
+    embedding, head = (getattr(each, "base_layer", each) for each in ends)
+    if embedding.weight is head.weight and (embedding, head) != ends:
+        notice("The adapter changes a tied embedding, so the merged model has a head of its own.")
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        stock.config.tie_word_embeddings = False

@@ -1,0 +1,1 @@
+"""The device's side: forward passes, losses and tasks."""

@@ -1,0 +1,166 @@
+"""Finding and loading the base model and the tokenizer that a command names."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from gaudi_core.common.console import say
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import read_json_object
+from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.mapping import load_mapped, release_freed_memory
+from gaudi_core.storage.models import ModelKind, load_config, load_model
+from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
+from gaudi_core.storage.pretrained import load_pretrained
+from gaudi_core.training.memory import empty_model
+from gaudi_core.training.strategies.choice import choose_strategy
+from gaudi_llm.arguments import SourceArguments
+from gaudi_llm.kernels.fp8 import Fp8Linear, Product, choose_product
+
+_Dtypes = dict[torch.Tensor, torch.dtype]
+
+_LANGUAGE_MODEL = ModelKind(
+    auto_class=transformers.AutoModelForCausalLM,
+    configs=transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    head=(),
+    noun="causal language model",
+    example="a Llama checkpoint, such as HuggingFaceTB/SmolLM2-135M",
+    if_untrained="Check that --model_name_or_path and --config_name name a whole language model.",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `--model_name_or_path` stands for: a model, or an adapter over one."""
+
+    base: ModelArguments
+    config: Any
+    tokenizer: Any
+    adapter: Path | None
+
+    @classmethod
+    def open(cls, args: SourceArguments) -> "Source":
+        """Reads everything but the weights."""
+        base = ModelArguments(**{entry.name: getattr(args, entry.name) for entry in fields(ModelArguments)})
+        folder = Path(args.model_name_or_path)
+        adapter = folder if (folder / ADAPTER_CONFIG_NAME).is_file() else None
+        if adapter:
+            _point_at_base_model(base, adapter, args.base_model)
+        elif args.base_model:
+            raise UserError(f"--base_model goes with an adapter, and {folder} has no {ADAPTER_CONFIG_NAME}. Remove it.")
+        try:
+            config = load_config(base, _LANGUAGE_MODEL)
+        except UserError as error:
+            if adapter is None:
+                raise
+            raise UserError(f"{error}\nIt is the base model of {adapter}. --base_model says where it is now.") from None
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{base.model_name_or_path} is quantised. Give the original model; --fp8 saves memory.")
+        has_own = adapter and (adapter / "tokenizer_config.json").is_file()
+        name = args.tokenizer_name or (str(adapter) if has_own else base.model_name_or_path)
+        tokenizer = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, base)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+            raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+        return cls(base, config, tokenizer, adapter)
+
+    @property
+    def positions(self) -> int:
+        """How long a text may be. Dynamic RoPE stretches to any length, and linear RoPE by its factor."""
+        config = self.config.get_text_config()
+        rope, declared = getattr(config, "rope_parameters", None) or {}, getattr(config, "max_position_embeddings", 0)
+        if not declared or "dynamic" in rope.get("rope_type", ""):
+            return sys.maxsize
+        return int(declared * (rope.get("factor", 1) if rope.get("rope_type") == "linear" else 1))
+
+    def generation_config(self) -> Any:
+        try:
+            return load_pretrained(transformers.GenerationConfig, "settings", self.base.model_name_or_path, self.base)
+        except UserError:  # the file is optional
+            return transformers.GenerationConfig.from_model_config(self.config)
+
+    def load_stock(self, dtype: torch.dtype | str) -> Any:
+        return load_model(self.base, self.config, _LANGUAGE_MODEL, trains=False, dtype=dtype).requires_grad_(False)
+
+    def load_empty(self) -> Any:
+        return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
+
+    def load_frozen(self, runtime: Runtime, fp8: bool) -> Any:
+        """The base model with its blocks on the device, and under ZeRO-3 sharded.
+
+        Each block is read, converted and moved before the next one, so the host never holds a copy of them all.
+        """
+        if fp8 and runtime.precision == "fp16":
+            raise UserError("--fp8 has scales that fp16 cannot hold. Use --bf16 with it.")
+        strategy = choose_strategy(runtime)
+        if strategy.shards_weights and not repeated_blocks(self.load_empty()):
+            raise UserError(f"A {self.config.model_type} model names no blocks to shard. Use --deepspeed zero2.")
+        product = choose_product(runtime) if fp8 else None
+        stock, dtypes = load_mapped(self.base, self.config, _LANGUAGE_MODEL, runtime.dtype)
+        stock.requires_grad_(False)
+        sizes = Counter[str]()
+        for block in repeated_blocks(stock):
+            if product:
+                sizes += _narrow_linear_layers(block, product, runtime.dtype, strategy.needs_fp8_as_bytes, dtypes)
+            # Copied for sharding, which writes to each weight. Written pages of the mapped file would stay for good.
+            _cast(block, dtypes, copy=strategy.shards_weights)
+            block.to(runtime.device)
+            strategy.shard(block, self.config)
+            runtime.mark_step()
+            release_freed_memory()
+        _cast(stock, dtypes)
+        if fp8 and not sizes:
+            raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
+        if fp8:
+            stored, share = sizes["stored"] / 2**20, sizes["stored"] / 2 / sizes["weights"]
+            say(f"In fp8 the blocks' weights take {stored:.1f} MB, {share:.3f} of their size in bf16")
+        return stock
+
+    def check_ids(self, largest: int) -> None:
+        if largest >= (size := self.config.get_text_config().vocab_size):
+            raise UserError(
+                f"The tokenizer gives the id {largest}, and the model has {size} tokens. "
+                "Give --tokenizer_name the model's own."
+            )
+
+
+def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | None) -> None:
+    saved = read_json_object(adapter / ADAPTER_CONFIG_NAME)
+    if saved.get("peft_type") != "LORA":
+        raise UserError(f"{adapter} holds an adapter of type {saved.get('peft_type')}. Only LoRA is supported.")
+    name = override or saved.get("base_model_name_or_path")
+    if not (name and isinstance(name, str)):
+        raise UserError(f"{adapter} does not name its base model. Give --base_model.")
+    base.model_name_or_path = name
+    if not override and base.model_revision == "main":
+        base.model_revision = saved.get("revision") or "main"
+
+
+def repeated_blocks(stock: Any) -> list[nn.Module]:
+    return [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
+
+
+def _narrow_linear_layers(
+    block: nn.Module, product: Product, dtype: torch.dtype, as_bytes: bool, dtypes: _Dtypes
+) -> Counter[str]:
+    """To fp8. Counts their weights, and the bytes that these then take."""
+    sizes = Counter[str]()
+    for parent, name, stock in [(owner, *child) for owner in block.modules() for child in owner.named_children()]:
+        if type(stock) is nn.Linear:
+            setattr(parent, name, layer := Fp8Linear(stock, product, dtype, as_bytes))
+            sizes.update(weights=layer.weight.numel(), stored=layer.weight.nbytes + layer.scale.nbytes)
+            dtypes.pop(stock.weight, None)
+    return sizes
+
+
+def _cast(module: nn.Module, dtypes: _Dtypes, copy: bool = False) -> None:
+    """Takes the weights out of `dtypes`, which would keep them on the host after a move."""
+    for weight in module.parameters():
+        if weight in dtypes:
+            weight.data = weight.data.to(dtypes.pop(weight), copy=copy)

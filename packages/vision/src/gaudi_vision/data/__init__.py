@@ -1,0 +1,1 @@
+"""The host's side: from rows to batches."""

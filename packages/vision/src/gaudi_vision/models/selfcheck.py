@@ -1,0 +1,29 @@
+"""A static forward pass against the stock one, on a small random copy of the run's architecture."""
+
+from typing import Any
+
+import torch
+
+from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.runtime.selfcheck import find_mismatch, miniature, with_gradient
+from gaudi_vision.models.layers import Kernels, StaticClassifier
+
+
+def check_static_forward(config: Any, size: tuple[int, int], kind: type[StaticClassifier]) -> str | None:
+    """How logits or gradients differ, on the CPU in fp32. Leaves the random generators as they were."""
+    with miniature(config, kind.narrow_sizes(config) | {"num_labels": 3}) as narrow:
+        model, pixels = kind.stock_class(narrow).eval(), torch.randn(2, 3, size[1], size[0])
+        with torch.no_grad():  # some start at 0, and all too small for every layer to matter
+            for weight in model.parameters():
+                weight += 0.2 * torch.randn_like(weight)
+    try:
+        expected = model(pixels).logits
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"The model cannot take the {size[0]} x {size[1]} RGB images that its preprocessor makes: "
+            f"{first_line(error)}. Give --image_processor_name one of the model's size."
+        ) from error
+    return find_mismatch(
+        lambda: with_gradient(model, kind(model, size, Kernels()).eval()(pixels)),
+        lambda: with_gradient(model, expected),
+    )
