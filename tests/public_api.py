@@ -12,6 +12,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from gaudi_core.aliases import OLD_MODULES
 from gaudi_core.config.flags import REQUIRED, Arguments
 
 ROOT = Path(__file__).parents[1]
@@ -97,6 +98,8 @@ def entries(package, promised_only=False):
         if re.search(r"^__all__", file.read_text(), re.MULTILINE):
             parts = file.relative_to(SOURCES[package].parent).with_suffix("").parts
             found |= _name_entries(importlib.import_module(".".join(parts).removesuffix(".__init__")), promised_only)
+    for old in OLD_MODULES if package == "gaudi_core" and not promised_only else ():
+        found |= _name_entries(importlib.import_module(f"gaudi_core.{old}"), promised_only)
     for command, arguments in commands(package).items():
         found |= _command_entries(command, arguments)
     return found

@@ -26,16 +26,17 @@ SIXTY_STEPS = ["--do_train", "--do_eval", "--max_steps=60", f"--logging_steps={L
 # Runs the command with some code of a test's own first. That code may import torch only inside `after_start`.
 DRIVER = """
 import sys
+from gaudi_core.recipes import program
 from gaudi_{package} import cli
 
 def after_start(): pass
 {patch}
-def start_runtime(args, start=cli.start_runtime):
+def start_runtime(args, start=program.start_runtime):
     runtime = start(args)
     after_start()
     return runtime
 
-cli.start_runtime = start_runtime
+program.start_runtime = start_runtime
 sys.exit(cli.main(sys.argv[1:]))
 """
 

@@ -14,9 +14,9 @@ from gaudi_audio.models import encoder, task
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.recipes.classification import Classifier
 from gaudi_core.runtime.cpu import CpuRuntime
-from gaudi_core.training import loop as trainer
 from gaudi_core.training.batching import TrainingOrder
-from gaudi_core.training.step import Engine
+from gaudi_core.training.step import Step
+from gaudi_core.training.updates import PlannedUpdates
 from tests.support import (
     CLOSE,
     FAMILIES,
@@ -50,7 +50,7 @@ def interrupt_at(monkeypatch, step):
         if len(calls) == step:
             raise KeyboardInterrupt
 
-    spy(monkeypatch, Engine, "update", count)
+    spy(monkeypatch, Step, "update", count)
 
 
 @pytest.mark.parametrize("frozen", [True, False])
@@ -189,8 +189,8 @@ def test_an_hmp_era_config_trains_in_bf16(classify, tmp_path, monkeypatch):
 
 def test_nothing_is_read_between_log_lines_and_batches_come_from_another_thread(classify, monkeypatch):
     steps, reads, threads = [], set(), set()
-    spy(monkeypatch, Engine, "update", lambda *_: steps.append(1))
-    spy(monkeypatch, trainer.Trainer, "_collate", lambda *_: threads.add(threading.current_thread()))
+    spy(monkeypatch, Step, "update", lambda *_: steps.append(1))
+    spy(monkeypatch, PlannedUpdates, "_collate", lambda *_: threads.add(threading.current_thread()))
     for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):
         spy(monkeypatch, torch.Tensor, name, lambda *_: reads.add(len(steps)))
     classify("--do_train", "--max_steps=12", "--logging_steps=5", "--max_shapes=4")

@@ -39,7 +39,7 @@ def test_each_block_is_one_graph(request, monkeypatch, tmp_path, name, way):
     def compile_whole(block, _, **options):
         compile_block(block, way == "selective", **options, fullgraph=True)
 
-    monkeypatch.setattr("gaudi_core.runtime.base.compile_block", compile_whole)
+    monkeypatch.setattr("gaudi_core.training.placement.compile_block", compile_whole)
     monkeypatch.setattr(CpuRuntime, "has_bf16", lambda _: True)
     if name in support.FAMILIES:
         model = support.write_model(tmp_path / "model", support.tiny_config(**support.FAMILIES[name]))

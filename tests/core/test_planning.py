@@ -12,7 +12,8 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.storage.state import TrainerState
 from gaudi_core.training.batching import TrainingOrder, evaluation_batches
 from gaudi_core.training.hooks.best import BestModel
-from gaudi_core.training.schedulers import Schedule
+from gaudi_core.training.hooks.intervals import Intervals
+from gaudi_core.training.schedulers import create_schedule
 from gaudi_core.training.shapes import plan_shapes
 
 LENGTHS = st.lists(st.integers(1, 500), min_size=1, max_size=80).map(np.array)
@@ -31,7 +32,7 @@ def rows_of(update):
 def test_each_row_once_an_epoch_in_updates_that_ignore_accumulation(lengths, batch, accumulation, grouped):
     updates = list(order_of(lengths, batch, accumulation, num_train_epochs=2, group_by_length=grouped).updates())
     for epoch in (0, 1):
-        seen = [row for update in updates if update.visit.epoch == epoch for row in rows_of(update)]
+        seen = [row for update in updates if update.seed.epoch == epoch for row in rows_of(update)]
         assert sorted(seen) == list(range(len(lengths)))
     assert all(1 <= len(rows) <= batch for update in updates for rows in update.batches)
     unsplit = order_of(lengths, batch * accumulation, 1, num_train_epochs=2, group_by_length=grouped).updates()
@@ -91,35 +92,35 @@ def test_many_distinct_needs_still_get_few_shapes():
 def test_learning_rates_are_transformers(kind, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
     stock = transformers.get_scheduler(kind, optimizer, warmup, 20)
-    schedule = Schedule(TrainingArguments(learning_rate=0.1, lr_scheduler_type=kind, warmup_steps=warmup), 20, 5)
+    schedule = create_schedule(TrainingArguments(learning_rate=0.1, lr_scheduler_type=kind, warmup_steps=warmup), 20)
     for step in range(20):
-        assert schedule.learning_rate(step) == pytest.approx(stock.get_last_lr()[0])
+        assert schedule(step) == pytest.approx(stock.get_last_lr()[0])
         optimizer.step()
         stock.step()
 
 
 def test_constant_schedule_warms_up_too():
-    schedule = Schedule(TrainingArguments(learning_rate=7, lr_scheduler_type="constant", warmup_ratio=0.07), 100, 50)
-    assert [schedule.learning_rate(step) for step in (1, 7, 99)] == [1, 7, 7]
+    schedule = create_schedule(TrainingArguments(learning_rate=7, lr_scheduler_type="constant", warmup_ratio=0.07), 100)
+    assert [schedule(step) for step in (1, 7, 99)] == [1, 7, 7]
 
 
 def test_when_steps_log_evaluate_and_save():
     args = TrainingArguments(logging_steps=0.25, eval_strategy="epoch", eval_delay=2, save_steps=0)
-    schedule = Schedule(args, 14, 4)
-    assert list(filter(schedule.logs, range(1, 15))) == [4, 8, 12]
-    assert list(filter(schedule.evaluates, range(1, 15))) == [8, 12, 14]
-    assert list(filter(schedule.saves, range(1, 15))) == [14]
+    intervals = Intervals(args, 14, 4)
+    assert list(filter(intervals.logs, range(1, 15))) == [4, 8, 12]
+    assert list(filter(intervals.evaluates, range(1, 15))) == [8, 12, 14]
+    assert list(filter(intervals.saves, range(1, 15))) == [14]
 
 
 @pytest.mark.parametrize(
     ("metric", "greater", "best"),
     [("wer", None, 1), ("eval_cer", None, 1), ("loss", None, 1), ("accuracy", None, 3), ("wer", True, 3)],
 )
-def test_which_evaluation_is_best(metric, greater, best, tmp_path):
+def test_which_evaluation_is_best(metric, greater, best):
     args = TrainingArguments(metric_for_best_model=metric, greater_is_better=greater)
     tracker, state = BestModel(args, ["wer", "cer", "accuracy"]), TrainerState()
     for value in (2, 3, 1, float("nan"), 2):
-        tracker.record(state, {tracker.metric: value}, tmp_path)
+        tracker.record(state, {tracker.metric: value})
     assert state.best_metric == best
 
 
@@ -156,7 +157,7 @@ def test_any_ranks_see_each_row_once_an_epoch_in_the_planned_shapes(sizes, ranks
         assert max(map(len, update.batches)) <= batch
         tokens = [int(lengths[rows].sum()) for rows in update.batches]
         assert ranks == 1 or max(tokens) - min(tokens) <= max(sizes)
-        epochs[update.visit.epoch] += [row for rows in update.batches for row in rows]
+        epochs[update.seed.epoch] += [row for rows in update.batches for row in rows]
         needs += [(count, len(rows)) for count, rows in zip(tokens, update.batches, strict=True) if rows]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(len(sizes)))
     assert len(set(map(plan_shapes(needs, most).fit, needs))) <= most

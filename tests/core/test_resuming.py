@@ -24,7 +24,7 @@ from gaudi_core.common import files
 from gaudi_core.recipes import run as recipe
 from gaudi_core.recipes.classification import Classifier
 from gaudi_core.storage.output import locked
-from gaudi_core.training.step import Engine
+from gaudi_core.training.step import Step
 from tests import warm
 from tests.launching import environment, run_here
 from tests.support import Output, assert_identical, snapshot, tiny_config, write_model
@@ -34,7 +34,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 
 def before_update(monkeypatch, step, action):
-    update, calls = Engine.update, []
+    update, calls = Step.update, []
 
     def watched(*arguments):
         calls.append(1)
@@ -42,7 +42,7 @@ def before_update(monkeypatch, step, action):
             action()
         update(*arguments)
 
-    monkeypatch.setattr(Engine, "update", watched)
+    monkeypatch.setattr(Step, "update", watched)
 
 
 @pytest.mark.parametrize(("workers", "number"), [(0, signal.SIGTERM), (2, signal.SIGINT)])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gaudi_core.training.step import Engine
+from gaudi_core.training.step import Step
 
 
 @pytest.fixture(autouse=True)
@@ -14,14 +14,14 @@ def _needs_a_gpu(monkeypatch):
 @pytest.fixture
 def no_waiting(monkeypatch):
     """Makes any update after the first raise if it waits for the device."""
-    update, seen = Engine.update, set()
+    update, seen = Step.update, set()
 
-    def watched(engine, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if engine in seen else "default")
-        seen.add(engine)
+    def watched(step, *arguments):
+        torch.cuda.set_sync_debug_mode("error" if step in seen else "default")
+        seen.add(step)
         try:
-            update(engine, *arguments)
+            update(step, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Engine, "update", watched)
+    monkeypatch.setattr(Step, "update", watched)

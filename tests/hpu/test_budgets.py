@@ -13,9 +13,9 @@ BUDGETS = json.loads(budgets.FILE.read_text())
 PLANTS = {
     "an item": """
 def after_start():
-    from gaudi_core.training.step import Engine
-    update = Engine.update
-    Engine.update = lambda self, *arguments: (update(self, *arguments), self.grad_norm.item())
+    from gaudi_core.training.step import Step
+    update = Step.update
+    Step.update = lambda self, *arguments: (update(self, *arguments), self.grad_norm.item())
 """,
     "a copy in each block": """
 def after_start():

@@ -28,8 +28,8 @@ doctor.start_runtime = start_runtime
 sys.exit(main(["doctor", *sys.argv[2:]]))
 """
 RECOMPUTE_OUTSIDE = """
-    from gaudi_core.runtime import base
-    base.compile_block = lambda block, _, **options: block.compile(**options)
+    from gaudi_core.training import placement
+    placement.compile_block = lambda block, _, **options: block.compile(**options)
 """
 ATTENTION_RECOMPUTED = """
     from gaudi_core.kernels import recompute

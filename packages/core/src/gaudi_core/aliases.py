@@ -51,7 +51,7 @@ class _Importer(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=old in _GONE_FOLDERS)
 
     def exec_module(self, module: ModuleType) -> None:
-        names = {}
+        names: dict[str, object] = {}
         for old, new in ALIASES.items():
             (old_module, _, old_name), (new_module, _, new_name) = old.partition(":"), new.partition(":")
             if _ROOT + old_module == module.__name__:

@@ -58,5 +58,6 @@ def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
     for length in range(400, 400 + ROWS):
         ids, places = np.concatenate([start, rng.integers(64, size=length - len(start))]), np.arange(length)
         examples.append(Example(ids.astype(np.int32), (places > 0) & (places < 30) | (places >= length - 50)))
-    longer = Example(*(np.pad(each, (0, 8)) for each in examples[-1]))  # so that a padded row has its positions
+    ids, scored = examples[-1]
+    longer = Example(np.pad(ids, (0, 8)), np.pad(scored, (0, 8)))  # so that a padded row has its positions
     return LanguageModelling(model, None, "text", {"train": examples, "eval": [longer]}, args, runtime)
