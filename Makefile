@@ -28,7 +28,7 @@ test-all: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp
 	$(PYTEST)
 
 test-fast: $(VENV)/dev.stamp
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 # Only the files that have such tests, since the others import tools that this environment lacks.
 test-oldest: $(OLDEST).stamp $(VENV)/transformers-4.stamp
@@ -53,6 +53,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 budgets: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.budgets

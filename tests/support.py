@@ -11,6 +11,7 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
+STORED = Path(__file__).with_name("stored")
 PITCHES = {"high": 3000, "low": 200, "middle": 900}
 FAMILIES = {
     "group-norm": {"feat_extract_norm": "group", "do_stable_layer_norm": False},
@@ -64,6 +65,17 @@ def write_sounds(folder, per_class, seed, durations=None):
             clip = tone(hertz * rng.uniform(0.9, 1.1), seconds)
             soundfile.write(folder / label / f"{number}.wav", clip + 0.05 * rng.standard_normal(len(clip)), 16_000)
     return folder
+
+
+def write_saws(folder):
+    """The stored checkpoints' data and flags. Whole numbers only, so that every machine writes the same."""
+    for label, period in {"a": 8, "b": 50}.items():
+        (folder / label).mkdir(parents=True)
+        for number in range(4):
+            samples = np.arange(2000 + 400 * number) % period * 500
+            soundfile.write(folder / label / f"{number}.wav", samples.astype(np.int16), 16_000)
+    flags = ["--do_train", "--max_steps=4", "--per_device_train_batch_size=3", "--learning_rate=1e-2"]
+    return ["--train_dir", folder, *flags]
 
 
 def write_speech(folder, rows, seed, alphabet="дом", pauses=None):

@@ -10,7 +10,7 @@ import transformers
 from tests.launching import launcher, listed, run, run_here, write_json
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
-from tests.support import NO_DROPOUT, Output, assert_identical, assert_same_run
+from tests.support import NO_DROPOUT, NO_RANDOMNESS, STORED, Output, assert_identical, assert_same_run, write_saws
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +108,27 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
     changed = {name for name in start if not torch.equal(start[name], dropped[f"wav2vec2.{name}"])}
     assert changed
     assert not any(name.startswith("encoder.layers.") for name in changed)
+
+
+def test_stored_deepspeed_checkpoints_of_format_1_resume(tmp_path):
+    start = [
+        "gaudi-audio",
+        "classify",
+        "--device=cpu",
+        "--report_to=none",
+        *NO_RANDOMNESS,
+        *write_saws(tmp_path / "saws"),
+    ]
+    commands = {}
+    for stage in ("zero2", "zero3"):
+        folder = STORED / f"format-1-{stage}" / "checkpoint-2"
+        commands[stage] = [*start, "--deepspeed", stage, "--model_name_or_path", folder]
+        commands[stage] += ["--resume_from_checkpoint", folder]
+    result = run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    assert result.stderr.count("after step 2 of 4") == 2
+    for stage in commands:
+        expected = Output(STORED / f"format-1-{stage}").weights
+        torch.testing.assert_close(Output(tmp_path / stage).weights, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("ranks", "rows"), [pytest.param(3, 22, marks=pytest.mark.thorough), (2, 1)])

@@ -16,7 +16,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 
@@ -27,10 +26,9 @@ from gaudi_core.storage.output import locked
 from gaudi_core.training.step import Step
 from tests import warm
 from tests.launching import environment, run_here
-from tests.support import Output, assert_identical, snapshot, tiny_config, write_model
+from tests.support import STORED, Output, assert_identical, snapshot, tiny_config, write_model, write_saws
 
 SEVEN_STEPS = ["--do_train", "--max_steps=7", "--per_device_train_batch_size=5", "--logging_steps=2"]
-STORED = Path(__file__).parents[1] / "stored"
 
 
 def before_update(monkeypatch, step, action):
@@ -233,26 +231,6 @@ def test_a_planted_nan_never_reaches_the_weights(classify_images, monkeypatch, c
     assert all(weight.isfinite().all() for weight in output.weights.values())
     assert output.logged("discarded_steps") == [1]
     assert "not finite in 1 of the latest updates up to step 2" in capsys.readouterr().err
-
-
-def write_saws(folder):
-    """Whole numbers only, so that the stored checkpoint finds the same data on every machine."""
-    for label, period in {"a": 8, "b": 50}.items():
-        (folder / label).mkdir(parents=True)
-        for number in range(4):
-            soundfile.write(
-                folder / label / f"{number}.wav",
-                (np.arange(2000 + 400 * number) % period * 500).astype(np.int16),
-                16_000,
-            )
-    return [
-        "--train_dir",
-        folder,
-        "--do_train",
-        "--max_steps=4",
-        "--per_device_train_batch_size=3",
-        "--learning_rate=1e-2",
-    ]
 
 
 def draw_as_the_stored_run(count, rate):
