@@ -24,12 +24,12 @@ def make(tmp_path):
     return make_trainer
 
 
-@pytest.mark.parametrize("max_shapes", [None, 3])
+@pytest.mark.parametrize(("max_shapes", "no_clipping"), [(None, 0), (3, None)])
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
-def test_accumulated_updates_are_a_plain_loops(make, kind, max_shapes):
+def test_accumulated_updates_are_a_plain_loops(make, kind, max_shapes, no_clipping):
     """Each update covers all rows, so their order does not matter."""
     flags = {"per_device_train_batch_size": 10, "gradient_accumulation_steps": 10, "lr_scheduler_type": "constant"}
-    trainer = make(job(kind), max_steps=5, max_grad_norm=0, max_shapes=max_shapes, **flags)
+    trainer = make(job(kind), max_steps=5, max_grad_norm=no_clipping, max_shapes=max_shapes, **flags)
     result = trainer.train()
 
     plain = job(kind)

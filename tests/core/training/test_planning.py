@@ -164,3 +164,10 @@ def test_any_ranks_see_each_row_once_an_epoch_in_the_planned_shapes(sizes, ranks
     evaluated = evaluation_batches(lengths, batch, sharded, ranks)
     assert sorted(row for rows in evaluated for row in rows) == list(range(len(sizes)))
     assert 0 < min(map(len, evaluated)) <= max(map(len, evaluated)) <= batch
+
+
+@pytest.mark.parametrize("most", [None, 2])
+def test_shapes_hold_python_ints_whatever_the_needs_hold(most):
+    needs = [tuple(np.array(need)) for need in [(5, 2), (30, 4), (17, 3)]]
+    plan = plan_shapes(needs, most)
+    assert {type(size) for need in needs for size in plan.fit(need)} == {int}

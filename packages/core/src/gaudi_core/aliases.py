@@ -61,6 +61,7 @@ class _Importer(MetaPathFinder, Loader):
 
 
 def install() -> None:
+    """Make the old paths importable. Real modules win, since this finder is asked last."""
     sys.meta_path.append(importer := _Importer())
     for folder in _STILL_FOLDERS:
         importer.exec_module(importlib.import_module(_ROOT + folder))

@@ -33,6 +33,8 @@ _LEAST_WINDOW_FRAMES = 16
 
 @dataclass(frozen=True)
 class Window:
+    """A stretch of a long recording, which is transcribed as one clip."""
+
     file: int
     start: int
     samples: int

@@ -14,6 +14,8 @@ from gaudi_core.data.scanning import scan_rows
 
 @dataclass(frozen=True, slots=True)
 class Clip:
+    """A row whose audio has been decoded once and found usable."""
+
     row: Row
     samples: int
     """At the model's rate, before any cropping."""
@@ -23,6 +25,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class ClipReader:
+    """Turns rows into the waveforms that a model takes."""
+
     rate: int
     normalizes: bool
     min_samples: int

@@ -27,10 +27,12 @@ def span_mask(
 
 
 def time_mask(frames: int, config: Any, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """SpecAugment: which of a clip's frames are hidden."""
     return span_mask(frames, config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks, rng)
 
 
 def feature_mask(config: Any, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """SpecAugment: which channels are zeroed in all of a clip's frames."""
     probability, span = config.mask_feature_prob, config.mask_feature_length
     return span_mask(config.hidden_size, probability, span, config.mask_feature_min_masks, rng)
 

@@ -19,12 +19,16 @@ _MOST_LOST_LETTERS = 1 / 3
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
+    """A clip with the token ids of its transcript."""
+
     clip: Clip
     target: list[int]
 
 
 @dataclass
 class CheckedSplit:
+    """A split's rows, sorted into usable, faulty, and too long or too short."""
+
     utterances: list[Utterance] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     outside_limits: list[Fault] = field(default_factory=list)

@@ -57,6 +57,7 @@ class Vocabulary:
 
 
 def apply_orthography(text: str, args: AsrArguments) -> str:
+    """A transcript after `--orthography` and `--chars_to_ignore`."""
     if args.orthography in ("timit", "buckwalter"):
         text = text.replace("-", " ")
     if args.orthography == "buckwalter":

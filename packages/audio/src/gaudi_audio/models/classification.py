@@ -30,6 +30,8 @@ class LabelledClips(AudioExamples):
 
 
 class Classification(AudioTask, ClassificationTask):
+    """The audio classification task."""
+
     def __init__(
         self, model: Any, extractor: Any, reader: ClipReader, runtime: Runtime, recompute: bool = False
     ) -> None:

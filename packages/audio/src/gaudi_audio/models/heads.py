@@ -42,6 +42,8 @@ class StaticFrameLogits(StaticHead):
 
 
 class Recognizer(nn.Module):
+    """Frame logits with their CTC loss."""
+
     def __init__(self, logits: nn.Module, ctc: CtcLoss, config: Any) -> None:
         super().__init__()
         self.logits = logits

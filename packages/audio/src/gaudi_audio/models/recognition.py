@@ -68,6 +68,8 @@ class TranscribedClips(AudioExamples):
 
 
 class Recognition(AudioTask):
+    """The speech recognition task."""
+
     eval_data: TranscribedClips | None = None
 
     def __init__(

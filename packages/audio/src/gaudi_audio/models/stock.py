@@ -19,6 +19,7 @@ _USUAL_FRAMES = ConvStack((320,), (320,))
 
 
 def frames_of(config: Any) -> ConvStack:
+    """How the model turns samples into frames. One without convolutions is taken to have the usual rate."""
     return ConvStack.of(config) if hasattr(config, "conv_kernel") else _USUAL_FRAMES
 
 
@@ -58,6 +59,8 @@ class PaddedInputs:
 
 
 class StockLogits(nn.Module):
+    """The model's own forward pass, for architectures that have no static one."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

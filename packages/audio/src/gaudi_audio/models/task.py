@@ -36,6 +36,8 @@ def make_reader(config: Any, extractor: Any, max_seconds: float | None = None) -
 
 
 class AudioExamples(Examples):
+    """What both tasks' examples share: the audio, its lengths and a fingerprint."""
+
     def __init__(self, audio: PackedInputs | PaddedInputs, targets: object) -> None:
         self.audio = audio
         self.cheap_sizes = [2] if isinstance(audio, PackedInputs) else []  # the width, which only attention sees
@@ -48,6 +50,8 @@ class AudioExamples(Examples):
 
 
 class AudioTask(Task):
+    """What both tasks share: the choice of forward pass, the encoder's cache, and saving."""
+
     train_data: AudioExamples | None = None
     eval_data: AudioExamples | None = None
 

@@ -60,6 +60,8 @@ class _ModelForward(nn.Module):
 
 
 class ModelTask(Task):
+    """Any transformers model, trained through its own forward pass."""
+
     metric_names = None
     compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None
 

@@ -26,6 +26,7 @@ def is_main_process() -> bool:
 
 
 def say(message: str, on_any_rank: bool = False) -> None:
+    """Print to standard error, on the main rank, with secrets hidden and control characters escaped."""
     if on_any_rank or is_main_process():
         for secret in _secrets:
             message = message.replace(secret, "***")

@@ -74,6 +74,7 @@ def _plain(value: Any) -> Any:
 
 
 def checksum(path: Path) -> str:
+    """The file's CRC-32."""
     value = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
@@ -83,6 +84,7 @@ def checksum(path: Path) -> str:
 
 @contextmanager
 def explaining_full_disk(target: Path) -> Iterator[None]:
+    """Turn any library's error about a full disk into `FullDisk`."""
     try:
         yield
     except Exception as error:  # each library wraps the system's error in a kind of its own
@@ -112,6 +114,7 @@ def _flush_entry(path: Path) -> None:
 
 
 def publish_folder(staging: Path, target: Path) -> None:
+    """Put a finished folder in place, so that `target` is never seen half written."""
     flush(staging)
     remove_folder(target)
     staging.rename(target)

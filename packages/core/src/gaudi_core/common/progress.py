@@ -21,6 +21,7 @@ _console = Console(stderr=True)  # one console, so that an evaluation's bar nest
 def track(
     items: Iterable[Item], label: str, total: int, done: int = 0, hidden: bool = False
 ) -> Generator[Item, None, None]:
+    """Pass the items on, and show the progress on the main rank."""
     if hidden or not is_main_process():
         yield from items
     elif _console.is_terminal:

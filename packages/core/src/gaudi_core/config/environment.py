@@ -88,6 +88,7 @@ def _set_op_lists(config: GaudiConfig) -> None:
 
 
 def listed_ops(variable: str, default: list[str]) -> list[str]:
+    """The autocast list that the bridge reads from the file that `variable` names."""
     path = os.environ.get(variable)
     is_read = path and os.access(path, os.R_OK)  # else the bridge takes its default too
     return Path(str(path)).read_text(encoding="utf-8", errors="replace").splitlines() if is_read else default

@@ -69,6 +69,8 @@ _BLOCKS = (ZERO, "bf16", "fp16", "optimizer", "optimizer.params", "scheduler", "
 
 @dataclass(frozen=True)
 class ZeroConfig:
+    """A DeepSpeed file, reconciled with the flags."""
+
     name: str
     content: dict[str, Any]
     """Only the values that need the model or the run's length are still "auto"."""

@@ -21,6 +21,8 @@ _TABLE_BUILDERS = ("csv", "json", "text")
 
 
 class NamedDataset:
+    """The source behind `--dataset_name`, read through `datasets`."""
+
     def __init__(
         self, name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
     ) -> None:

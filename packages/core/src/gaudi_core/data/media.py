@@ -13,6 +13,8 @@ __all__ = ["MediaReader"]
 
 @dataclass(frozen=True)
 class MediaReader:
+    """The `Reader` for audio and images with a target."""
+
     layout: Layout
     cache_dir: str | None = None
 

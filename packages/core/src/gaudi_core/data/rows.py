@@ -17,6 +17,8 @@ Media = Path | bytes | Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One example, whose media is not opened until `load` is called."""
+
     name: str
     """Where the user finds it: a path, or a table with a line number."""
     load: Callable[[], Media]
@@ -54,12 +56,16 @@ class Reader(Protocol):
 
 
 class Fault(NamedTuple):
+    """Why a row cannot be used."""
+
     row: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column to look for, and the flag that renames it."""
+
     names: tuple[str, ...]
     """Accepted names, the best first."""
     flag: str

@@ -18,6 +18,8 @@ Usable = TypeVar("Usable")
 def scan_rows(
     inspect: Callable[[Row], Usable | Fault], rows: Sequence[Row], label: str, threads: int | None, hidden: bool
 ) -> tuple[list[Usable], list[Fault]]:
+    """Inspect every row in threads, and sort the results into usable and faulty."""
+
     def check(row: Row) -> Usable | Fault:
         return Fault(row.name, row.fault) if row.fault else inspect(row)
 

@@ -39,6 +39,8 @@ _MOST_JSON_LINE_BYTES = 2**30  # a whole array often stands on one
 
 @dataclass(frozen=True)
 class Record:
+    """A table's row, with its place for messages."""
+
     place: str
     values: dict[str, Any]
     fault: str | None = None

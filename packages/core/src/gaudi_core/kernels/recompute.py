@@ -53,6 +53,7 @@ def compile_block(block: nn.Module, fuses_attention: bool, **options: Any) -> No
 
 
 def run_block(block: nn.Module, *arguments: Any, recompute: bool) -> Any:
+    """Call a block, with gradient checkpointing if asked. A compiled block does that inside its own graph."""
     if hasattr(block, "_recomputes"):
         vars(block)["_recomputes"] |= recompute
     elif recompute and block.training:
@@ -98,5 +99,6 @@ def enable_recompute(model: Any) -> None:
 
 
 def recomputes(model: Any) -> bool:
+    """Whether a transformers model has gradient checkpointing on."""
     newer = getattr(model, "is_activation_checkpointing", None)
     return bool(getattr(model, "is_gradient_checkpointing", False) if newer is None else newer)

@@ -60,6 +60,7 @@ def doctor(args: DeviceArguments) -> int:
 
 
 def find_conflicts(variables: Mapping[str, str], wants_lazy: bool | None) -> Iterator[str]:
+    """A message for each environment variable that works against the flags, or no longer works."""
     mode = variables.get(MODE_VARIABLE)
     is_lazy = mode == "1" if wants_lazy is None else wants_lazy
     if mode in ("0", "1") and is_lazy != (mode == "1"):

@@ -20,6 +20,7 @@ _LINE = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=(?:\s*"([^"]*)"|\s*'([^']
 
 
 def forwarded_variables() -> dict[str, str]:
+    """The part of this environment that ranks on other machines need."""
     return {
         name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name) and name not in _OF_THIS_MACHINE
     }

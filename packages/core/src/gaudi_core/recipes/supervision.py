@@ -28,6 +28,8 @@ _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 
 
 class Child(NamedTuple):
+    """A process for the launcher to start and watch."""
+
     name: str
     command: Sequence[str]
     variables: Mapping[str, str]
@@ -42,6 +44,7 @@ def module_command(module: str) -> list[str]:
 
 
 def workers(module: str, ranks: Sequence[Mapping[str, str]], variables: Mapping[str, str]) -> list[Child]:
+    """One process for each rank on this machine. `ranks` holds each one's own variables."""
     return [Child(f"Rank {rank['RANK']}", module_command(module), {**variables, **rank}) for rank in ranks]
 
 

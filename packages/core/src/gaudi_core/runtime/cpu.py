@@ -21,6 +21,8 @@ _M_MMAP_MAX = -4
 
 
 class HostEvent:
+    """An `Event` for the CPU: a reading of the clock."""
+
     def __init__(self) -> None:
         self.seconds = time.perf_counter()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def host_generators() -> dict[str, Tensor]:
+    """The states of torch's, NumPy's and Python's generators, as tensors that a checkpoint can hold."""
     _, keys, *rest = np.random.get_state()
     return {
         "cpu": torch.get_rng_state(),

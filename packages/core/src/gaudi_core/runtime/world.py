@@ -36,6 +36,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 
 def is_launched() -> bool:
+    """Whether a launcher, ours or another, started this process as a rank."""
     return any(os.environ.get(name) for name in _VARIABLES["size"])
 
 

@@ -78,6 +78,7 @@ class _DoubleIsFloat(torch.overrides.TorchFunctionMode):
 
 
 def check_file(config: ZeroConfig, precision: str) -> None:
+    """Refuse what the installed DeepSpeed would not accept, before a model loads."""
     from deepspeed.runtime import constants
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig, DeepSpeedConfigError
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig

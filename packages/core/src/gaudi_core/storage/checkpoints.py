@@ -33,6 +33,7 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
 
 
 def newest_whole_checkpoint(output_dir: Path) -> Path | None:
+    """Damaged ones are passed over with a notice. Raises if all are damaged."""
     checkpoints = list_checkpoints(output_dir)
     for folder in reversed(checkpoints):
         if (damage := find_damage(folder)) is None:

@@ -17,6 +17,8 @@ __all__ = ["ModelKind", "load_config", "load_model"]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKind:
+    """The models that a command takes, and how its messages name them."""
+
     auto_class: Any
     configs: Any
     head: tuple[str, ...]

@@ -34,6 +34,7 @@ def load_pretrained(loader: Any, what: str, name: str, args: ModelArguments, **o
 
 
 def hub_options(name: str, args: ModelArguments) -> dict[str, Any]:
+    """For `from_pretrained`. `--model_revision` applies to the model's own repository alone."""
     revision = args.model_revision if name == args.model_name_or_path else "main"
     return {"revision": revision, "cache_dir": args.cache_dir, "token": args.token}
 

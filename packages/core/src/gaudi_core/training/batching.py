@@ -17,6 +17,8 @@ _UPDATES_PER_POOL = 50
 
 @dataclass(frozen=True)
 class UpdateRows:
+    """The row numbers in each batch of one update."""
+
     seed: StepSeed
     batches: list[list[int]]
     """With several ranks, the first of each rank, then the second of each, and so on. Some may be empty."""

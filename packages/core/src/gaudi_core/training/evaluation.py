@@ -16,6 +16,8 @@ from gaudi_core.training.throughput import Stopwatch
 
 
 class Evaluation(NamedTuple):
+    """The metrics of one pass over a split, and the summed statistics that they come from."""
+
     metrics: dict[str, float]
     totals: dict[str, Any]
 

@@ -19,6 +19,8 @@ _MOST_CUTS = 256  # bounds the planning time, whatever the size of the data
 
 @dataclass(frozen=True)
 class ShapePlan:
+    """The shapes that a run's batches are padded to."""
+
     shapes: tuple[Shape, ...] = ()
     """Fewest tokens first. With none, every batch keeps its own shape."""
 

@@ -43,6 +43,7 @@ class Step:
         self._task.module.train()
 
     def update(self, update: Update) -> None:
+        """Run each batch forward and backward, and then step. The loss is the mean over all ranks' terms."""
         runtime, strategy = self._runtime, self._strategy
         if not self._task.module.training:
             self._task.module.train()

@@ -10,6 +10,8 @@ from gaudi_core.runtime.base import Event
 
 @dataclass
 class Tally:
+    """Work done, and the time that it took."""
+
     work: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0
     paused_seconds: float = 0.0

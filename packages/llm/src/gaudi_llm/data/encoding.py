@@ -37,6 +37,8 @@ class Piece(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """A row as pieces of text, before tokenising."""
+
     pieces: list[Piece]
     takes_bos: bool
     """A chat template writes its own."""
@@ -48,6 +50,8 @@ class RowError(ValueError):
 
 
 class Encoder:
+    """Turns rows into token ids, and marks those that are scored."""
+
     def __init__(self, tokenizer: Any, generation_config: Any, train_on_inputs: bool = True) -> None:
         self.tokenizer = tokenizer
         self._train_on_inputs = train_on_inputs

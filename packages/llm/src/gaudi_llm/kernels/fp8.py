@@ -74,6 +74,7 @@ def _gemm(values: Tensor, dtype: torch.dtype, weight: Tensor, transposed: bool, 
 
 
 def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """For devices without an fp8 product: the weight is widened for each use."""
     return cast(Tensor, _Widened.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
 
 

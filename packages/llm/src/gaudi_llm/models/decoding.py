@@ -52,6 +52,7 @@ class CachedLlama(nn.Module):
 
 
 def static_step(module: CachedLlama, runtime: Runtime) -> Step:
+    """Decodes with a fixed cache, in two shapes: a piece of the prompt, and one token."""
     infer = Inference(module, runtime)
 
     def step(tokens: Sequence[int], position: int) -> Tensor:

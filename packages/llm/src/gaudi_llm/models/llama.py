@@ -21,6 +21,8 @@ from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
 @dataclass(frozen=True)
 class Kernels:
+    """The forms that the forward pass runs with. The defaults are the plain twins."""
+
     attention: Attention = plain_attention
     norm: Norm = plain_norm
     rope: Rope = plain_rope
@@ -30,6 +32,8 @@ class Kernels:
 
 
 class Context(Protocol):
+    """Tells attention which tokens belong together."""
+
     def attend(self, kernel: Attention, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
         """Takes and returns `[tokens, heads, size]`."""
 

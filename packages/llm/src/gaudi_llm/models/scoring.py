@@ -12,6 +12,8 @@ from gaudi_llm.models.llama import Rows, StaticLlama
 
 
 class StaticScores(nn.Module):
+    """The loss of packed rows, through our forward pass."""
+
     def __init__(self, llama: StaticLlama, rows_per_chunk: int) -> None:
         super().__init__()
         self.llama = llama
@@ -28,6 +30,8 @@ class StaticScores(nn.Module):
 
 
 class StockScores(nn.Module):
+    """The loss of padded rows, through the model's own forward pass."""
+
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.stock = stock

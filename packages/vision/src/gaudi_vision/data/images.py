@@ -23,6 +23,8 @@ _MOST_DEFAULT_THREADS = 8
 
 @dataclass(frozen=True, slots=True)
 class Picture:
+    """A row whose image has been decoded once and found usable."""
+
     row: Row
     digest: bytes
 

@@ -14,6 +14,8 @@ from gaudi_core.kernels.recompute import run_block
 
 @dataclass(frozen=True)
 class Kernels:
+    """The forms that the forward pass runs with. The defaults are the plain twins."""
+
     attention: Attention = plain_attention
     dtype: torch.dtype = torch.float32
     linear_dtype: torch.dtype = torch.float32

@@ -22,6 +22,8 @@ _SHOWN_ELSEWHERE = ("step", "(GB)", "_per_second", "_runtime", "_samples", "_dur
 
 
 class Reporter:
+    """Sends log entries to the console and to TensorBoard."""
+
     def __init__(self, args: TrainingArguments, runtime: Runtime) -> None:
         self._runtime = runtime
         wanted = set(["all"] if args.report_to is None else args.report_to)
