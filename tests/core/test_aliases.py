@@ -1,4 +1,5 @@
 import importlib
+import pickle
 
 import pytest
 
@@ -13,6 +14,12 @@ def test_an_old_path_gives_the_very_objects_of_the_new(old, new):
     pairs = [(old_name, new_name)] if old_name else [(name, name) for name in source.__all__]
     assert pairs
     assert all(getattr(served, there) is getattr(source, here) for there, here in pairs)
+
+
+@pytest.mark.parametrize("path", ["state TrainerState", "shapes ShapePlan", "distributed.world World", "task Visit"])
+def test_old_pickles_find_their_classes(path):
+    module, name = path.split()
+    assert isinstance(pickle.loads(f"cgaudi_core.{module}\n{name}\n.".encode()), type)
 
 
 def test_an_old_module_is_an_attribute_of_the_package(monkeypatch):

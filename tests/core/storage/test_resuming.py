@@ -70,6 +70,18 @@ def test_a_stop_can_be_resumed_whatever_the_flags_say_and_a_second_ctrl_c_does_n
     assert lora(*SEVEN_STEPS, out="hasty", code=130).checkpoints == []
 
 
+def test_signals_are_still_caught_while_the_profiler_closes(lora, monkeypatch):
+    handlers, handler = [], signal.getsignal(signal.SIGTERM)
+
+    def note_handler(_):
+        handlers.append(signal.getsignal(signal.SIGTERM))
+
+    monkeypatch.setattr(torch.profiler, "tensorboard_trace_handler", lambda folder: note_handler)
+    lora("--do_train", "--max_steps=2", "--profiling_steps=5")
+    assert len(handlers) == 1
+    assert handlers[0] != handler
+
+
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(tiny_model, sounds, tmp_path):
     words = ["classify", "--model_name_or_path", tiny_model, "--train_dir", sounds / "train", "--do_train"]

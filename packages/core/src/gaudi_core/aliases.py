@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ROOT = "gaudi_core."
-# A module, or `module:name`.
+# A module, or `module:name`. Pickles also name the classes that public functions return.
 ALIASES = {
     "arguments": "config.arguments",
     "classification": "recipes.classification",
@@ -17,6 +17,8 @@ ALIASES = {
     "data.sources": "data.splits",
     "data.sources:doubt_held_out": "data.splits:warn_of_leakage",
     "demo": "recipes.demo",
+    "distributed.world:World": "runtime.world:World",
+    "distributed.zero_config:ZeroConfig": "config.zero_config:ZeroConfig",
     "distributed.zero_library": "runtime.zero_library",
     "engine": "training.placement",
     "engine:Inference": "training.inference:Inference",
@@ -35,6 +37,8 @@ ALIASES = {
     "runtime:start_runtime": "runtime.start:start_runtime",
     "selfcheck": "runtime.selfcheck",
     "shapes": "training.shapes",
+    "shapes:ShapePlan": "training.shapes:ShapePlan",
+    "state:TrainerState": "storage.state:TrainerState",
     "task": "training.task",
     "task:Visit": "training.task:StepSeed",
 }

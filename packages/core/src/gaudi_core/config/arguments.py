@@ -9,7 +9,7 @@ from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused
 __all__ = ["DataArguments", "DeviceArguments", "ModelArguments", "TrainingArguments"]
 
 Strategy = Literal["no", "steps", "epoch"]
-Schedule = Literal[
+SchedulerType = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 
@@ -198,7 +198,7 @@ class OptimizerArguments(Arguments):
     num_train_epochs: float = flag(3.0, "passes over the data", minimum=0)
     max_steps: int = flag(-1, "updates to make; if positive, it wins over --num_train_epochs")
     learning_rate: float = flag(5e-5, "peak learning rate", minimum=0)
-    lr_scheduler_type: Schedule = flag("linear", "how the rate changes after warm-up")
+    lr_scheduler_type: SchedulerType = flag("linear", "how the rate changes after warm-up")
     warmup_steps: float = flag(0, "updates of linear warm-up; below 1, a share of all updates", minimum=0)
     warmup_ratio: float = flag(0, "warm-up as a share of all updates; --warmup_steps wins", minimum=0, maximum=1)
     optim: Literal["adamw_torch", "adamw_torch_fused"] = flag("adamw_torch", "both mean the device's AdamW")

@@ -11,7 +11,6 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.common.files import read_json_object
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.config.flags import Arguments
 
 ZERO = "zero_optimization"
 _AUTO = "auto"
@@ -85,16 +84,7 @@ class ZeroConfig:
         config._modernise()
         config._agree_with(args, ranks)
         config._settle()
-        config.attach(args)
         return config
-
-    @staticmethod
-    def of(args: Arguments) -> "ZeroConfig | None":
-        """The one that was read for these arguments, if any."""
-        return vars(args).get("_zero_config")
-
-    def attach(self, args: Arguments) -> None:
-        vars(args)["_zero_config"] = self
 
     @property
     def stage(self) -> int:

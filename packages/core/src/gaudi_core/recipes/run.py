@@ -57,7 +57,7 @@ def run_task(
     place(task, runtime)
     evaluator = Evaluator(task, args, runtime)
     if not args.do_train:
-        choose_strategy(runtime).wrap(task)
+        choose_strategy(runtime).set_up_evaluation(task)
     preparation_seconds = time.perf_counter() - started
     trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gaudi_core.common.console import notice
+from gaudi_core.config.zero_config import ZeroConfig
 
 __all__ = ["RunRecord"]
 
@@ -17,6 +18,8 @@ class RunRecord:
     shapes: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=lambda: {"train": (), "eval": ()})
     late_counts: dict[str, int] = field(default_factory=dict)
     """The part of `Runtime.bridge_counts` that came after warm-up."""
+    zero: ZeroConfig | None = None
+    """The file that DeepSpeed was started with, if it was."""
 
     def fall_back(self, wanted: str, used: str, reason: str) -> None:
         """Announce a fallback, once, and keep it."""

@@ -29,6 +29,7 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
     elif world.size > 1:
         raise UserError("A launcher started several ranks, but this command runs in one process. Run it directly.")
     wanted = args.device if args.device != "auto" else "hpu" if args.use_habana else "cpu" if args.use_cpu else "auto"
+    world.make_current()
     runtime = _open(wanted, args, config)
     runtime.announce()
     if isinstance(args, TrainingArguments) and (world.size > 1 or zero):
@@ -41,6 +42,7 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
 def _start_zero(zero: ZeroConfig, runtime: "Runtime") -> None:
     from gaudi_core.runtime.zero_library import start_deepspeed
 
+    runtime.record.zero = zero
     start_deepspeed(zero, runtime.device.type, runtime.precision)
     if runtime.replays_training or runtime.replays_inference:
         runtime.replays_training = runtime.replays_inference = False

@@ -32,6 +32,7 @@ _VARIABLES = {  # torchrun's name, then DeepSpeed's and Open MPI's
 PLACE_VARIABLES = tuple(name for names in _VARIABLES.values() for name in names)
 # At most one. On the device's own group, each exchange would wait for the device and compile new shapes.
 _host_groups: list[Any] = []
+_current: "list[World]" = []  # at most one
 _is_alone = ContextVar("is_alone", default=False)
 
 
@@ -108,6 +109,10 @@ class World:
         """The rank that prints and writes."""
         return self.rank == 0
 
+    def make_current(self) -> None:
+        """From here on, a script that changes the launcher's variables does not change its rank."""
+        _current[:] = [self]
+
     def variables(self) -> dict[str, str]:
         return {names[0]: str(getattr(self, field)) for field, names in _VARIABLES.items()}
 
@@ -156,7 +161,7 @@ class World:
     def barrier(self) -> None:
         self.gather(None)
 
-    def add_up(self, counts: Sequence[int]) -> list[int]:
+    def all_reduce(self, counts: Sequence[int]) -> list[int]:
         """Each count, summed over the ranks."""
         if self.size == 1:
             return list(counts)
@@ -170,7 +175,9 @@ class World:
 
 def current_world() -> World:
     """This process's place, as its launcher gave it."""
-    return World() if _is_alone.get() else World.from_environment()
+    if _is_alone.get():
+        return World()
+    return _current[0] if _current else World.from_environment()
 
 
 @contextmanager

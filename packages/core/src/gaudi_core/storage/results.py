@@ -7,7 +7,6 @@ from typing import Any
 from gaudi_core.common.files import read_json_object, write_json, write_text
 from gaudi_core.common.versions import package_versions
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
-from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
@@ -42,7 +41,7 @@ def save_metrics(
 
 def describe_run(args: TrainingArguments, runtime: Runtime, package: str) -> dict[str, Any]:
     """The content of `run.json`."""
-    record, counts, zero = runtime.record, runtime.bridge_counts(), ZeroConfig.of(runtime.args)
+    record, counts, zero = runtime.record, runtime.bridge_counts(), runtime.record.zero
     return {
         "format_version": RUN_FORMAT_VERSION,
         "arguments": args.to_dict(),

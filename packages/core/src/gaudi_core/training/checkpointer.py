@@ -63,7 +63,7 @@ class Checkpointer:
         self._settings: dict[str, Any] = {f"--{name}": getattr(args, name) for name in _ORDER_FLAGS} | task.settings()
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
         self._settings["the number of trained weights"] = sum(map(torch.numel, task.trained_weights().values()))
-        self._settings |= strategy.settings(args)
+        self._settings |= strategy.resume_settings(args)
         # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.
         if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, MANIFEST_NAME).exists():
             self._settings["--model_name_or_path"] = Path(args.model_name_or_path).name

@@ -10,7 +10,6 @@ import torch
 from gaudi_core.common.console import say
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.pretrained import quiet_transformers
@@ -56,7 +55,7 @@ def empty_model(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
 def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, offers_fp8: bool = False) -> None:
     """Refuse a job that cannot fit, and name the fewest flags with which it would."""
-    zero, world = ZeroConfig.of(runtime.args), current_world()
+    zero, world = runtime.record.zero, current_world()
     setup = Setup(
         args.per_device_train_batch_size if args.do_train else args.per_device_eval_batch_size,
         runtime.dtype.itemsize,

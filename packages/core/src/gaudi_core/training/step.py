@@ -53,10 +53,10 @@ class Step:
             divisor = runtime.to_device(torch.tensor(float(max(1, update.size.terms)) if batch.rows else math.inf))
             loss = self._loss(batch, index) / divisor
             runtime.before_backward()
-            strategy.backward(loss, index, len(update.batches))
+            strategy.run_backward(loss, index, len(update.batches))
             total += loss.detach()
             runtime.mark_step()
-        self._count(total, strategy.apply(total, steps_done=update.number - 1))
+        self._count(total, strategy.step_optimizer(total, steps_done=update.number - 1))
         runtime.mark_step()
 
     def _loss(self, batch: Batch, index: int) -> Tensor:

@@ -22,7 +22,6 @@ from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.versions import package_versions
 from gaudi_core.config.arguments import DeviceArguments, TrainingArguments
 from gaudi_core.config.environment import LIST_VARIABLES
-from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_core.runtime.hpu_autocast import keeping_autocast
@@ -131,7 +130,7 @@ def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
     settings["gradient_accumulation_steps"] = min(getattr(args, "gradient_accumulation_steps", 1), 2)
     if isinstance(args, TrainingArguments):
         settings["gradient_checkpointing"] = args.gradient_checkpointing
-        settings["use_hpu_graphs_for_training"] &= ZeroConfig.of(args) is None
+        settings["use_hpu_graphs_for_training"] &= runtime.record.zero is None
     else:  # HPU graphs would give way to it
         settings["gradient_checkpointing"] = not args.use_hpu_graphs_for_training
     return settings | dict(trial.flags)

@@ -138,6 +138,6 @@ class Task(ABC):
         self.model.save_pretrained(folder, state_dict=cpu_state_dict(self.model))
 
     def load_weights(self, folder: Path) -> None:
-        """Read back what `save` wrote, in place."""
+        """Read back what `save` wrote, by copying into the parameters. Under ZeRO they may be stand-ins."""
         # Through from_pretrained, because transformers renames some weights as it saves them.
         self.model.load_state_dict(type(self.model).from_pretrained(folder, use_kernels=False).state_dict())

@@ -7,20 +7,19 @@ from pathlib import Path
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.files import explaining_full_disk
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Totals, TrainerState
 from gaudi_core.training.checkpointer import Checkpointer
 from gaudi_core.training.evaluation import Evaluator
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.hooks.best import BestModel
+from gaudi_core.training.hooks.compile_watch import CompileWatch
 from gaudi_core.training.hooks.evaluating import Evaluating
 from gaudi_core.training.hooks.intervals import Intervals
 from gaudi_core.training.hooks.logging import Logging, Reporter
 from gaudi_core.training.hooks.profiling import Profiling
 from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.hooks.stopping import Stopping
-from gaudi_core.training.hooks.warmup import Warmup
 from gaudi_core.training.loop import run_loop
 from gaudi_core.training.meter import Meter
 from gaudi_core.training.schedulers import create_schedule
@@ -40,7 +39,7 @@ class Trainer:
         self._task, self._args, self._runtime, self._evaluator = task, args, runtime, evaluator
         self.source: UpdateSource = PlannedUpdates(task.train_data, args, is_static=runtime.max_shapes is not None)
         total, per_epoch = self.source.total_steps, self.source.steps_per_epoch
-        self._schedule = create_schedule(args, total, ZeroConfig.of(runtime.args))
+        self._schedule = create_schedule(args, total, runtime.record.zero)
         self._intervals = Intervals(args, total, per_epoch)
         self._best = BestModel(args, task.metric_names)
         self._reporter = Reporter(args, runtime)
@@ -88,7 +87,7 @@ class Trainer:
     def _hooks(self, meter: Meter) -> list[Hook]:
         """In the order in which they follow an update."""
         args, runtime, intervals, checkpointer = self._args, self._runtime, self._intervals, self.checkpointer
-        hooks = [Warmup(runtime), Logging(meter, intervals, self._schedule, self._reporter)]
+        hooks = [CompileWatch(runtime), Logging(meter, intervals, self._schedule, self._reporter)]
         if (data := self._task.eval_data) is not None:
             hooks += [Evaluating(meter, intervals, self._evaluator, data, self._strategy, self._reporter, self._best)]
         hooks += [Saving(meter, intervals, checkpointer, args, runtime), Profiling(args, runtime)]

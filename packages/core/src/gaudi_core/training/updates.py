@@ -36,7 +36,7 @@ class Update(NamedTuple):
     def of(cls, number: int, batches: list[Batch], world: World) -> "Update":
         """All ranks must call."""
         own = [(len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions) for each in batches]
-        return cls(number, batches, UpdateSize(*world.add_up([sum(column) for column in zip(*own, strict=True)])))
+        return cls(number, batches, UpdateSize(*world.all_reduce([sum(column) for column in zip(*own, strict=True)])))
 
 
 class UpdateSource(ABC):

@@ -45,7 +45,7 @@ class Stopping(Hook):
         self._signal = number
 
     def after_update(self, step: int) -> None:
-        if not self._world.add_up([self._signal])[0]:  # one rank's request stops all
+        if not self._world.all_reduce([self._signal])[0]:  # one rank's request stops all
             return
         args, state, folder = self._args, self._meter.state, self._checkpointer.folder(step)
         if self._checkpointer.resumable_step != step:

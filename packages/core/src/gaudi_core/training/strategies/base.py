@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
 
 class Strategy:
-    """Where weights and gradients live. It exists before the model does, so that loading can ask it."""
+    """Where weights and gradients live. Making one needs no model, so that loading can ask it."""
 
     shards_weights = False
     """If so, every forward pass needs all ranks, and `set_up` sees to gradient checkpointing."""
@@ -50,7 +50,7 @@ class Strategy:
     def shard(self, block: nn.Module, model_config: Any) -> None:
         """Where weights are sharded, keep only this rank's part of a block that was just loaded."""
 
-    def wrap(self, task: Task) -> None:
+    def set_up_evaluation(self, task: Task) -> None:
         """Make a placed task ready for evaluation, in a run that does not train."""
 
     def set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> nn.Module:
@@ -68,11 +68,11 @@ class Strategy:
         self._clear_gradients()
         return Forward(task.module, runtime, loss_only=True)
 
-    def backward(self, loss: Tensor, index: int, batches: int) -> None:
+    def run_backward(self, loss: Tensor, index: int, batches: int) -> None:
         """Add the gradient of one of an update's batches."""
         loss.backward()
 
-    def apply(self, loss: Tensor, steps_done: int) -> Outcome:
+    def step_optimizer(self, loss: Tensor, steps_done: int) -> Outcome:
         """Reduce and clip the gradient, and step. `loss` becomes the sum over the ranks."""
         for parameter in self._parameters:
             if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
@@ -110,7 +110,7 @@ class Strategy:
         """Within it, the task can save its weights or, with `changes`, load them. All ranks must enter."""
         return nullcontext()
 
-    def settings(self, args: TrainingArguments) -> dict[str, Any]:
+    def resume_settings(self, args: TrainingArguments) -> dict[str, Any]:
         """Values, by their flags, that a resumed run must share with its checkpoint."""
         return {"--world_size": self._world.size, "--deepspeed": None}
 

@@ -1,6 +1,5 @@
 """Which strategy a run's flags and ranks ask for."""
 
-from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.strategies.base import Strategy
@@ -11,7 +10,7 @@ __all__ = ["choose_strategy"]
 
 def choose_strategy(runtime: Runtime) -> Strategy:
     """A new one, which has seen no model yet."""
-    if config := ZeroConfig.of(runtime.args):
+    if config := runtime.record.zero:
         from gaudi_core.training.strategies.zero import Zero  # DeepSpeed is optional
 
         return Zero(runtime, config)

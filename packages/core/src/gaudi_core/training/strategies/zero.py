@@ -43,7 +43,7 @@ class Zero(Replicated):
             settings = self._config.resolved(self._runtime.precision, hidden_size(model_config))
             deepspeed.zero.Init(module=block, config_dict_or_path=settings)
 
-    def wrap(self, task: Task) -> None:
+    def set_up_evaluation(self, task: Task) -> None:
         if self.shards_weights:
             initialize(task, self._runtime, self._config)
 
@@ -86,13 +86,13 @@ class Zero(Replicated):
         parts = len(groups) > 1 or sum(map(torch.numel, self._parameters)) > part_size
         return create_adamw(groups, args, schedule, runtime, steps_in_parts=self.shards_weights and parts)
 
-    def backward(self, loss: Tensor, index: int, batches: int) -> None:
+    def run_backward(self, loss: Tensor, index: int, batches: int) -> None:
         self._engine.backward(loss * (batches * self._world.size))  # it averages over both
         if index + 1 < batches:
             self._runtime.mark_step()
             self._engine.step()  # which only counts the batch
 
-    def apply(self, loss: Tensor, steps_done: int) -> Outcome:
+    def step_optimizer(self, loss: Tensor, steps_done: int) -> Outcome:
         engine = self._engine
         self._optimization.follow_schedule(steps_done)
         try:
@@ -145,10 +145,10 @@ class Zero(Replicated):
             for owner, name, weight in places:
                 setattr(owner, name, weight)
 
-    def settings(self, args: TrainingArguments) -> dict[str, Any]:
+    def resume_settings(self, args: TrainingArguments) -> dict[str, Any]:
         own = {"--deepspeed": f"ZeRO-{self._config.stage} in {self._runtime.precision}"}
         # The shards bring their own values of the optimizer's flags.
-        return super().settings(args) | own | {f"--{name}": getattr(args, name) for name in ADAMW_FLAGS}
+        return super().resume_settings(args) | own | {f"--{name}": getattr(args, name) for name in ADAMW_FLAGS}
 
     def save_state(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), self.state_name, save_latest=False, exclude_frozen_parameters=True)

@@ -8,7 +8,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.hooks.base import Hook
 
 
-class Warmup(Hook):
+class CompileWatch(Hook):
     """A rare shape may first come late, so warm-up is a number of steps that may compile, wherever they lie."""
 
     def __init__(self, runtime: Runtime) -> None:
