@@ -1,3 +1,4 @@
+import gc
 import importlib
 import importlib.util
 import os
@@ -16,8 +17,16 @@ from tests import llamas, pictures, support
 _HAS_BRIDGE = "PT_HPU_LAZY_MODE" in os.environ and importlib.util.find_spec("habana_frameworks")
 collect_ignore = ["on_card"] * (not _HAS_BRIDGE) + ["sim/inside"] * ("GAUDI_SIM_CARD" not in os.environ)
 
+gc.set_threshold(20_000)  # as the console scripts do
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"classify", "asr", "lora", "classify_images"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,10 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from tests import warm
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -36,6 +39,17 @@ def launcher(kind, ranks):
     if kind == "deepspeed":
         return ["deepspeed", "--num_nodes", 1, "--num_gpus", ranks, port, "--module"]
     return [BIN / "torchrun", f"--nproc_per_node={ranks}", port, "-m"]
+
+
+def run_ranks(folder, commands, ranks=2):
+    """Each of `commands`, as for `listed`, on ranks that have done their imports. Returns the first rank's result."""
+    from gaudi_core.runtime.world import World, free_port
+
+    words, port = warm.command([sys.executable, "-m", *listed(folder, commands)]), str(free_port())
+    places = [World(rank, ranks, rank, ranks).variables() for rank in range(ranks)]
+    with ThreadPoolExecutor(ranks) as pool:
+        first, *_ = pool.map(lambda place: run(words, folder, MASTER_PORT=port, **place), places)
+    return first
 
 
 def listed(folder, commands):

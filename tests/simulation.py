@@ -85,9 +85,7 @@ class Running:
 def start_script(folder, source, *arguments, lazy=True, **options):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "script.py").write_text(textwrap.dedent(source))
-    return Running(
-        folder, [sys.executable, "script.py", *arguments], cold=True, PT_HPU_LAZY_MODE=str(int(lazy)), **options
-    )
+    return Running(folder, [sys.executable, "script.py", *arguments], PT_HPU_LAZY_MODE=str(int(lazy)), **options)
 
 
 def run_script(folder, source, *arguments, code=0, **options):

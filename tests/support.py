@@ -27,6 +27,11 @@ LEARNS = ["--do_train", "--do_eval", "--num_train_epochs=30", "--learning_rate=3
 CLOSE = {torch.float32: {"rtol": 1e-4, "atol": 1e-5}, torch.bfloat16: {"rtol": 5e-2, "atol": 5e-2}}
 
 
+def thorough(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def tiny_config(kind=None, **changes):
     from transformers import Wav2Vec2Config
 

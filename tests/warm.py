@@ -1,12 +1,13 @@
 """A fork server, because importing torch and transformers takes most of a tiny run.
 
-`command(words)` runs a console script, `python -c` or `python -m` in a fork of a process that has imported them,
+`command(words)` runs a console script or `python` in a fork of a process that has imported them,
 with the caller's environment, folder and streams. The bridge is not loaded until the command loads it.
 Tests about load order must not use this.
 """
 
 import atexit
 import functools
+import gc
 import importlib
 import json
 import os
@@ -19,7 +20,8 @@ import sys
 import tempfile
 
 PRELOADED = """peft transformers.models.llama.modeling_llama transformers.models.wav2vec2.modeling_wav2vec2
-transformers.models.auto.image_processing_auto transformers.models.auto.tokenization_auto"""
+transformers.models.auto.image_processing_auto transformers.models.auto.tokenization_auto
+transformers.models.vit.modeling_vit transformers.models.swin.modeling_swin torch._functorch.aot_autograd"""
 
 
 def command(words):
@@ -50,7 +52,8 @@ def _serve(listener):
     """Returns only in the process that is to run a command."""
     for module in PRELOADED.split():
         importlib.import_module(module)
-    importlib.import_module("gc").freeze()
+    gc.freeze()
+    gc.set_threshold(20_000)  # as the console scripts do
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         client, _ = listener.accept()
@@ -77,9 +80,11 @@ def _become(client):
     elif words[0] == "-c":
         sys.argv = ["-c", *words[2:]]
         return exec(compile(words[1], "<string>", "exec"), {"__name__": "__main__"})
-    else:
+    elif words[0] == "-m":
         sys.argv = words[1:]
         return runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = words
     return runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -9,7 +9,7 @@ import soundfile
 
 from gaudi_audio.cli import main
 from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
-from tests.support import write_recognizer, write_speech
+from tests.support import thorough, write_recognizer, write_speech
 
 pytestmark = simulated
 
@@ -27,7 +27,7 @@ def varied(tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("mode", ["lazy", "graphs", "compile"])
+@pytest.mark.parametrize("mode", ["lazy", thorough("graphs"), thorough("compile")])
 def test_it_is_static(on_hpu, varied, mode):
     flags = [*SIXTY_STEPS, *MODES[mode], *MASKING, "--bf16", "--hidden_dropout=0.1", "--final_dropout=0.1"]
     runs = [on_hpu(data.name, *flags, command="asr", data=data) for data in varied]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
-from tests.support import CLOSE, LEARNS, NO_DROPOUT, NO_RANDOMNESS, write_sounds
+from tests.support import CLOSE, LEARNS, NO_DROPOUT, NO_RANDOMNESS, thorough, write_sounds
 
 pytestmark = simulated
 
@@ -23,7 +23,7 @@ def varied(tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("mode", ["lazy", "graphs", "compile"])
+@pytest.mark.parametrize("mode", [thorough("lazy"), "graphs", "compile"])
 def test_it_is_static(on_hpu, varied, mode):
     flags = [*SIXTY_STEPS, *MODES[mode], "--bf16", "--per_device_train_batch_size=16"]
     runs = [on_hpu(data.name, *flags, data=data) for data in varied]
@@ -114,6 +114,7 @@ def test_dropout_varies_under_graphs(on_hpu):
     assert [len(set(run()[1].logged("grad_norm"))) for run in runs] == [1, 6, 6]
 
 
+@pytest.mark.thorough
 def test_graphs_reach_the_same_accuracy_with_all_randomness_on(on_hpu):
     runs = [on_hpu(mode, *LEARNS, *MODES[mode]) for mode in ("lazy", "graphs")]
     lazy, graphs = (run()[1].results["eval_accuracy"] for run in runs)
@@ -148,15 +149,19 @@ def after_start():
     assert static_faults(reading()[0]) == ["a step waits for the device"]
 
 
-def test_planted_mask_drawn_inside_a_graph(on_hpu):
-    generators = {"global": "numpy.random", "private": "numpy.random.default_rng(0)"}
-    patches = {name: MASK_INSIDE_THE_GRAPH.format(generator=code) for name, code in generators.items()}
-    runs = {name: on_hpu(name, *MASKED_STEPS, *MODES["graphs"], patch=patch) for name, patch in patches.items()}
-    unfrozen = on_hpu("lazy", *MASKED_STEPS, *MODES["lazy"], patch=patches["private"])
-    noticed, frozen = runs["global"]()[1], runs["private"]()[1]
-    assert "draws random numbers on the host" in noticed.run["fallbacks"][0]["reason"]
+def test_planted_mask_drawn_inside_a_graph_is_noticed(on_hpu):
+    patch = MASK_INSIDE_THE_GRAPH.format(generator="numpy.random")
+    _, output = on_hpu("run", *MASKED_STEPS, "--max_steps=2", *MODES["graphs"], patch=patch)()
+    assert "draws random numbers on the host" in output.run["fallbacks"][0]["reason"]
+
+
+@pytest.mark.thorough
+def test_planted_mask_from_a_private_generator_is_frozen_by_a_graph(on_hpu):
+    patch = MASK_INSIDE_THE_GRAPH.format(generator="numpy.random.default_rng(0)")
+    runs = [on_hpu(mode, *MASKED_STEPS, *MODES[mode], patch=patch) for mode in ("graphs", "lazy")]
+    frozen, unfrozen = (run()[1] for run in runs)
     assert frozen.run["kernels"]["training"] == "HPU graphs"
-    assert loss_gap(frozen, unfrozen()[1]) > 1e-3
+    assert loss_gap(frozen, unfrozen) > 1e-3
 
 
 def test_planted_op_lists_after_loading(on_hpu, tmp_path):
@@ -202,23 +207,24 @@ def after_start():
 """
 
 
+HMP = {"use_habana_mixed_precision": True, "hmp_bf16_ops": ["add", "gelu", "linear"], "hmp_fp32_ops": ["softmax"]}
+
+
 def test_op_lists_reach_the_bridge_and_runs_at_once_keep_their_own(on_hpu, tmp_path):
-    hmp = {"use_habana_mixed_precision": True, "hmp_bf16_ops": ["add", "gelu", "linear"], "hmp_fp32_ops": ["softmax"]}
     configs = {
         "linear": {"use_torch_autocast": True, "autocast_fp32_ops": ["linear"]},
         "norm": {"use_torch_autocast": True, "autocast_fp32_ops": ["layer_norm"]},
-        "hmp": hmp,
+        "hmp": HMP,
     }
-    flags = [*LEARNS, "--logging_steps=30", "--use_lazy_mode"]
+    flags = ["--do_train", "--max_steps=1", "--no_freeze_feature_encoder", "--use_lazy_mode"]
     runs = {}
     for name, config in configs.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(config))
-        steps = [] if name == "hmp" else ["--max_steps=3"]
-        runs[name] = on_hpu(name, *flags, *steps, "--gaudi_config_name", tmp_path / f"{name}.json", patch=WATCH_DTYPES)
+        runs[name] = on_hpu(name, *flags, "--gaudi_config_name", tmp_path / f"{name}.json", patch=WATCH_DTYPES)
     (tmp_path / "mine.txt").write_text("conv1d\nlinear\n")
     own_list = {"PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": str(tmp_path / "mine.txt")}
     config = ["--gaudi_config_name", tmp_path / "linear.json"]
-    runs["mine"] = on_hpu("mine", *flags, "--max_steps=3", *config, patch=WATCH_DTYPES, **own_list)
+    runs["mine"] = on_hpu("mine", *flags, *config, patch=WATCH_DTYPES, **own_list)
     results = {name: run() for name, run in runs.items()}
 
     def dtypes(name, module):
@@ -228,7 +234,13 @@ def test_op_lists_reach_the_bridge_and_runs_at_once_keep_their_own(on_hpu, tmp_p
     assert (dtypes("linear", "Linear"), dtypes("linear", "LayerNorm")) == ({"float32"}, {"bfloat16"})
     assert (dtypes("norm", "Linear"), dtypes("norm", "LayerNorm")) == ({"bfloat16"}, {"float32"})
     assert dtypes("mine", "Linear") == dtypes("hmp", "Linear") == dtypes("hmp", "Conv1d") == {"bfloat16"}
-    first, *_, last = results["hmp"][1].logged("loss")
+
+
+@pytest.mark.thorough
+def test_it_learns_under_the_op_lists_of_an_old_config(on_hpu, tmp_path):
+    (tmp_path / "hmp.json").write_text(json.dumps(HMP))
+    flags = [*LEARNS, "--logging_steps=30", "--use_lazy_mode", "--gaudi_config_name", tmp_path / "hmp.json"]
+    first, *_, last = on_hpu("run", *flags)()[1].logged("loss")
     assert last < first / 2
 
 

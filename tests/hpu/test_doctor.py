@@ -31,7 +31,7 @@ def test_the_report_of_a_healthy_and_of_a_faulty_machine(tmp_path):
     healthy = Running(
         tmp_path / "a", ["gaudi-core", "doctor", "--bf16"], "gaudi3", cold=True, PT_HPU_LAZY_MODE="1", HABANA_TOKEN="s3"
     )
-    faulty = Running(tmp_path / "b", [sys.executable, "-c", WRONG_CLIPPER], cold=True, LOWER_LIST="old.txt")
+    faulty = Running(tmp_path / "b", [sys.executable, "-c", WRONG_CLIPPER], LOWER_LIST="old.txt")
     report = healthy.result().stdout
     for line in (
         "GAUDI3",

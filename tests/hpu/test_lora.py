@@ -7,6 +7,7 @@ import pytest
 from gaudi_llm.cli import main
 from tests.llamas import make_rows, write_rows
 from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.support import thorough
 
 pytestmark = simulated
 
@@ -24,7 +25,7 @@ def varied(tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize(("mode", "cards"), [("lazy", ["gaudi2", "gaudi3"]), ("compile", ["gaudi3", "gaudi2"])])
+@pytest.mark.parametrize(("mode", "cards"), [("lazy", ["gaudi2", "gaudi3"]), thorough("compile", ["gaudi3", "gaudi2"])])
 def test_it_is_static_in_fp8_on_both_cards(lora_on_hpu, varied, mode, cards):
     runs = [
         lora_on_hpu(card, *FP8, *MODES[mode], data=data, card=card) for data, card in zip(varied, cards, strict=True)

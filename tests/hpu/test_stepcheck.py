@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.simulation import Running, simulated
-from tests.support import assert_identical
+from tests.simulation import MODES, Running, simulated
+from tests.support import assert_identical, thorough
 
 pytestmark = simulated
 
@@ -95,14 +95,15 @@ def test_doctor_finds_nothing_on_a_healthy_card(tmp_path, flags):
     assert Running(tmp_path, ["gaudi-core", "doctor", *flags]).result().stdout.endswith("Problems\n  none\n")
 
 
-def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lora_on_hpu, tmp_path):
+@pytest.mark.parametrize("mode", ["eager", thorough("compile")])
+def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lora_on_hpu, tmp_path, mode):
     def run(name, *flags, code=0, plant=""):
         variables = {"GAUDI_SKIP_STEP_CHECK": "0", "XDG_CACHE_HOME": str(tmp_path / "cache")}
         patch = plant and f"def after_start():{plant}"
         simulation, output = lora_on_hpu(name, "--do_train", "--max_steps=2", *flags, patch=patch, **variables)(code)
         return "Checking the step" in simulation.stderr, simulation, output
 
-    (checked, simulation, first), (checked_again, _, second) = run("first"), run("second")
+    (checked, simulation, first), (checked_again, _, second) = run("first", *MODES[mode]), run("second", *MODES[mode])
     assert (checked, checked_again, len(simulation.report["steps"])) == (True, False, 2)
     assert_identical(first, second)
     assert [first.run[key] for key in ("kernels", "fallbacks")] == [second.run["kernels"], []]

@@ -10,7 +10,7 @@ import transformers
 from tests.launching import listed
 from tests.llamas import make_llama, write_llama
 from tests.simulation import SIXTY_STEPS, Running, run_script, simulated, static_faults
-from tests.support import Output, assert_identical, tiny_config, write_model
+from tests.support import Output, assert_identical, thorough, tiny_config, write_model
 
 pytestmark = simulated
 
@@ -27,9 +27,7 @@ def distance(first, second, start):
     return float((flat[0] - flat[1]).norm() / (flat[1] - flat[2]).norm())
 
 
-@pytest.mark.parametrize(
-    "recipe", ["lora", "wav2vec2", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("qwen3", "swin"))]
-)
+@pytest.mark.parametrize("recipe", ["lora", *map(thorough, ("wav2vec2", "qwen3", "swin"))])
 def test_compiled_dropout_is_the_same_when_recomputed_and_when_resumed(
     recipe, tiny_llama, tiny_model, tiny_swin, instructions, sounds, images, tmp_path
 ):
@@ -99,18 +97,23 @@ def test_a_stock_model_counts_positions_exactly_in_bf16(tmp_path, kind, sizes):
     assert float(run_script(tmp_path, source, lazy=False).stdout) < 0.05
 
 
-def test_a_stock_decoder_is_compiled_and_static_and_gets_the_attention_that_is_asked_for(lora_on_hpu, lora, tmp_path):
+ATTENTIONS = {"": "PyTorch attention", "eager": "plain attention", "gaudi_fused_sdpa": "FusedSDPA"}
+
+
+@pytest.mark.parametrize("kinds", [["gaudi_fused_sdpa"], thorough(list(ATTENTIONS))])
+def test_a_stock_decoder_is_compiled_and_static_and_gets_the_attention_that_is_asked_for(
+    lora_on_hpu, lora, tmp_path, kinds
+):
     qwen3 = write_llama(tmp_path / "base", make_llama(transformers.Qwen3Config, head_dim=8))
     flags = [*SIXTY_STEPS, "--model_name_or_path", qwen3, "--lora_dropout=0", "--adam_epsilon=1e-12"]
     flags += ["--learning_rate=1e-3", "--max_shapes=2"]
-    kinds = {"": "PyTorch attention", "eager": "plain attention", "gaudi_fused_sdpa": "FusedSDPA"}
     runs = [lora_on_hpu(kind or "default", *flags, *[f"--attn_implementation={kind}"] * bool(kind)) for kind in kinds]
     on_cpu, ops = lora(*flags), set()
-    for run, kernel in zip(runs, kinds.values(), strict=True):
+    for run, kind in zip(runs, kinds, strict=True):
         simulation, output = run()
         assert static_faults(simulation) == []
         assert set(simulation.report["compiled_calls"]) == {4}
-        assert output.run["kernels"]["attention"] == kernel
+        assert output.run["kernels"]["attention"] == ATTENTIONS[kind]
         assert output.logged("loss") == pytest.approx(on_cpu.logged("loss"), abs=1e-4)
         ops.add(simulation.report["work"][-1]["ops"])
-    assert len(ops) == 3
+    assert len(ops) == len(kinds)

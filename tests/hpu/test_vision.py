@@ -4,7 +4,7 @@ import pytest
 
 from tests.pictures import make_classifier, write_cifar, write_classifier, write_images
 from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
-from tests.support import Output
+from tests.support import Output, thorough
 
 pytestmark = simulated
 
@@ -15,7 +15,7 @@ PUBLISHED = """gaudi-vision classify --model_name_or_path {} --dataset_name {}
 --ignore_mismatched_sizes --bf16 --num_train_epochs 1 --logging_steps 20 --dataloader_num_workers 8"""
 
 
-@pytest.mark.parametrize("mode", ["lazy", "graphs", "compile"])
+@pytest.mark.parametrize("mode", [thorough("lazy"), "graphs", thorough("compile")])
 def test_both_models_are_static_also_with_a_short_last_batch(vision_on_hpu, tiny_vit, tiny_swin, mode):
     flags = [*SIXTY_STEPS, *MODES[mode], "--bf16", "--per_device_train_batch_size=5"]
     runs = [vision_on_hpu(model.name, *flags, "--model_name_or_path", model) for model in (tiny_vit, tiny_swin)]

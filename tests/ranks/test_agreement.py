@@ -7,10 +7,19 @@ import pytest
 import torch
 import transformers
 
-from tests.launching import launcher, listed, run, run_here, write_json
+from tests.launching import run_here, run_ranks, write_json
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
-from tests.support import NO_DROPOUT, NO_RANDOMNESS, STORED, Output, assert_identical, assert_same_run, write_saws
+from tests.support import (
+    NO_DROPOUT,
+    NO_RANDOMNESS,
+    STORED,
+    Output,
+    assert_identical,
+    assert_same_run,
+    thorough,
+    write_saws,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +54,13 @@ def strategies(tmp_path):
     return {"ddp": [], "zero1": ["--deepspeed=zero1"], "zero2": ["--deepspeed=zero2"], "zero3": ["--deepspeed", zero3]}
 
 
-def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategies, tmp_path):
+# Our code treats stages 1 and 2 alike.
+EACH_WAY = pytest.mark.parametrize("ways", ["ddp zero2 zero3", thorough("zero1")])
+
+
+@EACH_WAY
+def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategies, tmp_path, ways):
+    strategies = {way: strategies[way] for way in ways.split()}
     qwen = write_llama(tmp_path / "qwen", make_llama(transformers.Qwen2Config))
     recipes["recomputed"] = [*recipes["lora"], "--gradient_checkpointing", "--fp8", "--gradient_accumulation_steps=2"]
     recipes["stock"] = [*recipes["lora"], "--model_name_or_path", qwen, "--tokenizer_name", write_llama(tmp_path / "t")]
@@ -54,7 +69,7 @@ def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategi
         for strategy, flags in strategies.items()
         for name, command in recipes.items()
     }
-    result = run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    result = run_ranks(tmp_path, commands)
     assert result.stdout.count("***** train metrics") == result.stderr.count("Device: CPU") == len(commands)
     for name, command in recipes.items():
         run_here([*command, "--per_device_train_batch_size=4"], tmp_path / name)
@@ -72,7 +87,9 @@ def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategi
                 assert shared.json("trainer_state.json")[key] == alone.json("trainer_state.json")[key]
 
 
-def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strategies, tiny_model, tmp_path):
+@EACH_WAY
+def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strategies, tmp_path, ways):
+    strategies = {way: strategies[way] for way in ways.split()}
     dropout = {"asr": ["--hidden_dropout=0.2"], "lora": ["--lora_dropout=0.2"]}
     commands = {}
     for strategy, flags in strategies.items():
@@ -82,13 +99,7 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
             commands[f"{key}-resumed"] = [*command, "--resume_from_checkpoint", tmp_path / key / "checkpoint-2"]
         commands[f"{strategy}-best"] = [*recipes["swin"], *flags, "--eval_strategy=steps", "--load_best_model_at_end"]
         commands[f"{strategy}-best"] += ["--greater_is_better"]
-    resnet = make_classifier("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
-    half = ["--fp16", "--deepspeed", write_json(tmp_path / "fp16.json", {"fp16": {"initial_scale_power": 4}})]
-    commands["fp16-lora"] = [*recipes["lora"], *half]
-    commands["fp16-resnet"] = [*recipes["swin"], *half, "--model_name", write_classifier(tmp_path / "resnet", resnet)]
-    commands["adapter"] = [*recipes["asr"], *strategies["zero2"], "--add_adapter", "--ctc_zero_infinity"]
-    commands["dropped"] = [*recipes["classify"], *strategies["zero3"], "--layerdrop=1", "--weight_decay=0"]
-    run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    run_ranks(tmp_path, commands)
     for key in (key for key in commands if key.endswith("-resumed")):
         whole, resumed = Output(tmp_path / key.removesuffix("-resumed")), Output(tmp_path / key)
         assert_identical(resumed, whole)
@@ -100,6 +111,17 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
         torch.testing.assert_close(
             output.weights, Output(output.path / f"checkpoint-{state['best_global_step']}").weights
         )
+
+
+def test_fp16_adapters_and_dropped_layers_train_under_zero(recipes, strategies, tiny_model, tmp_path):
+    commands = {}
+    resnet = make_classifier("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    half = ["--fp16", "--deepspeed", write_json(tmp_path / "fp16.json", {"fp16": {"initial_scale_power": 4}})]
+    commands["fp16-lora"] = [*recipes["lora"], *half]
+    commands["fp16-resnet"] = [*recipes["swin"], *half, "--model_name", write_classifier(tmp_path / "resnet", resnet)]
+    commands["adapter"] = [*recipes["asr"], *strategies["zero2"], "--add_adapter", "--ctc_zero_infinity"]
+    commands["dropped"] = [*recipes["classify"], *strategies["zero3"], "--layerdrop=1", "--weight_decay=0"]
+    run_ranks(tmp_path, commands)
     for key in ("fp16-lora", "fp16-resnet"):
         assert Output(tmp_path / key).run["precision"] == "fp16"
         assert Output(tmp_path / key).logged("loss")[-1] < Output(tmp_path / key).logged("loss")[0]
@@ -124,7 +146,7 @@ def test_stored_deepspeed_checkpoints_of_format_1_resume(tmp_path):
         folder = STORED / f"format-1-{stage}" / "checkpoint-2"
         commands[stage] = [*start, "--deepspeed", stage, "--model_name_or_path", folder]
         commands[stage] += ["--resume_from_checkpoint", folder]
-    result = run([*launcher("torchrun", 2), *listed(tmp_path, commands)], tmp_path)
+    result = run_ranks(tmp_path, commands)
     assert result.stderr.count("after step 2 of 4") == 2
     for stage in commands:
         expected = Output(STORED / f"format-1-{stage}").weights
@@ -145,7 +167,7 @@ def test_evaluation_does_not_depend_on_the_ranks(
         run_here(evaluations[name], tmp_path / name)
     ways = {"plain": [], "static": ["--max_shapes=2"], "zero3": strategies["zero3"]}
     commands = {f"{name}-{way}": [*each, *flags] for way, flags in ways.items() for name, each in evaluations.items()}
-    run([*launcher("torchrun", ranks), *listed(tmp_path, commands)], tmp_path)
+    run_ranks(tmp_path, commands, ranks)
     for key in commands:
         shared, alone = Output(tmp_path / key), Output(tmp_path / key.partition("-")[0])
         assert shared.results["eval_samples"] == rows

@@ -20,7 +20,7 @@ from gaudi_core.recipes.launch_variables import deepspeed_variables
 from gaudi_core.runtime import world
 from gaudi_core.runtime.world import World
 from tests.launching import environment, launcher, run, run_here
-from tests.support import Output, assert_same_run
+from tests.support import Output, assert_same_run, thorough
 
 # Stands in for ssh: like a real one, it hands its last word to a shell with an environment of its own, at home.
 SSH = """#!/bin/sh
@@ -172,7 +172,7 @@ def test_gloo_listens_where_the_other_machines_are(monkeypatch, capsys, variable
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["worker", "launcher", "launcher of mpirun"])
+@pytest.mark.parametrize("victim", ["worker", "launcher", thorough("launcher of mpirun")])
 def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, victim):
     if "mpirun" in victim and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
@@ -198,7 +198,7 @@ def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["ssh", "mpirun"])
+@pytest.mark.parametrize("way", ["ssh", thorough("mpirun")])
 def test_a_signal_to_the_launcher_saves_on_every_rank(job, two_machines, tmp_path, way):
     if way == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")

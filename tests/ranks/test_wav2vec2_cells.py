@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tests.launching import launcher, listed, run, write_json, zero_file
-from tests.support import FAMILIES, Output, stock_inputs, tiny_config, write_recognizer, write_speech
+from tests.support import FAMILIES, Output, stock_inputs, thorough, tiny_config, write_recognizer, write_speech
 
 pytestmark = pytest.mark.slow
 
@@ -66,18 +66,22 @@ def check_cell(folder, inputs, family, precision, ranks):
     )
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.thorough), 2])
-def test_the_loss_falls_and_stock_reproduces_it_in_every_cell(inputs, tmp_path, ranks):
-    cells = list(product(("W2", "W3"), FAMILIES, ("fp32", "fp16")))
+CELLS = list(product(("W2", "W3"), FAMILIES, ("fp32", "fp16")))
+
+
+@pytest.mark.parametrize(("ranks", "cells"), [(2, [CELLS[0], CELLS[-1]]), thorough(2, CELLS), thorough(1, CELLS)])
+def test_the_loss_falls_and_stock_reproduces_it_in_every_cell(inputs, tmp_path, ranks, cells):
     commands = {"-".join(cell): command(inputs, *cell) for cell in cells}
     result = run([*launcher("deepspeed", ranks), *listed(tmp_path, commands)], tmp_path)
-    assert result.stderr.count("find_unused_parameters has no effect") == 4
-    assert result.stderr.count("ZeRO-3, optimizer and param offload, weights in fp16") == 2
+    assert result.stderr.count("find_unused_parameters has no effect") == len(cells) // 2
+    assert result.stderr.count("ZeRO-3, optimizer and param offload, weights in fp16") == sum(
+        cell[::2] == ("W3", "fp16") for cell in cells
+    )
     for cell in cells:
         check_cell(tmp_path / "-".join(cell), inputs, *cell[1:], ranks)
 
 
-@pytest.mark.parametrize("way", ["mpirun", "world_size"])
+@pytest.mark.parametrize("way", ["mpirun", thorough("world_size")])
 def test_a_cell_runs_the_same_way_under(inputs, tmp_path, way):
     if way == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")

@@ -1,6 +1,7 @@
 """The launcher, start-up, and the suites that run with the bridge in their own process."""
 
 import importlib.util
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,21 +9,30 @@ from pathlib import Path
 import pytest
 
 from tests.simulation import ROOT, Running, run_script, simulated, start_script
+from tests.support import thorough
 
 pytestmark = simulated
 
 
-@pytest.mark.parametrize("suite", ["inside", "test-card"])
-@pytest.mark.parametrize(("card", "lazy"), [("gaudi2", "1"), ("gaudi3", "0")])
-def test_the_suites_on_the_device_pass_in_both_modes(tmp_path, suite, card, lazy):
+@pytest.mark.parametrize(
+    ("suite", "card", "lazy", "chosen"),
+    [
+        ("inside", "gaudi2", "1", "test"),
+        ("inside", "gaudi3", "0", "test"),
+        ("test-card", "gaudi2", "1", "(lora or trainer)"),
+        thorough("test-card", "gaudi2", "1", "test"),
+        thorough("test-card", "gaudi3", "0", "test"),
+    ],
+)
+def test_the_suites_on_the_device_pass_in_both_modes(tmp_path, suite, card, lazy, chosen):
     options, venv = (
-        ["-q", "-rs", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"],
+        ["-q", "-rs", "-k", chosen, "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}"],
         Path(sys.executable).parents[1],
     )
     command = [sys.executable, "-m", "pytest", *options, ROOT / "tests" / "sim" / "inside"]
     if suite == "test-card":
         command = ["make", "--silent", "-C", ROOT, "-o", venv / "dev.stamp", suite, f"VENV={venv}", f"LAZY={lazy}"]
-        command.append(f"ARGS={' '.join(options)}")
+        command.append(f"ARGS={shlex.join(options)}")
     lines = Running(tmp_path, command, card, cold=True, PT_HPU_LAZY_MODE=lazy).result().stdout.splitlines()
     assert " passed" in lines[-1]
     other_mode = "needs compile mode" if lazy == "1" else "need lazy mode"
@@ -36,7 +46,7 @@ def test_the_bridge_exists_only_inside_a_run_and_its_children(tmp_path):
         subprocess.run([sys.executable, "-c", "import torch; print(torch.ones(2, device='hpu').sum().item())"])
         sys.exit(7)
     """
-    run = run_script(tmp_path, source, lazy=False, code=7)
+    run = run_script(tmp_path, source, lazy=False, code=7, cold=True)
     assert (run.stdout, run.report["host_syncs"], run.report["steps"]) == ("2.0\n", 1, [])
 
 
@@ -60,7 +70,7 @@ def test_mode_and_lists_are_read_once_and_only_eager_mode_autoloads(tmp_path):
             results = torch.nn.functional.gelu(x), x.mm(x), x * x
         print(htorch.utils.internal.is_lazy(), *(each.element_size() for each in results))
     """
-    lazy, eager = (start_script(tmp_path / str(mode), source, lazy=mode) for mode in (True, False))
+    lazy, eager = (start_script(tmp_path / str(mode), source, lazy=mode, cold=True) for mode in (True, False))
     assert lazy.result().stdout == "False\nTrue 2 4 4\n"
     assert eager.result().stdout == "True\nFalse 4 2 2\n"
 

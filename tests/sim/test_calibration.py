@@ -116,6 +116,7 @@ def test_torchs_adamw_compiles_in_every_step_and_a_missing_mark_step_shows(tmp_p
     )
 
 
+@pytest.mark.thorough
 def test_stock_wav2vec2_waits_and_keeps_compiling(tmp_path):
     source = """
         import torch, transformers

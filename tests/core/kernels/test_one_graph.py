@@ -9,7 +9,7 @@ from gaudi_core.kernels.recompute import compile_block
 from gaudi_core.runtime.cpu import CpuRuntime
 from tests import llamas, support
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 FLAGS = ["--do_train", "--do_eval", "--max_steps=1", "--max_train_samples=4", "--max_eval_samples=2", "--max_shapes=1"]
 FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strategy=no", "--bf16"]
@@ -17,8 +17,10 @@ FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strate
 WAYS = ("kept", "recomputed", "selective")
 USUAL = {"group-norm": "recomputed", "layer-norm": "selective", "llama": "selective", "llama in fp8": "recomputed"}
 USUAL |= {"vit": "selective", "swin": "recomputed", "stock qwen3": "recomputed"}
+# On the newest torch, the simulated runs compile the others.
+USUAL_NAMES = {"llama in fp8", "vit", "swin"} if torch.__version__ >= "2.13" else set(USUAL)
 CASES = [
-    pytest.param(name, way, marks=[] if way == usual else pytest.mark.thorough)
+    pytest.param(name, way, marks=[] if way == usual and name in USUAL_NAMES else pytest.mark.thorough)
     for name, usual in USUAL.items()
     for way in WAYS
 ]

@@ -26,7 +26,7 @@ from gaudi_core.storage.output import locked
 from gaudi_core.training.step import Step
 from tests import warm
 from tests.launching import environment, run_here
-from tests.support import STORED, Output, assert_identical, snapshot, tiny_config, write_model, write_saws
+from tests.support import STORED, Output, assert_identical, snapshot, thorough, tiny_config, write_model, write_saws
 
 SEVEN_STEPS = ["--do_train", "--max_steps=7", "--per_device_train_batch_size=5", "--logging_steps=2"]
 
@@ -83,19 +83,20 @@ def test_signals_are_still_caught_while_the_profiler_closes(lora, monkeypatch):
 
 
 @pytest.mark.slow
-def test_twenty_kills_change_nothing(tiny_model, sounds, tmp_path):
+@pytest.mark.parametrize("kills", [4, thorough(20)])
+def test_kills_change_nothing(tiny_model, sounds, tmp_path, kills):
     words = ["classify", "--model_name_or_path", tiny_model, "--train_dir", sounds / "train", "--do_train"]
     words += [
         "--device=cpu",
         "--report_to=none",
-        "--max_steps=130",
+        f"--max_steps={6 * kills + 10}",
         "--per_device_train_batch_size=2",
         "--logging_steps=1",
     ]
     driver = "import os, sys; print(os.getpid(), file=sys.stderr); from gaudi_audio.cli import main; main(sys.argv[1:])"
     saving = [*map(str, words), "--save_steps=1", "--save_total_limit=1", "--output_dir=out"]
     rng, first_steps = random.Random(0), []
-    for _ in range(20):
+    for _ in range(kills):
         command = warm.command([sys.executable, "-c", driver, *saving])
         with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as client:
             process, lines, times = int(client.stderr.readline()), [], []
