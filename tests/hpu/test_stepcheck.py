@@ -80,7 +80,7 @@ SLOW = pytest.mark.thorough
         pytest.param(INDEX_SELECT, "lora (Llama)", LAZY, GRADIENT, id="index_select-lora"),
         pytest.param(INDEX_SELECT, "asr", LAZY, "the gradient", id="index_select-asr", marks=SLOW),
         pytest.param(INDEX_ADD, "classify (Wav2Vec2", LAZY, "the CPU's", id="index_add", marks=SLOW),
-        pytest.param(SLICED_GATES, "classify (Wav2Vec2", [], "compiled apart", id="gates"),
+        pytest.param(SLICED_GATES, "classify (Wav2Vec2", [], "compiled apart", id="gates", marks=SLOW),
     ],
 )
 def test_doctor_names_the_recipe_with_a_planted_trap(tmp_path, plant, recipe, flags, cause):

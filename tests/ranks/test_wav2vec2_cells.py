@@ -81,7 +81,8 @@ def test_the_loss_falls_and_stock_reproduces_it_in_every_cell(inputs, tmp_path, 
         check_cell(tmp_path / "-".join(cell), inputs, *cell[1:], ranks)
 
 
-@pytest.mark.parametrize("way", ["mpirun", thorough("world_size")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", ["mpirun", "world_size"])
 def test_a_cell_runs_the_same_way_under(inputs, tmp_path, way):
     if way == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")

@@ -17,8 +17,7 @@ FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strate
 WAYS = ("kept", "recomputed", "selective")
 USUAL = {"group-norm": "recomputed", "layer-norm": "selective", "llama": "selective", "llama in fp8": "recomputed"}
 USUAL |= {"vit": "selective", "swin": "recomputed", "stock qwen3": "recomputed"}
-# On the newest torch, the simulated runs compile the others.
-USUAL_NAMES = {"llama in fp8", "vit", "swin"} if torch.__version__ >= "2.13" else set(USUAL)
+USUAL_NAMES = {"vit"} if torch.__version__ >= "2.13" else set(USUAL)  # `make test-oldest` is the harder test
 CASES = [
     pytest.param(name, way, marks=[] if way == usual and name in USUAL_NAMES else pytest.mark.thorough)
     for name, usual in USUAL.items()

@@ -77,7 +77,7 @@ def test_signals_are_still_caught_while_the_profiler_closes(lora, monkeypatch):
         handlers.append(signal.getsignal(signal.SIGTERM))
 
     monkeypatch.setattr(torch.profiler, "tensorboard_trace_handler", lambda folder: note_handler)
-    lora("--do_train", "--max_steps=2", "--profiling_steps=5")
+    lora("--do_train", "--max_steps=3", "--profiling_warmup_steps=1", "--profiling_steps=5")
     assert len(handlers) == 1
     assert handlers[0] != handler
 
