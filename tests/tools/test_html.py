@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
 
 from gaudi_report.cli import main
 from tests.launching import write_json
@@ -43,6 +44,9 @@ def test_real_runs_are_drawn_and_their_text_stays_text(browser, classify, asr, t
     code = "import sys; sys.modules['torch'] = None; import gaudi_report.__main__"
     subprocess.run([sys.executable, "-c", code, "html", first.path, second.path], cwd=tmp_path, check=True)
     browser.get((tmp_path / "report.html").as_uri())
+    # On a busy machine `get` can return before the page is there.
+    loaded = "return location.protocol == 'file:' && document.readyState == 'complete'"
+    WebDriverWait(browser, 60).until(lambda each: each.execute_script(loaded))
 
     figures = {texts(each, "figcaption")[0]: each for each in browser.find_elements("css selector", "figure")}
     points = {title: len(texts(figure, ".scatterlayer .point")) for title, figure in figures.items()}
