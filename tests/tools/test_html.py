@@ -44,7 +44,7 @@ def test_real_runs_are_drawn_and_their_text_stays_text(browser, classify, asr, t
     code = "import sys; sys.modules['torch'] = None; import gaudi_report.__main__"
     subprocess.run([sys.executable, "-c", code, "html", first.path, second.path], cwd=tmp_path, check=True)
     browser.get((tmp_path / "report.html").as_uri())
-    # On a busy machine `get` can return before the page is there.
+    # In case `get` returns before the page is there.
     loaded = "return location.protocol == 'file:' && document.readyState == 'complete'"
     WebDriverWait(browser, 60).until(lambda each: each.execute_script(loaded))
 

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import pytest
@@ -9,6 +8,7 @@ from gaudi_core.config.arguments import DeviceArguments, TrainingArguments
 from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.start import start_runtime
 from gaudi_core.runtime.world import World, current_world
+from tests.launching import run
 
 
 def test_the_rank_is_fixed_when_the_runtime_starts(monkeypatch):
@@ -56,8 +56,8 @@ assert deepspeed.comm.is_initialized() and runtime.shards_weights
 
 
 @pytest.mark.slow
-def test_the_released_join_starts_the_group_and_deepspeed():
-    subprocess.run([sys.executable, "-c", _JOIN], check=True)  # a process group would outlive the test
+def test_the_released_join_starts_the_group_and_deepspeed(tmp_path):
+    run([sys.executable, "-c", _JOIN], tmp_path)  # a process group would outlive the test
 
 
 @pytest.mark.parametrize(
