@@ -16,7 +16,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 # What optimum-habana's users serve with. The tests load our outputs in it.
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 
-.PHONY: demo test test-all test-fast test-oldest test-fork test-card hardware-check lint budgets api bench bench-gpu bench-images release
+.PHONY: demo test test-all test-fast test-oldest test-fork test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -71,6 +71,9 @@ bench: $(VENV)/dev.stamp
 bench-gpu: $(VENV)/dev.stamp
 	PYTHONPATH=tools $(BIN)/python -m bench.gpu $(ARGS)
 
+bench-sim: $(VENV)/dev.stamp $(VENV)/optimum-habana.stamp
+	PYTHONPATH=tools $(BIN)/python -m bench.sim --optimum_habana $(VENV)/optimum-habana $(ARGS)
+
 bench-images: $(VENV)/dev.stamp
 	PYTHONPATH=tools $(BIN)/python -m bench.images
 
@@ -99,4 +102,12 @@ $(VENV)/transformers-4.stamp: Makefile | $(VENV)/dev.stamp
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS_4) \
 	  transformers==4.55.4 peft==0.17.1 tokenizers==0.21.4 huggingface-hub==0.36.2
+	touch $@
+
+$(VENV)/optimum-habana.stamp: Makefile | $(VENV)/dev.stamp
+	rm -rf $(VENV)/optimum-habana
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(VENV)/optimum-habana optimum-habana==1.21.2 \
+	  transformers==4.55.4 'optimum<2.1' accelerate==1.10.1 'tokenizers<0.22' 'huggingface_hub<1' peft==0.17.1 \
+	  diffusers==0.35.1 sentence-transformers==3.3.1 datasets==4.0.0 importlib_metadata zipp requests sentencepiece \
+	  scikit-learn scipy joblib threadpoolctl narwhals cloudpickle
 	touch $@

@@ -78,7 +78,8 @@ def _attempt(step: Callable[[float], Any], deadline: float) -> Any:
 def measure(args: argparse.Namespace, scratch: Path, deadline: float) -> dict[str, dict[str, Outcome]]:
     out = args.output_dir
     machine = Child(out / "machine.log", gpu_sides.describe_machine, args.device, args.precision)
-    writers = {job: Child(out / f"{job}.log", synthetic.write_job, job, scratch / job, args.tiny) for job in args.jobs}
+    size = "tiny" if args.tiny else "real"
+    writers = {job: Child(out / f"{job}.log", synthetic.write_job, job, scratch / job, size) for job in args.jobs}
     jobs = {name: writer.result(deadline) for name, writer in writers.items()}
     print(machine.result(deadline), flush=True)
 

@@ -4,7 +4,7 @@ import json
 import string
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import soundfile
@@ -26,9 +26,29 @@ _CELLS = {
 }
 _LETTERS_PER_SECOND, _CLASSES, _HELD_OUT = 15, 10, 20
 
+Size = Literal["real", "narrow", "tiny"]
+"""A narrow model has the real one's depth, and so its ops."""
+
 _SMOL_LM = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
 _SMOL_LM |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True}
+_NARROW = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_CONVOLUTIONS = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4}
+_SIZES: dict[Size, dict[str, Any]] = {  # where they differ from transformers' defaults
+    "real": {"wav2vec2": {}, "vit": {}, "swin": {}, "llama": _SMOL_LM},
+    "narrow": {
+        "wav2vec2": _NARROW | _CONVOLUTIONS,
+        "vit": _NARROW | {"patch_size": 32},
+        "swin": {"embed_dim": 8, "num_heads": [2] * 4},
+        "llama": _NARROW | {"vocab_size": 640},
+    },
+    "tiny": {
+        "wav2vec2": _TINY | _CONVOLUTIONS,
+        "vit": _TINY | {"image_size": 32},
+        "swin": {"embed_dim": 4, "depths": [1], "num_heads": [1], "image_size": 32},
+        "llama": _TINY | {"vocab_size": 640},
+    },
+}
 
 
 def _lengths(values: tuple[float, ...], rows: int, rng: np.random.Generator) -> Any:
@@ -40,8 +60,7 @@ def _write_noise(path: Path, seconds: float, rate: int, rng: np.random.Generator
     soundfile.write(path, rng.uniform(-0.5, 0.5, round(seconds * rate)), rate)
 
 
-def _write_audio(job: Job, tiny: bool, rng: np.random.Generator) -> int:
-    sizes: dict[str, Any] = _TINY | {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4} if tiny else {}
+def _write_audio(job: Job, sizes: dict[str, Any], rng: np.random.Generator) -> int:
     transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)).save_pretrained(job.model)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(job.model)
     tokens, vocabulary = (
@@ -64,9 +83,8 @@ def _write_audio(job: Job, tiny: bool, rng: np.random.Generator) -> int:
     return 32
 
 
-def _write_images(job: Job, family: str, tiny: bool, rng: np.random.Generator) -> int:
-    sizes: Any = {"vit": _TINY, "swin": {"embed_dim": 4, "depths": [1], "num_heads": [1]}}[family]
-    config = transformers.AutoConfig.for_model(family, **sizes | {"image_size": 32} if tiny else {})
+def _write_images(job: Job, family: str, sizes: dict[str, Any], rng: np.random.Generator) -> int:
+    config = transformers.AutoConfig.for_model(family, **sizes)
     transformers.AutoModelForImageClassification.from_config(config).save_pretrained(job.model)
     resample = Image.Resampling.BILINEAR if family == "vit" else Image.Resampling.BICUBIC
     processor = {"image_processor_type": "ViTImageProcessor", "size": config.image_size, "resample": resample}
@@ -78,7 +96,7 @@ def _write_images(job: Job, family: str, tiny: bool, rng: np.random.Generator) -
     return 1000
 
 
-def _write_texts(job: Job, tiny: bool, rng: np.random.Generator) -> int:
+def _write_texts(job: Job, sizes: dict[str, Any], rng: np.random.Generator) -> int:
     """Each word, sign and line break is a token."""
     words = [f"w{index}" for index in range(500)]
     splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\w+|[^\w\s]+|\n"), "removed", invert=True)
@@ -87,7 +105,6 @@ def _write_texts(job: Job, tiny: bool, rng: np.random.Generator) -> int:
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: at for at, each in enumerate(tokens)}, "<unk>"))
     core.pre_tokenizer = splitter
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(job.model)
-    sizes: dict[str, Any] = _TINY | {"vocab_size": len(tokens)} if tiny else _SMOL_LM
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(job.model)
     for flag, count in (("train_file", 640), ("validation_file", _HELD_OUT)):
         columns = {name: _lengths(values, count, rng).round().astype(int) for name, values in _CELLS.items()}
@@ -97,14 +114,16 @@ def _write_texts(job: Job, tiny: bool, rng: np.random.Generator) -> int:
     return 640
 
 
-def write_job(name: str, folder: Path, tiny: bool) -> Job:
+def write_job(name: str, folder: Path, size: Size) -> Job:
     """The job `name` on files that this writes, with its length in steps."""
     job, rng = JOBS[name], np.random.default_rng(0)
     data = job.data | ({"validation_file": "held-out.json"} if job.held_out else {})
     job = replace(job, model=str(folder / "model"), data={flag: str(folder / path) for flag, path in data.items()})
     transformers.set_seed(0)
     if job.package == "vision":
-        rows = _write_images(job, name, tiny, rng)
+        rows = _write_images(job, name, _SIZES[size][name], rng)
+    elif job.package == "audio":
+        rows = _write_audio(job, _SIZES[size]["wav2vec2"], rng)
     else:
-        rows = (_write_audio if job.package == "audio" else _write_texts)(job, tiny, rng)
+        rows = _write_texts(job, _SIZES[size]["llama"], rng)
     return replace(job, steps=job.steps if job.steps > 0 else round(job.epochs * -(-rows // job.batch_size)))

@@ -12,6 +12,7 @@ import torch._subclasses.fake_impls
 from torch._dynamo.backends.common import aot_autograd
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
+from gaudi_sim.partition import count_launches
 from gaudi_sim.rng import graph_seeds
 
 _OPTIONS = (
@@ -62,7 +63,7 @@ def hpu_backend(
         raise RuntimeError(f"hpu_backend has no option {unknown.pop()!r}. It has {', '.join(_OPTIONS)}")
 
     def as_one_graph(traced: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        number = next(_numbers)
+        number, launches = next(_numbers), count_launches(traced.graph)
         for node in traced.graph.nodes:
             node.target = _SEEDED.get(node.target, node.target)
         traced.recompile()
@@ -72,7 +73,7 @@ def hpu_backend(
             flavour = number, tuple(each.storage_offset() for each in arguments if isinstance(each, torch.Tensor))
             graph_seeds.running = flavour
             try:
-                with recorder.compiled(flavour):
+                with recorder.compiled(flavour, launches):
                     return traced.forward(*arguments)
             finally:
                 graph_seeds.running = None
@@ -80,4 +81,6 @@ def hpu_backend(
         vars(run)["_boxed_call"] = True
         return run
 
-    return aot_autograd(fw_compiler=as_one_graph, bw_compiler=as_one_graph)(graph, inputs)
+    in_place = (options or {}).get("keep_input_mutations", True)
+    backend = aot_autograd(fw_compiler=as_one_graph, bw_compiler=as_one_graph, keep_inference_input_mutations=in_place)
+    return backend(graph, inputs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from gaudi_sim import doubts, recurrent
+from gaudi_sim import doubts, op_table, recurrent
 from gaudi_sim.execution import DeviceOp
 from gaudi_sim.native import native
 from gaudi_sim.storage import CPU_KEYS, rebind, to_host
@@ -74,6 +74,8 @@ def _op_to_simulate(qualified_name: str) -> Any:
     if not any(map(has_kernel, _KERNEL_KEYS)):
         return None
     name, _, overload = full_name.partition(".")
+    if name.startswith("_foreach_") and name.removesuffix("_") not in op_table.ON_LISTS:
+        return None
     op = getattr(getattr(_aten, name), overload or "default")
     # Views come down to the metadata ops, and must share the device's storage.
     return None if op.is_view or torch.Tag.inplace_view in op.tags or name in _LEFT_TO_TORCH else op

@@ -85,9 +85,13 @@ class DeviceOp:
             return result
         waited_for = self._cause_of_wait(operands, args, kwargs)
         is_transfer = name in rules.COPIES and bool(operands.on_host)
-        work = partial(
-            _count_work, matrix_flops(name, host_args, result), operands.on_host[0].nbytes if is_transfer else None
-        )
+        if is_transfer:
+            is_queued = kwargs.get("non_blocking") or (name == "copy_" and args[2:] and args[2])
+            amounts = {"copies": 1, "blocking_copies": not is_queued, "bytes_to_device": operands.on_host[0].nbytes}
+        else:
+            copied = result.nbytes if name in rules.DEVICE_COPIES else 0
+            amounts = {"ops": 1, "matrix_flops": matrix_flops(name, host_args, result), "bytes_copied_on_device": copied}
+        work = partial(_count_work, amounts)
         work()
         if recorder.capture is not None:
             recorder.capture.append(partial(self._rerun, host_args, host_kwargs, operands.fresh))
@@ -155,12 +159,9 @@ class DeviceOp:
             buffer.copy_(result)
 
 
-def _count_work(flops: int, transferred: int | None) -> None:
-    if transferred is None:
-        ledger.count("ops")
-        ledger.count("matrix_flops", amount=flops)
-    else:
-        ledger.count("bytes_to_device", amount=transferred)
+def _count_work(amounts: dict[Any, int]) -> None:
+    for kind, amount in amounts.items():
+        ledger.count(kind, amount=amount)
 
 
 def _describe(value: Any) -> Hashable:

@@ -42,7 +42,6 @@ class HPUGraph:
         if self._stream is None or recorder.capture is self:
             raise RuntimeError("replay was called on a graph that has not been captured")
         recorder.flush()
-        recorder.launches += 1
         for rerun in self._tape:
             rerun()
             if recorder.capture is not None:

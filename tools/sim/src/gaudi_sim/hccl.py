@@ -84,6 +84,7 @@ def _collective(name: str, op: Any, *args: Any) -> Any:
         raise RuntimeError("collective nonSFG is not supported during hpu graph capturing")
     if not _IN_GRAPHS:
         recorder.flush()
+        recorder.launch()
     host_args = [_lower(value, moves="reduce" not in name) for value in args]
 
     def run() -> Any:

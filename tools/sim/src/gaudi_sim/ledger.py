@@ -6,14 +6,12 @@ import threading
 from collections import Counter, defaultdict
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-Kind = Literal[
-    "graph", "sync", "fallback", "doubt", "missing_mark_step", "compiled_call", "ops", "matrix_flops", "bytes_to_device"
-]
-_WORK: tuple[Kind, ...] = ("ops", "matrix_flops", "bytes_to_device")
+Work = Literal["launches", "ops", "matrix_flops", "copies", "blocking_copies", "bytes_to_device", "bytes_copied_on_device"]
+Kind = Literal["graph", "sync", "fallback", "doubt", "missing_mark_step", "compiled_call"] | Work
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")
 
@@ -106,7 +104,7 @@ class Ledger:
             "steps": steps,
             "after_last_step": after,
             "compiled_calls": [each["compiled_call"] for each in sums[:-1]],
-            "work": [{kind: each[kind] for kind in _WORK} for each in sums[:-1]],
+            "work": [{kind: each[kind] for kind in get_args(Work)} for each in sums[:-1]],
             "graph_sites": listed("graph"),
             "sync_sites": listed("sync"),
             "fallback_sites": listed("fallback"),

@@ -9,7 +9,6 @@ from typing import Any
 
 from gaudi_sim import settings
 from gaudi_sim.ledger import ledger
-from gaudi_sim.recorder import recorder
 
 
 class MetricNotFound(Exception):
@@ -25,7 +24,7 @@ class Metric:
     def _now(self) -> Counter[str]:
         if self._name == "cpu_fallback":
             return ledger.fallback_ops.copy()
-        return Counter(compiled=ledger.totals["graph"], launched=recorder.launches)
+        return Counter(compiled=ledger.totals["graph"], launched=ledger.totals["launches"])
 
     def _counts(self) -> Counter[str]:
         return self._counted if self._since is None else self._counted + (self._now() - self._since)

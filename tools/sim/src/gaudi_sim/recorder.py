@@ -6,6 +6,7 @@ Ops run at once. What is recorded is only the identity that decides whether a Ga
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -32,7 +33,6 @@ class Recorder:
         self.capture: Capture | None = None
         self.optimizer_step: int | None = None
         """The number of the optimizer step that is running."""
-        self.launches = 0
         self._is_compiled = False
         self._graphs: set[int] = set()
         self._prefixes: set[int] = set()
@@ -80,8 +80,15 @@ class Recorder:
         if self._identity not in self._graphs:
             self._graphs.add(self._identity)
             ledger.count("graph", self._first_difference or here("the graph ends earlier than before"))
-        self.launches += 1
+        self.launch(not self._is_compiled)
         self._begin()
+
+    def launch(self, count: int = 1) -> None:
+        """A replay launches again whatever its capture did."""
+        launch = partial(ledger.count, "launches", amount=count)
+        launch()
+        if self.capture is not None:
+            self.capture.append(launch)
 
     def mark_step(self, device_str: str = "", sync: bool = False) -> None:
         if self.is_lazy:
@@ -97,13 +104,14 @@ class Recorder:
         self.wait(cause)
 
     @contextmanager
-    def compiled(self, graph: Hashable) -> Iterator[None]:
-        """In eager mode each op is a graph of its own, but for those of a compiled region."""
+    def compiled(self, graph: Hashable, launches: int) -> Iterator[None]:
+        """In eager mode each op is a graph of its own, but for those of a compiled region, which takes `launches`."""
         ledger.count("compiled_call")
         self._is_compiled, self._identity = True, hash(("compiled", graph))
         try:
             yield
             self.flush()
+            self.launch(launches)
         finally:
             self._is_compiled = False
             self._begin()

@@ -12,6 +12,8 @@ from gaudi_sim.recorder import recorder
 
 ALLOCATIONS = frozenset(["empty", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided"])
 COPIES = frozenset(["copy_", "_to_copy"])
+DEVICE_COPIES = COPIES | {"clone", "cat", "stack"}
+"""They compute nothing but, perhaps, a cast."""
 INDEXING = frozenset(["index", "index_put", "index_put_", "_index_put_impl_"])
 """Their indices may be on the host."""
 HOST_READS = frozenset(["_local_scalar_dense", "equal", "allclose"])

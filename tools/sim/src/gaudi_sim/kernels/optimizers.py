@@ -17,16 +17,16 @@ def _adamw_on_host(
     gradients: list[Tensor],
     means: list[Tensor],
     squares: list[Tensor],
-    factors: Tensor,
+    step_size: Tensor,
+    decay: Tensor,
     beta1: float,
     beta2: float,
     eps: float,
 ) -> None:
-    step_size, decay = factors.tolist()
     for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True):
         mean.copy_(mean.float() * beta1 + gradient.float() * (1 - beta1))
         square.copy_(square.float() * beta2 + gradient.float() ** 2 * (1 - beta2))
-        weight.copy_(weight.float() * decay - step_size * mean.float() / (square.float().sqrt() + eps))
+        weight.copy_(weight.float() * decay.item() - step_size.item() * mean.float() / (square.float().sqrt() + eps))
 
 
 def _clip_on_host(gradients: list[Tensor], max_norm: float) -> Tensor:
@@ -59,8 +59,8 @@ class FusedAdamW(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        recorder.mark_step()
         for group in self.param_groups:
+            recorder.mark_step()
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 self._update(group, weights)
         recorder.mark_step()
@@ -76,10 +76,13 @@ class FusedAdamW(torch.optim.Optimizer):
         step = group["step"] = group.get("step", 0) + 1
         (beta1, beta2), rate = group["betas"], group["lr"]
         correction = math.sqrt(1 - beta2**step) / (1 - beta1**step) if group.get("bias_correction", True) else 1
-        # A tensor, so a new rate is no new graph. In bf16 the decay factor rounds to 1.
-        factors = torch.tensor([rate * correction, 1 - rate * group["weight_decay"]], dtype=weights[0].dtype).to("hpu")
+        # Tensors, so a new rate is no new graph. In bf16 the decay factor rounds to 1.
+        factors = [
+            torch.tensor([factor], dtype=weights[0].dtype).to("hpu", non_blocking=True)
+            for factor in (rate * correction, 1 - rate * group["weight_decay"])
+        ]
         moments = ([self.state[weight][key] for weight in weights] for key in ("exp_avg", "exp_avg_sq"))
-        _adamw(weights, [weight.grad for weight in weights], *moments, factors, beta1, beta2, group["eps"])
+        _adamw(weights, [weight.grad for weight in weights], *moments, *factors, beta1, beta2, group["eps"])
 
 
 class FusedClipNorm:
@@ -95,6 +98,8 @@ class FusedClipNorm:
         check_on_device("FusedClipNorm", *gradients)
         check(all(each.dtype == self._dtype for each in gradients), "FusedClipNorm needs its first parameter's dtype")
         recorder.mark_step()
+        if not recorder.is_lazy:
+            torch.zeros(1, dtype=self._dtype).to("hpu")  # the place for the norm, in a copy that blocks
         norm: Tensor = _clip(gradients, self._max_norm)
         recorder.mark_step()
         return norm
