@@ -48,6 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def write_job(name: str, folder: Path) -> Job:
     job = synthetic.write_job(name, folder, "narrow")
+    if name == "asr":  # the recipe's defaults, since with LayerDrop the peer would compile for each number of layers
+        job = replace(job, flags=dict.fromkeys(job.flags, 0.0))
     return replace(job, steps=_STEPS, batch_size=_BATCH_SIZES.get(name, job.batch_size))
 
 

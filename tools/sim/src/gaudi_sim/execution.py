@@ -90,7 +90,11 @@ class DeviceOp:
             amounts = {"copies": 1, "blocking_copies": not is_queued, "bytes_to_device": operands.on_host[0].nbytes}
         else:
             copied = result.nbytes if name in rules.DEVICE_COPIES else 0
-            amounts = {"ops": 1, "matrix_flops": matrix_flops(name, host_args, result), "bytes_copied_on_device": copied}
+            amounts = {
+                "ops": 1,
+                "matrix_flops": matrix_flops(name, host_args, result),
+                "bytes_copied_on_device": copied,
+            }
         work = partial(_count_work, amounts)
         work()
         if recorder.capture is not None:

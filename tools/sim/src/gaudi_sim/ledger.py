@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-Work = Literal["launches", "ops", "matrix_flops", "copies", "blocking_copies", "bytes_to_device", "bytes_copied_on_device"]
+Work = Literal[
+    "launches", "ops", "matrix_flops", "copies", "blocking_copies", "bytes_to_device", "bytes_copied_on_device"
+]
 Kind = Literal["graph", "sync", "fallback", "doubt", "missing_mark_step", "compiled_call"] | Work
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")

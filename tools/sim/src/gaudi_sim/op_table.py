@@ -17,7 +17,7 @@ _FORWARD = """
     embedding_dense_backward embedding_renorm empty empty_like empty_permuted empty_strided eq erf erfc erfinv exp
     exp2 expm1 exponential eye fill flip floor floor_divide fmax fmin fmod frac frexp full full_like gather ge gelu
     geometric glu grid_sampler_2d grid_sampler_3d gt hardshrink hardsigmoid hardswish hardtanh heaviside huber_loss
-    hypot im2col index_add index_copy index_fill index_put index_reduce index_select isfinite isin isinf isnan
+    hypot im2col index index_add index_copy index_fill index_put index_reduce index_select isfinite isin isinf isnan
     isneginf isposinf kthvalue le leaky_relu lerp lgamma lift_fresh_copy linalg_cholesky_ex linalg_cross
     linalg_vector_norm linear linspace log log10 log1p log2 log_normal log_sigmoid_backward log_sigmoid_forward
     logaddexp logaddexp2 logcumsumexp logical_and logical_not logical_or logical_xor logit logspace logsumexp lt
@@ -36,7 +36,12 @@ _FORWARD = """
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d var var_mean vdot where xlogy zero zeros zeros_like select slice
 """
-_NO_BACKWARD = ('grid_sampler_2d_backward', 'grid_sampler_3d_backward', 'masked_scatter_backward', 'upsample_trilinear3d_backward')
+_NO_BACKWARD = (
+    "grid_sampler_2d_backward",
+    "grid_sampler_3d_backward",
+    "masked_scatter_backward",
+    "upsample_trilinear3d_backward",
+)
 _ON_LISTS = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp
     lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round sigmoid sign sin sinh sqrt sub tan tanh
@@ -46,4 +51,4 @@ _ON_LISTS = """
 ON_LISTS = frozenset(f"_foreach_{name}" for name in _ON_LISTS.split())
 """Each is one op for all of its tensors. The other `_foreach` ops come down to one for each tensor."""
 IN_GRAPHS = ON_LISTS.union(_FORWARD.split(), (f"{name}_backward" for name in _FORWARD.split())) - set(_NO_BACKWARD)
-"""Those that a compiled graph can hold. It has kernels for `index` and `nonzero` too, but only outside graphs."""
+"""Those that a compiled graph can hold. It has kernels for `nonzero` and its kin too, but only outside graphs."""

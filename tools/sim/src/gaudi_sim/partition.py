@@ -62,6 +62,6 @@ def _fits(node: Node) -> bool:
     # The bridge's graph language has no way to write these numbers.
     if any(each != each or (isinstance(each, bool) and name in ("full", "mul")) for each in numbers):
         return False
-    if name == "index_put" and None in node.args[1]:  # type: ignore[operator]
+    if name in ("index", "index_put") and (None in node.args[1] or any(each.is_cpu for each in tensors)):  # type: ignore[operator]
         return False
     return name.removesuffix("_") in op_table.IN_GRAPHS and not rules.falls_back(name, tensors)

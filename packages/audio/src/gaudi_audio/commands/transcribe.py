@@ -93,8 +93,7 @@ def _frame_ids(
     plan = plan_shapes(map(audio.needs, groups), task.runtime.max_shapes)
 
     def collate(rows: range) -> Batch:
-        inputs, positions = audio.collate(rows, plan.fit(audio.needs(rows)), None)
-        return Batch(inputs, rows, count=0, tokens=positions, positions=positions)
+        return audio.collate(rows, plan.fit(audio.needs(rows)), None)
 
     results = read_outputs(prefetch(collate, groups, threads=1), Inference(task.module, task.runtime))
     for batch, outputs in track(results, "Transcribing", len(groups)):

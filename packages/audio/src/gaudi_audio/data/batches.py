@@ -1,6 +1,6 @@
 """Turning clips into the inputs of the static Wav2Vec2 forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,18 @@ from gaudi_audio.data.packing import (
     pack_waveforms,
     pad_rows,
 )
-from gaudi_core.training.task import Shape, StepSeed
+from gaudi_core.kernels.grids import GridLayout, cut_grids, narrower_widths
+from gaudi_core.training.task import Batch, Shape, StepSeed
 
 # Each use of a row's randomness has a stream of its own, so that none shifts another.
 CROP, TIME_MASK, FEATURE_MASK = range(3)
 
+SCORES_PER_CALL = 8192
+"""On a CPU, starting an attention costs about as much as this many scores in each head."""
+
 
 class PackedInputs:
-    """A shape is (tokens, examples, width, slots), where slots measure the audio that is not in the cache."""
+    """A shape is (tokens, examples, width, slots, *narrower_widths). Slots measure the audio that is not cached."""
 
     def __init__(
         self,
@@ -35,13 +39,14 @@ class PackedInputs:
         config: Any,
         static: bool,
         on_cpu: bool = False,
-        runs_every_layer: bool = False,
+        skips_layers: Callable[[], bool] = lambda: False,
     ) -> None:
+        """`skips_layers` says whether a dropped layer may be left out, or must be computed and gated."""
         self.clips = clips
         self.cache: FeatureCache | None = None
         self._reader = reader
         self._config = config
-        self._runs_every_layer = static or runs_every_layer
+        self._skips_layers = skips_layers
         # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
         self._in_pieces = on_cpu and not static
         self._conv = ConvStack.of(config)
@@ -50,15 +55,17 @@ class PackedInputs:
     def needs(self, rows: Sequence[int]) -> Shape:
         lengths = [self.lengths[row] for row in rows]
         slots = sum(self._conv.slots(self._reader.samples(self.clips[row])) for row in self._fresh(rows))
-        return sum(lengths), len(rows), max(lengths), slots
+        return sum(lengths), len(rows), max(lengths), slots, *narrower_widths(lengths)
 
-    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> tuple[dict[str, Any], int]:
-        """The inputs, and how many positions the token-wise layers get."""
-        tokens, examples, width, slots = shape
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
+        tokens, examples, width, slots = shape[:4]
         lengths = tuple(self.lengths[row] for row in rows)
-        inputs = as_tensors(pack_frames(lengths, tokens, examples, width))
+        layout = GridLayout(lengths, ((examples, width),) if self._in_pieces else cut_grids(examples, width, shape[4:]))
+        inputs, (needed, computed) = pack_frames(lengths, tokens, examples, layout), layout.scores
         if self._in_pieces:
-            inputs["lengths"] = lengths
+            attends_apart = computed - needed >= SCORES_PER_CALL * (len(rows) - 1)
+            inputs |= {"lengths": lengths, "attends_apart": attends_apart}
+            computed = needed if attends_apart else computed
         if slots:
             inputs |= self._waveforms(rows, tokens, slots, visit)
         if visit is not None and self._config.apply_spec_augment:
@@ -67,8 +74,8 @@ class PackedInputs:
             inputs["features"] = self._cached_features(self.cache, rows, tokens)
         if visit is not None and self._config.layerdrop > 0:
             gates = masking.layer_gates(self._config, visit.step_rng())
-            inputs["layer_gates"] = torch.from_numpy(gates) if self._runs_every_layer else gates.tolist()
-        return inputs, tokens
+            inputs["layer_gates"] = gates if self._skips_layers() else torch.from_numpy(gates)
+        return Batch(inputs, rows, len(rows), sum(lengths), positions=tokens, scores=(needed, computed))
 
     def _fresh(self, rows: Sequence[int]) -> list[int]:
         return [row for row in rows if self.cache is None or self.clips[row] not in self.cache]

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from gaudi_audio.data.decoding import Waveform
+from gaudi_core.kernels.grids import GridLayout
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -97,21 +98,18 @@ def as_tensors(arrays: Arrays) -> dict[str, Any]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def pack_frames(lengths: Sequence[int], tokens: int, examples: int, width: int) -> Arrays:
-    """Indices between the packed `[tokens]` and the right-padded `[examples, width]` grid.
-
-    Spare tokens and cells point at index 0. Nothing that is scored reads them, so their gradient is zero.
-    """
-    grid_mask = np.arange(width) < np.pad(lengths, (0, examples - len(lengths)))[:, None]
-    cells = np.flatnonzero(grid_mask)
-    grid_token = np.zeros(examples * width, np.int64)
-    grid_token[cells] = np.arange(len(cells))
-    return {
-        "grid_mask": grid_mask,
-        "grid_token": grid_token,
-        "token_cell": pad_rows([cells], tokens),
-        "token_first": pad_rows([grid_token[cells - cells % width]], tokens),  # of the token's own clip
+def pack_frames(lengths: Sequence[int], tokens: int, examples: int, layout: GridLayout) -> dict[str, Any]:
+    """The indices between the packed `[tokens]`, the grids' cells and the clips."""
+    starts, used = np.cumsum(lengths) - lengths, sum(lengths)
+    cell_mask = np.zeros(layout.cell_count, bool)
+    cell_mask[layout.cells] = True
+    arrays = {
+        "cell_mask": cell_mask,
+        # The first of the token's own clip. A spare token belongs to no clip, and a spare clip has no token.
+        "token_first": np.concatenate([np.repeat(starts, lengths), np.arange(used, tokens)]),
+        "clip_first": np.pad(starts, (0, examples - len(lengths)), constant_values=-1),
     }
+    return layout.inputs(np.arange(used), tokens) | as_tensors(arrays)
 
 
 def pad_rows(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:

@@ -24,9 +24,9 @@ class LabelledClips(AudioExamples):
         return self.audio.needs(rows)
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
-        inputs, positions = self.audio.collate(rows, shape, visit)
-        inputs["labels"] = pad_labels(self._labels[list(rows)], shape[1])
-        return Batch(inputs, rows, count=len(rows), tokens=self.tokens(rows), positions=positions)
+        batch = self.audio.collate(rows, shape, visit)
+        batch.inputs["labels"] = pad_labels(self._labels[list(rows)], shape[1])
+        return batch
 
 
 class Classification(AudioTask, ClassificationTask):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import Wav2Vec2ForCTC, Wav2Vec2ForSequenceClassification
 
 from gaudi_audio.kernels.ctc import CtcLoss
-from gaudi_audio.models.wav2vec2 import Grid, StaticHead
+from gaudi_audio.models.wav2vec2 import StaticHead
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.kernels.rows import take_rows
 
 
 class StaticLogits(StaticHead):
@@ -18,7 +19,6 @@ class StaticLogits(StaticHead):
     stock_class = Wav2Vec2ForSequenceClassification
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
-        grid = Grid.of(inputs)
         if self.model.config.use_weighted_layer_sum:
             states: list[Tensor] = []
             self.backbone(inputs, states)
@@ -26,8 +26,9 @@ class StaticLogits(StaticHead):
         else:
             hidden = self.backbone(inputs)
         # The projector is linear, so it can follow the mean and run once for a clip, not once for a frame.
-        lengths = grid.mask.sum(dim=1, keepdim=True).clamp(min=1)
-        pooled = grid.spread_with_zeros(hidden).sum(dim=1, dtype=torch.float32) / lengths
+        with torch.autocast(hidden.device.type, enabled=False):
+            owned = (inputs["clip_first"].unsqueeze(-1) == inputs["token_first"]).float()
+            pooled = owned @ hidden.float() / owned.sum(dim=1, keepdim=True).clamp(min=1)
         logits: Tensor = self.model.classifier(self.model.projector(pooled.to(hidden.dtype)))
         return logits
 
@@ -38,7 +39,9 @@ class StaticFrameLogits(StaticHead):
     stock_class = Wav2Vec2ForCTC
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
-        return Grid.of(inputs).spread(self.model.lm_head(dropout_like(self.model.dropout, self.backbone(inputs))))
+        logits = self.model.lm_head(dropout_like(self.model.dropout, self.backbone(inputs)))
+        frames = inputs["clip_first"].unsqueeze(-1) + torch.arange(inputs["grids"][0][1], device=logits.device)
+        return take_rows(logits, frames.clamp(0, len(logits) - 1).flatten()).unflatten(0, frames.shape)
 
 
 class Recognizer(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Wav2Vec2Processor
 
+from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import ClipReader
 from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
@@ -36,12 +37,13 @@ def output_frames(config: Any) -> ConvStack:
 
 
 class TranscribedClips(AudioExamples):
-    """A shape is that of the audio, then the width of the targets."""
+    """A shape is that of the audio, with the width of the targets before any `narrower_widths`."""
 
     def __init__(self, task: "Recognition", utterances: Sequence[Utterance]) -> None:
         self.utterances = utterances
         super().__init__(task.audio_inputs([each.clip for each in utterances]), [each.target for each in utterances])
-        self.cheap_sizes = [*self.cheap_sizes, -1]
+        self._targets_at = 4 if isinstance(self.audio, PackedInputs) else 3
+        self.cheap_sizes = [self._targets_at]
         frames_of = output_frames(task.model.config).frames
         self.frames = [frames_of(each.clip.samples) for each in utterances]
         self._per_character = task.model.config.ctc_loss_reduction == "mean"
@@ -49,22 +51,23 @@ class TranscribedClips(AudioExamples):
         self._as_lengths: Any = partial(torch.tensor, dtype=torch.int64) if task.runtime.device.type == "hpu" else tuple
 
     def needs(self, rows: Sequence[int]) -> Shape:
-        return *self.audio.needs(rows), max(1, *(len(self.utterances[row].target) for row in rows))
+        audio, at = self.audio.needs(rows), self._targets_at
+        return *audio[:at], max(1, *(len(self.utterances[row].target) for row in rows)), *audio[at:]
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
-        inputs, positions = self.audio.collate(rows, shape[:-1], visit)
-        examples = shape[1]
+        at, examples = self._targets_at, shape[1]
+        batch = self.audio.collate(rows, shape[:at] + shape[at + 1 :], visit)
         # A spare example has one frame, an empty target and no weight.
-        targets, weights = np.zeros((examples, shape[-1]), np.int64), np.zeros(examples, np.float32)
+        targets, weights = np.zeros((examples, shape[at]), np.int64), np.zeros(examples, np.float32)
         frames, lengths = [1] * examples, [0] * examples
         for slot, row in enumerate(rows):
             target = self.utterances[row].target
             targets[slot, : len(target)] = target
             frames[slot], lengths[slot] = self.frames[row], len(target)
             weights[slot] = 1 / max(len(target), 1) if self._per_character else 1
-        inputs |= {"targets": torch.from_numpy(targets), "weights": torch.from_numpy(weights)}
-        inputs |= {"frames": self._as_lengths(frames), "target_lengths": self._as_lengths(lengths)}
-        return Batch(inputs, rows, count=len(rows), tokens=self.tokens(rows), positions=positions)
+        batch.inputs.update(targets=torch.from_numpy(targets), weights=torch.from_numpy(weights))
+        batch.inputs.update(frames=self._as_lengths(frames), target_lengths=self._as_lengths(lengths))
+        return batch
 
 
 class Recognition(AudioTask):

@@ -50,4 +50,4 @@ def _padded_inputs(waveforms: list[Tensor], config: Any) -> dict[str, Any]:
     reader = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
     clips = clips_of([waveform.numpy() for waveform in waveforms], reader.rate)
     audio, rows = PackedInputs(clips, reader, config, static=True), range(len(clips))
-    return audio.collate(rows, tuple(size + 2 for size in audio.needs(rows)), None)[0]
+    return audio.collate(rows, tuple(size + 2 for size in audio.needs(rows)), None).inputs

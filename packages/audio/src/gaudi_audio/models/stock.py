@@ -12,7 +12,7 @@ from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.masking import MOST_FORCED_SHARE
 from gaudi_audio.data.packing import ConvStack
 from gaudi_core.common.console import notice
-from gaudi_core.training.task import Shape, StepSeed
+from gaudi_core.training.task import Batch, Shape, StepSeed
 
 # What counts as a token for a model whose own frames we do not know: 20 ms at 16 kHz.
 _USUAL_FRAMES = ConvStack((320,), (320,))
@@ -41,7 +41,7 @@ class PaddedInputs:
         samples = max(self._span_samples, *(self._reader.samples(self.clips[row]) for row in rows))
         return len(rows) * self._conv.frames(samples), len(rows), samples
 
-    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> tuple[dict[str, Any], int]:
+    def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         _, examples, samples = shape
         waveforms = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in rows]
         if visit is None and not self._static and self._takes_waveforms:
@@ -49,7 +49,9 @@ class PaddedInputs:
             groups = [self._extract([waveform], len(waveform)) for waveform in waveforms]
         else:
             groups = [self._extract(waveforms + waveforms[:1] * (examples - len(rows)), samples)]
-        return {"groups": groups}, examples * self._conv.frames(samples)
+        width, lengths = self._conv.frames(samples), [self.lengths[row] for row in rows]
+        scores = sum(each**2 for each in lengths), examples * width**2
+        return Batch({"groups": groups}, rows, len(rows), sum(lengths), positions=examples * width, scores=scores)
 
     def _extract(self, waveforms: list[Any], samples: int) -> dict[str, Tensor]:
         padding = {"padding": "max_length", "max_length": samples, "return_attention_mask": True}

@@ -40,13 +40,9 @@ class AudioExamples(Examples):
 
     def __init__(self, audio: PackedInputs | PaddedInputs, targets: object) -> None:
         self.audio = audio
-        self.cheap_sizes = [2] if isinstance(audio, PackedInputs) else []  # the width, which only attention sees
         self.lengths = np.array(audio.lengths, np.int64)
         content = b"".join(clip.digest for clip in audio.clips) + repr(targets).encode() + self.lengths.tobytes()
         self.fingerprint = hashlib.sha256(content).hexdigest()
-
-    def tokens(self, rows: Sequence[int]) -> int:
-        return int(self.lengths[list(rows)].sum())
 
 
 class AudioTask(Task):
@@ -87,7 +83,10 @@ class AudioTask(Task):
         if self._static is None:
             return PaddedInputs(clips, self.reader, self.model.config, self.extractor, static)
         on_cpu = self.runtime.device.type == "cpu"
-        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._runs_every_layer)
+        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers)
+
+    def _skips_layers(self) -> bool:
+        return self.runtime.launches_blocks_apart and not self._runs_every_layer
 
     def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
         self.train_data = data

@@ -1,10 +1,10 @@
 """A static forward pass over a stock `Wav2Vec2Model`.
 
 Token-wise layers run on frames packed end to end. Attention and the positional convolution gather
-them to a right-padded grid. Whatever varies from batch to batch arrives in `inputs`.
+them to a few right-padded grids. Whatever varies from batch to batch arrives in `inputs`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -15,51 +15,30 @@ from gaudi_audio.kernels.positional import spectral_positions
 from gaudi_audio.models.encoder import PackedEncoder
 from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.recompute import run_block
 from gaudi_core.kernels.rows import take_rows
-
-SCORES_PER_CALL = 8192
-"""On a CPU, starting an attention costs about as much as this many scores in each head."""
+from gaudi_core.kernels.skipping import passing_over
 
 
-class Grid(NamedTuple):
-    """Moves frames between `[tokens, ...]` and `[examples, width, ...]`. See `pack_frames`."""
+class Clips(NamedTuple):
+    """Which of the packed frames belong together. See `pack_frames`."""
 
-    mask: Tensor
-    grid_token: Tensor
-    token_cell: Tensor
+    grids: Grids
+    key_masks: list[Tensor]
+    """One for each grid."""
     token_first: Tensor
-    lengths: tuple[int, ...] | None
-    """Given where small ops are cheap and shapes are free, so that long clips need no grid."""
-
-    @classmethod
-    def of(cls, inputs: Mapping[str, Any]) -> "Grid":
-        indices = inputs["grid_token"], inputs["token_cell"], inputs["token_first"]
-        return cls(inputs["grid_mask"], *indices, inputs.get("lengths"))
-
-    def spread(self, packed: Tensor) -> Tensor:
-        """Spare cells hold copies of a real frame."""
-        return take_rows(packed, self.grid_token).view(*self.mask.shape, -1)
-
-    def spread_with_zeros(self, packed: Tensor) -> Tensor:
-        return torch.where(self.mask.unsqueeze(-1), self.spread(packed), 0)
-
-    def pack(self, padded: Tensor) -> Tensor:
-        return take_rows(padded.reshape(self.mask.numel(), -1), self.token_cell)
+    apart: tuple[int, ...] | None
+    """The clips' lengths, where each attends on its own. That suits a CPU, where small ops are cheap."""
 
 
-def _pads_little(lengths: tuple[int, ...]) -> bool:
-    """Whether one attention over the grid costs less than one for each clip."""
-    return sum(max(lengths) ** 2 - length**2 for length in lengths) < SCORES_PER_CALL * (len(lengths) - 1)
-
-
-def _relative_keys(projection: nn.Linear, hidden: Tensor, grid: Grid) -> Tensor:
+def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tensor:
     """Each key less the first key of its clip, which changes no softmax and no gradient.
 
     What the keys share can dwarf the rest: wav2vec2-base-960h has scores of 18,000, where bf16 counts in steps of 128.
     """
-    relative = hidden - hidden.detach().index_select(0, grid.token_first)
-    return functional.linear(relative, projection.weight, 0 * projection.bias)  # every weight must get a gradient
+    relative = hidden - hidden.detach().index_select(0, clips.token_first)
+    return passing_over(functional.linear(relative, projection.weight), [projection.bias])
 
 
 class Block(nn.Module):
@@ -76,37 +55,37 @@ class Block(nn.Module):
         self.attention = attention
         self.dtype = dtype
 
-    def forward(self, hidden: Tensor, grid: Grid, key_mask: Tensor, gates: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, clips: Clips, gates: Tensor | None) -> Tensor:
         """`gates` are those of all blocks: a Gaudi would compile the block again for each slice's offset."""
         layer, output = self.layer, hidden
         if self.pre_norm:
-            output = output + self._attend(layer.layer_norm(output), grid, key_mask)
+            output = output + self._attend(layer.layer_norm(output), clips)
             output = output + self._feed_forward(layer.final_layer_norm(output))
             if layer.adapter_layer is not None:
                 output = output + layer.adapter_layer(output)
         else:
-            output = layer.layer_norm(output + self._attend(output, grid, key_mask))
+            output = layer.layer_norm(output + self._attend(output, clips))
             output = layer.final_layer_norm(output + self._feed_forward(output))
         # Not a product with the gate, which Gaudi's autocast would round to bf16.
         return output if gates is None else torch.where(gates.index_select(0, self.index), output, hidden)
 
-    def _attend(self, hidden: Tensor, grid: Grid, key_mask: Tensor) -> Tensor:
+    def _attend(self, hidden: Tensor, clips: Clips) -> Tensor:
         stock = self.layer.attention
         rate = stock.dropout if self.training else 0.0
-        projected = stock.q_proj(hidden), _relative_keys(stock.k_proj, hidden, grid), stock.v_proj(hidden)
-        packed = [each.to(self.dtype) for each in projected]  # autocast does not reach fused kernels
+        projected = stock.q_proj(hidden), _relative_keys(stock.k_proj, hidden, clips), stock.v_proj(hidden)
+        # Autocast does not reach fused kernels.
+        packed = [each.to(self.dtype).unflatten(-1, (stock.num_heads, -1)) for each in projected]
 
         # In quotes, because before 2.10 torch breaks the graph where it evaluates a union.
-        def mix(inputs: "Iterable[Tensor]", mask: "Tensor | None") -> Tensor:
-            query, key, value = (each.unflatten(-1, (stock.num_heads, -1)).transpose(1, 2) for each in inputs)
-            return self.attention(query, key, value, mask, rate).transpose(1, 2)
+        def mix(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None") -> Tensor:
+            return self.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, rate).transpose(1, 2)
 
-        if grid.lengths is None or _pads_little(grid.lengths):
-            mixed = grid.pack(mix(map(grid.spread, packed), key_mask))
+        if clips.apart is None:
+            mixed = clips.grids.map(mix, packed, clips.key_masks)
         else:
-            clips = zip(*(each[None].split(grid.lengths, dim=1) for each in packed), strict=True)
-            mixed = torch.cat([mix(clip, None) for clip in clips], dim=1).reshape(hidden.shape)
-        return dropout_like(self.layer.dropout, stock.out_proj(mixed))
+            each_clip = zip(*(each[None].split(clips.apart, dim=1) for each in packed), strict=True)
+            mixed = torch.cat([mix(q, k, v, None) for q, k, v in each_clip], dim=1)
+        return dropout_like(self.layer.dropout, stock.out_proj(mixed.reshape(hidden.shape)))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
         stock = self.layer.feed_forward
@@ -128,23 +107,34 @@ class StaticWav2Vec2(nn.Module):
 
     def forward(self, inputs: Mapping[str, Any], states: list[Tensor] | None = None) -> Tensor:
         """The last hidden state, `[tokens, hidden]`. `states` collects each layer's input and the last one's output."""
-        grid, encoder = Grid.of(inputs), self.stock.encoder
+        grids, encoder = Grids.of(inputs), self.stock.encoder
         hidden = self._mask(self._project(self._features(inputs)), inputs)
-        hidden = hidden + self._positions(hidden, grid)
+        hidden = hidden + self._positions(hidden, grids, inputs)
         hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
-        key_mask = torch.where(grid.mask, 0, masked_score(self.dtype)).to(self.dtype)[:, None, None, :]
-        # Gates are a tensor where steps must be static. Elsewhere they are bools, and a dropped layer is not computed.
-        gates = inputs.get("layer_gates", [True] * len(self.blocks))
-        is_static = isinstance(gates, Tensor)
+        masks = grids.cut(torch.where(inputs["cell_mask"], 0, masked_score(self.dtype)).to(self.dtype))
+        apart = inputs["lengths"] if inputs.get("attends_apart") else None
+        clips = Clips(grids, [each[:, None, None, :] for each in masks], inputs["token_first"], apart)
+        hidden = self.run_blocks(hidden, clips, inputs, states)
+        return encoder.layer_norm(hidden) if self.pre_norm else hidden
+
+    def run_blocks(
+        self, hidden: Tensor, clips: Clips, inputs: Mapping[str, Any], states: list[Tensor] | None
+    ) -> Tensor:
+        """Gates are a tensor where every step must run the same ops. Elsewhere a dropped layer is not computed."""
+        gates = inputs.get("layer_gates")
         for index, block in enumerate(self.blocks):
             if states is not None:
                 states.append(hidden)
-            if is_static or gates[index]:
-                hidden = self._run(block, hidden, grid, key_mask, gates if is_static else None)
+            if gates is None or isinstance(gates, Tensor):
+                hidden = self._run(block, hidden, clips, gates)
+            else:
+                hidden = (
+                    self._run(block, hidden, clips, None) if gates[index] else passing_over(hidden, block.parameters())
+                )
         if states is not None:
             states.append(hidden)
-        return encoder.layer_norm(hidden) if self.pre_norm else hidden
+        return hidden
 
     def _run(self, module: nn.Module, *arguments: Any) -> Any:
         return run_block(module, *arguments, recompute=self.recompute)
@@ -162,12 +152,21 @@ class StaticWav2Vec2(nn.Module):
         stock = self.stock.feature_projection
         return dropout_like(stock.dropout, stock.projection(stock.layer_norm(features)))
 
-    def _positions(self, hidden: Tensor, grid: Grid) -> Tensor:
+    def _positions(self, hidden: Tensor, grids: Grids, inputs: Mapping[str, Any]) -> Tensor:
         stock = self.stock.encoder.pos_conv_embed
-        if grid.lengths is not None:
-            return spectral_positions(stock, hidden, grid.lengths, self.dtype)
-        # In the weights' dtype, in case a custom autocast list lacks conv1d.
-        return grid.pack(stock(grid.spread_with_zeros(hidden).to(stock.conv.bias.dtype)))
+        if "lengths" in inputs:
+            return spectral_positions(stock, hidden, inputs["lengths"], self.dtype)
+        conv, weight = stock.conv, stock.conv.weight  # each read of it computes its norm
+
+        def convolve(grid: Tensor, mask: Tensor) -> Tensor:
+            # In the weights' dtype, in case a custom autocast list lacks conv1d.
+            signal = torch.where(mask.unsqueeze(-1), grid, 0).to(conv.bias.dtype).transpose(1, 2)
+            return functional.conv1d(signal, weight, conv.bias, 1, conv.padding, 1, conv.groups)[
+                ..., : grid.shape[1]
+            ].mT
+
+        positions: Tensor = stock.activation(grids.map(convolve, [hidden], grids.cut(inputs["cell_mask"])))
+        return positions
 
     def _mask(self, hidden: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         if "time_mask" in inputs:

@@ -13,7 +13,6 @@ SchedulerType = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 
-_ONE_REDUCTION = "all gradients are summed at once, after the backward pass"
 _NO_FSDP = "--deepspeed zero3 shards the weights"
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
@@ -63,10 +62,13 @@ class DeviceArguments(Arguments):
     max_hpu_graphs: int | None = flag(None, "most inference graphs to keep", minimum=1, hpu_only=True)
     disable_tensor_cache_hpu_graphs: bool = flag(False, "inference graphs free their tensors", hpu_only=True)
     pipelining_fwd_bwd: bool = flag(False, "in lazy mode, launch forward before building backward", hpu_only=True)
-    torch_compile: bool | None = flag(None, "compile each block; the default on a Gaudi outside lazy mode")
+    torch_compile: bool | None = flag(None, "compile the model; the default on a Gaudi outside lazy mode")
     torch_compile_backend: str | None = flag(None, "hpu_backend on a Gaudi, and by default inductor elsewhere")
+    use_regional_compilation: bool | None = flag(
+        None, "compile block by block (default: only a deep model, or on several cards)", hpu_only=True
+    )
     compile_dynamic: bool = flag(False, "compile for symbolic shapes")
-    cache_size_limit: int | None = flag(None, "most compilations of one block", minimum=1)
+    cache_size_limit: int | None = flag(None, "most compilations of one function", minimum=1)
     allow_unspec_int_on_nn_module: bool | None = flag(None, "handed to torch._dynamo")
     inline_inbuilt_nn_modules: bool | None = flag(None, "handed to torch._dynamo")
     max_shapes: int | None = flag(
@@ -77,12 +79,11 @@ class DeviceArguments(Arguments):
     )
     use_flash_attention: bool = flag(False, "means --attn_implementation gaudi_fused_sdpa")
     sdp_on_bf16: bool = flag(False, "let PyTorch's unfused attention reduce in bf16")
-    non_blocking_data_copy: bool = flag(False, "copy batches without waiting; always so on a GPU", hpu_only=True)
 
     use_hpu_graphs: bool | None = ignored("use --use_hpu_graphs_for_training or --use_hpu_graphs_for_inference")
-    use_regional_compilation: bool | None = ignored("compilation is always block by block")
-    compile_from_sec_iteration: bool | None = ignored("blocks are compiled from the first step")
-    use_compiled_autograd: bool | None = ignored("each block's backward pass is compiled with the block")
+    non_blocking_data_copy: bool = flag(False, "batches are always copied without waiting", kind="ignored")
+    compile_from_sec_iteration: bool | None = ignored("the model is compiled from the first step")
+    use_compiled_autograd: bool | None = ignored("the backward pass is compiled with the forward pass")
     flash_attention_recompute: bool | None = ignored(_FUSED_ATTENTION)
     flash_attention_causal_mask: bool | None = ignored(_FUSED_ATTENTION)
     flash_attention_fast_softmax: bool | None = ignored("the fast softmax trains causal models only")
@@ -153,9 +154,11 @@ class LaunchArguments(Arguments):
     deepspeed: str | None = flag(None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3")
     ddp_timeout: int = flag(1800, "seconds that a process waits for the others", minimum=1)
     local_rank: int | None = flag(None, "added by some launchers; the environment decides")
+    ddp_bucket_cap_mb: int | None = flag(
+        None, "gradients are summed in buckets of about this size (default: 230)", minimum=1
+    )
 
-    distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored(_ONE_REDUCTION)
-    ddp_bucket_cap_mb: int | None = ignored(_ONE_REDUCTION)
+    distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored("gradients are always summed in buckets")
     ddp_find_unused_parameters: bool | None = ignored("an unused weight always gets a zero gradient")
     use_zero3_leaf_promotion: bool | None = ignored("ZeRO-3 always gathers a block as one")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
+from gaudi_core.config.caches import keep_recipes
 from gaudi_core.config.gaudi_config import GaudiConfig
 
 MODE_VARIABLE = "PT_HPU_LAZY_MODE"
@@ -39,7 +40,7 @@ def is_lazy() -> bool:
 
 
 def configure(gaudi_config: GaudiConfig | str | os.PathLike[str] | None = None, *, lazy: bool | None = None) -> None:
-    """Choose the bridge's mode and autocast op lists. Call it before anything imports torch.
+    """Choose the bridge's mode, autocast op lists and cache. Call it before anything imports torch.
 
     With `lazy=None`, `PT_HPU_LAZY_MODE` decides, and eager mode is the default. Once the bridge is
     loaded its mode is adopted, and op lists that differ from the ones it read are refused.
@@ -47,6 +48,7 @@ def configure(gaudi_config: GaudiConfig | str | os.PathLike[str] | None = None, 
     if gaudi_config is not None and not isinstance(gaudi_config, GaudiConfig):
         gaudi_config = GaudiConfig.from_pretrained(gaudi_config)
     _set_mode(lazy)
+    keep_recipes()
     if gaudi_config is not None and gaudi_config.has_op_lists:
         _set_op_lists(gaudi_config)
 

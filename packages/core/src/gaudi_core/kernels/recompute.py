@@ -45,11 +45,14 @@ def _take_over(block: nn.Module) -> dict[str, Any]:
     return attributes
 
 
-def compile_block(block: nn.Module, fuses_attention: bool, **options: Any) -> None:
+def compile_block(block: nn.Module, **options: Any) -> None:
     """In place, which keeps parameter names. Its hooks stay outside the graph. `options` are `torch.compile`'s."""
-    attributes = _take_over(block)
-    attributes["forward"] = MethodType(torch.compile(forward, **options), block)
-    attributes["_checkpoint"] = _AROUND_FUSED_ATTENTION if fuses_attention else _CHECKPOINT
+    _take_over(block)["forward"] = MethodType(torch.compile(forward, **options), block)
+
+
+def keep_attention_dropout(block: nn.Module) -> None:
+    """For a block with FusedSDPA that runs in a compiled graph."""
+    vars(block)["_checkpoint"] = _AROUND_FUSED_ATTENTION
 
 
 def run_block(block: nn.Module, *arguments: Any, recompute: bool) -> Any:
@@ -57,7 +60,7 @@ def run_block(block: nn.Module, *arguments: Any, recompute: bool) -> Any:
     if hasattr(block, "_recomputes"):
         vars(block)["_recomputes"] |= recompute
     elif recompute and block.training:
-        return checkpoint(block, *arguments, use_reentrant=False)
+        return getattr(block, "_checkpoint", _CHECKPOINT)(block, *arguments)
     return block(*arguments)
 
 

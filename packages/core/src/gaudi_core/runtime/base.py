@@ -1,17 +1,20 @@
 """What the trainer asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from gaudi_core.common.console import notice, say
 from gaudi_core.config.arguments import DeviceArguments
+from gaudi_core.config.caches import keep_compiled_code
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.generators import host_generators, set_host_generators
+from gaudi_core.runtime.parcel import Parcel, map_tensors, unpack
 from gaudi_core.runtime.record import RunRecord
 from gaudi_core.runtime.released import ReleasedMembers
 from gaudi_core.runtime.world import current_world
@@ -19,6 +22,9 @@ from gaudi_core.runtime.world import current_world
 __all__ = ["Runtime"]
 
 DEFAULT_MAX_SHAPES = 4
+WHOLE_MODEL = "one for the whole model"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Event(Protocol):
@@ -47,6 +53,8 @@ class Runtime(ReleasedMembers, ABC):
     replays_training = False
     """Whether the flags ask for captured graphs, and the device has them."""
     replays_inference = False
+    compiles_all = False
+    """Whether compile mode takes in the whole step. For Inductor, more than the blocks would take minutes longer."""
 
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         self.args = args
@@ -66,6 +74,8 @@ class Runtime(ReleasedMembers, ABC):
         compiles = self.mode == "compile" or self.device.type == "hpu"
         self.max_shapes = args.max_shapes or (DEFAULT_MAX_SHAPES if compiles else None)
         """How many shapes batches are padded to, or None where each batch may have its own."""
+        if self.mode == "compile":
+            keep_compiled_code()
         if args.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
 
@@ -140,11 +150,16 @@ class Runtime(ReleasedMembers, ABC):
 
     def to_device(self, value: Any) -> Any:
         """Copy the tensors in nested dicts and lists to the device. Other values stay as they are."""
-        if isinstance(value, Tensor):
-            return self._copy_to_device(value)
-        if isinstance(value, Mapping):
-            return {key: self.to_device(item) for key, item in value.items()}
-        return [self.to_device(item) for item in value] if isinstance(value, list) else value
+        return map_tensors(self._copy_to_device, value)
+
+    def send(self, batch: Any) -> Any:
+        """`to_device`, with all small tensors in one copy."""
+        parcel = Parcel(batch)
+        return parcel.opened(self.to_device(parcel.tensors), self._unpack)
+
+    @cached_property
+    def _unpack(self) -> Any:
+        return self.as_one_launch(unpack)
 
     def _copy_to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
@@ -156,7 +171,20 @@ class Runtime(ReleasedMembers, ABC):
             return "inductor"
         return self.args.torch_compile_backend or "inductor"
 
-    def for_replay(self, module: nn.Module, graphs: int, accumulates: bool) -> nn.Module:
+    def as_one_launch(self, function: Function) -> Function:
+        """Compiled, where the whole step is."""
+        if not (self.compiles_all and self.mode == "compile"):
+            return function
+        return cast(
+            Function, torch.compile(function, backend=self.compile_backend(), dynamic=self.args.compile_dynamic)
+        )
+
+    @property
+    def launches_blocks_apart(self) -> bool:
+        """If so, a step may leave a block out and need no new graph. Known once the model is placed."""
+        return self.mode != "lazy" and not self.replays_training and self.record.kernels.get("graphs") != WHOLE_MODEL
+
+    def for_replay(self, module: nn.Module, graphs: int) -> nn.Module:
         """With `replays_training`: a module that captures its passes for each new shape, and then replays them."""
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ import platform
 import resource
 import sys
 import time
+from typing import Any
 
 import psutil
 import torch
@@ -59,6 +60,9 @@ class CpuRuntime(Runtime):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         in_use = psutil.Process().memory_info().rss
         return Memory(in_use, max(peak, in_use), psutil.virtual_memory().total)
+
+    def send(self, batch: Any) -> Any:
+        return batch
 
     def rng_state(self) -> Tensor:
         return torch.get_rng_state()

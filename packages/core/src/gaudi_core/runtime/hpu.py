@@ -41,6 +41,7 @@ def load_bridge() -> str | None:
 
 class HpuRuntime(Runtime):
     backend = "hccl"
+    compiles_all = True
 
     def __init__(self, args: DeviceArguments, config: GaudiConfig) -> None:
         self.device = torch.device("hpu")  # never with an index: a process sees one card
@@ -65,6 +66,8 @@ class HpuRuntime(Runtime):
         args = self.args
         if self.mode != "lazy" and (args.pipelining_fwd_bwd or self.config.use_dynamic_shapes):
             notice("--pipelining_fwd_bwd and use_dynamic_shapes have no effect outside lazy mode.")
+        if self.mode != "compile" and args.use_regional_compilation is not None:
+            notice("--use_regional_compilation has no effect outside compile mode.")
         if (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs) and not args.use_hpu_graphs_for_inference:
             notice("--max_hpu_graphs and --disable_tensor_cache_hpu_graphs need --use_hpu_graphs_for_inference.")
         super().announce()
@@ -106,16 +109,17 @@ class HpuRuntime(Runtime):
             self._core.mark_step()
 
     def _copy_to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.args.non_blocking_data_copy)
+        # Not pinned: the bridge stages the bytes itself, and for a pinned tensor it first waits for its queued ops.
+        return tensor.to(self.device, non_blocking=True)
 
     def compile_backend(self) -> str:
         if self.args.torch_compile_backend not in (None, "hpu_backend"):
             self.record.fall_back(str(self.args.torch_compile_backend), "hpu_backend", "a Gaudi has no other backend")
         return "hpu_backend"
 
-    def for_replay(self, module: nn.Module, graphs: int, accumulates: bool) -> nn.Module:
+    def for_replay(self, module: nn.Module, graphs: int) -> nn.Module:
         cacher = self._hpu.ModuleCacher(max_graphs=max(10, graphs))
-        return cast(nn.Module, cacher(module, allow_unused_input=True, have_grad_accumulation=accumulates))
+        return cast(nn.Module, cacher(module, allow_unused_input=True))
 
     def for_inference(self, module: nn.Module, sample: Any) -> nn.Module:
         if not self.replays_inference:

@@ -1,7 +1,7 @@
 """Gaudi's fused optimizer and clipping, and their self-checks against plain arithmetic on the host."""
 
 from collections.abc import Callable
-from functools import partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gaudi_core.runtime.selfcheck import find_mismatch
-
-Clipper = Callable[[], Tensor]
-"""Clips the gradients for the next `optimizer.step()`. Returns their norm before clipping, on the device."""
 
 
 def fused_adamw(groups: list[dict[str, Any]], **options: Any) -> Optimizer:
@@ -28,10 +25,12 @@ def set_fused_step(optimizer: Optimizer, step: int) -> None:
         state["step"] = 0
 
 
-def fused_clipper(parameters: list[nn.Parameter], max_norm: float) -> Clipper:
+def fused_clipper(max_norm: float) -> Callable[[list[Tensor]], Tensor]:
+    """It clips fp32 gradients in place, and returns their norm before that."""
     from habana_frameworks.torch.hpex.normalization import FusedClipNorm
 
-    return partial(FusedClipNorm(parameters, max_norm).clip_norm, parameters)
+    clipper = FusedClipNorm([torch.zeros((), dtype=torch.float32)], max_norm)  # it looks only at the dtype
+    return lambda gradients: cast(Tensor, clipper.clip_norm([SimpleNamespace(grad=each) for each in gradients]))
 
 
 def _small_tensors(count: int) -> Tensor:
@@ -71,9 +70,9 @@ def check_fused_clipping(device: torch.device) -> str | None:
     gradients, max_norm = _small_tensors(2), 0.5
 
     def fused() -> dict[str, Tensor]:
-        parameters = [_parameter(gradient, gradient, device) for gradient in gradients]
-        norm = fused_clipper(parameters, max_norm)()
-        clipped = [each.grad.cpu() for each in parameters if each.grad is not None]
+        on_device = [gradient.flatten().to(device) for gradient in gradients]
+        norm = fused_clipper(max_norm)(on_device)
+        clipped = [each.cpu().view(gradients.shape[1:]) for each in on_device]
         return {"norm": norm.cpu().reshape(()), "clipped gradient": torch.stack(clipped)}
 
     norm = gradients.norm()

@@ -4,7 +4,7 @@ import atexit
 import os
 import re
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -161,16 +161,21 @@ class World:
     def barrier(self) -> None:
         self.gather(None)
 
-    def all_reduce(self, counts: Sequence[int]) -> list[int]:
-        """Each count, summed over the ranks."""
+    def start_sum(self, counts: Sequence[int]) -> Callable[[], list[int]]:
+        """Sum each count over the ranks, in the background. What it returns waits for the sums, and gives them."""
         if self.size == 1:
-            return list(counts)
+            return lambda: list(counts)
         import torch
         import torch.distributed as dist
 
         totals = torch.tensor(counts, dtype=torch.int64)
-        dist.all_reduce(totals, group=_host_groups[0])
-        return totals.tolist()
+        work = dist.all_reduce(totals, group=_host_groups[0], async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return totals.tolist()
+
+        return result
 
 
 def current_world() -> World:

@@ -46,6 +46,8 @@ class Totals:
 
     positions: int = 0
     shared_tokens: int = 0
+    scores: int = 0
+    computed_scores: int = 0
     logged_step: int = 0
     logged_loss: float = 0.0
     """The sum of the losses up to `logged_step`."""

@@ -1,12 +1,12 @@
 """Forward passes without gradients: the batches, their launch, and reading the outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from gaudi_core.common.prefetch import prefetch
+from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.batching import evaluation_batches
@@ -32,7 +32,7 @@ class Inference:
         with torch.no_grad():
             if self._forward is None:
                 self._forward = self._runtime.for_inference(Forward(self._module, self._runtime), batch.inputs)
-            outputs = self._forward(self._runtime.to_device(batch.inputs))
+            outputs = self._forward(self._runtime.send(batch.inputs))
             kept = {name: value.clone() for name, value in outputs.items()}  # a replay reuses its output buffers
         self._runtime.mark_step()
         return kept
@@ -42,10 +42,8 @@ def read_outputs(
     batches: Iterable[Batch], launch: Callable[[Batch], dict[str, Tensor]]
 ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
     """Each batch with its outputs on the host, read one batch late so that the device has work meanwhile."""
-    launched = ((batch, launch(batch)) for batch in batches)
-    for current, _ in pairwise(chain(launched, [None])):
-        assert current is not None
-        yield current[0], {name: value.cpu() for name, value in current[1].items()}
+    for batch, outputs in one_ahead((batch, launch(batch)) for batch in batches):
+        yield batch, {name: value.cpu() for name, value in outputs.items()}
 
 
 class EvaluationLoader:

@@ -46,6 +46,8 @@ class Meter:
         state.total_flos += size.terms * self._task.flops_per_term
         self.totals.shared_tokens += size.shared_tokens
         self.totals.positions += size.positions
+        self.totals.scores += size.scores
+        self.totals.computed_scores += size.computed_scores
         yield
         if self._pause is not None:
             self._pause.close()
@@ -97,11 +99,14 @@ class Meter:
         if not kept_steps:
             raise UserError("Every update overflowed, so nothing was learnt. Lower the loss scale, or use --bf16.")
         computed_tokens = state.num_input_tokens_seen - totals.shared_tokens
+        padding = {"train_padding_fraction": round(1 - computed_tokens / totals.positions, 4)}
+        if totals.computed_scores:
+            padding["train_attention_padding_fraction"] = round(1 - totals.scores / totals.computed_scores, 4)
         return {
             "epoch": state.epoch,
             "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / kept_steps,
             "train_samples": self._source.rows,
-            "train_padding_fraction": round(1 - computed_tokens / totals.positions, 4),
+            **padding,
             "total_flos": state.total_flos,
             **rates,
             **memory_metrics(self._runtime),

@@ -1,8 +1,6 @@
-"""The optimizer with its schedule, in the form that suits the device, and gradient clipping."""
+"""The optimizer with its schedule, in the form that suits the device."""
 
-import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from torch.optim import Optimizer
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime import hpu_kernels
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.runtime.hpu_kernels import Clipper
 from gaudi_core.runtime.selfcheck import accept
 from gaudi_core.training.schedulers import Schedule
 
@@ -85,7 +82,7 @@ def create_adamw(
             return _GaudiFused(hpu_kernels.fused_adamw(groups, **options), schedule, runtime)
     record.kernels["optimizer"] = "torch.optim.AdamW"
     options["lr"] = runtime.to_device(torch.tensor(options["lr"]))
-    return _Capturable(torch.optim.AdamW(groups, capturable=True, foreach=False, **options), schedule, runtime)
+    return _Capturable(torch.optim.AdamW(groups, capturable=True, foreach=True, **options), schedule, runtime)
 
 
 def adamw_options(args: TrainingArguments) -> dict[str, Any]:
@@ -105,28 +102,3 @@ def decay_groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay:
         {"params": [weight for weight in parameters if id(weight) in exempt], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]  # FusedAdamW crashes on an empty group
-
-
-def create_clipper(optimizer: Optimizer, parameters: list[nn.Parameter], max_norm: float, runtime: Runtime) -> Clipper:
-    """For an optimizer from `create_adamw`. With an infinite `max_norm` it only measures."""
-
-    def measure(foreach: bool = False) -> Tensor:
-        gradients = [each.grad for each in parameters if each.grad is not None]
-        return torch.nn.utils.get_total_norm(gradients, foreach=foreach)
-
-    def scale() -> Tensor:
-        norm = measure(foreach=True)
-        # Fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
-        optimizer.grad_scale = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)  # type: ignore[attr-defined]
-        return norm
-
-    if runtime.device.type != "hpu":
-        return scale
-    if math.isinf(max_norm):
-        return measure
-    if runtime.config.use_fused_clip_norm:
-        mismatch = hpu_kernels.check_fused_clipping(runtime.device)
-        if accept(runtime, "FusedClipNorm", mismatch, fallback="PyTorch's clipping"):
-            runtime.record.kernels["clipping"] = "FusedClipNorm"
-            return hpu_kernels.fused_clipper(parameters, max_norm)
-    return partial(torch.nn.utils.clip_grad_norm_, parameters, max_norm, foreach=False)

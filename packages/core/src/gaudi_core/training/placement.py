@@ -1,18 +1,22 @@
-"""Putting a model on its device, and compiling its blocks."""
+"""Putting a model on its device, and compiling it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
-from gaudi_core.kernels.recompute import compile_block
-from gaudi_core.runtime.base import Runtime
+from gaudi_core.kernels.recompute import compile_block, keep_attention_dropout
+from gaudi_core.runtime.base import WHOLE_MODEL, Runtime
+from gaudi_core.runtime.world import current_world
 from gaudi_core.training.task import Task
 
 __all__ = ["place", "place_module"]
+
+_MOST_BLOCKS_IN_ONE_GRAPH = 27  # Swin-B has as many. Compiling takes longer with each, and for every shape.
 
 
 class Forward(nn.Module):
@@ -32,7 +36,7 @@ class Forward(nn.Module):
 
 
 def place(task: Task, runtime: Runtime) -> None:
-    """Move a task to the device, and compile its blocks if the mode asks for it."""
+    """Move a task to the device, and compile it if the mode asks for it."""
     place_module(task.module, task.model, task.blocks, runtime)
 
 
@@ -52,11 +56,11 @@ def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], run
         for owner, name in others:
             setattr(owner, name, getattr(*first))
     if runtime.mode == "compile":
-        _compile(list(blocks), runtime)
+        _compile(module, list(blocks), runtime)
     runtime.mark_step()
 
 
-def _compile(blocks: Sequence[nn.Module], runtime: Runtime) -> None:
+def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -> None:
     import torch._dynamo
 
     args, backend = runtime.args, runtime.compile_backend()
@@ -75,6 +79,33 @@ def _compile(blocks: Sequence[nn.Module], runtime: Runtime) -> None:
             setattr(torch._dynamo.config, name, value)
         elif getattr(args, name, None) is not None:
             notice(f"--{name} has no effect, as torch {torch.__version__} lacks that setting.")
-    fuses_attention = "FusedSDPA" in runtime.record.kernels.get("attention", "")
+    options = {"backend": backend, "dynamic": args.compile_dynamic}
+    # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
+    loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
+    is_whole = _takes_one_graph(len(blocks), bool(loops), runtime)
+    runtime.record.kernels["graphs"] = WHOLE_MODEL if is_whole else "one for each block"
     for block in blocks:
-        compile_block(block, fuses_attention, backend=backend, dynamic=args.compile_dynamic)
+        if not is_whole:
+            compile_block(block, **options)
+        if "FusedSDPA" in runtime.record.kernels.get("attention", ""):
+            keep_attention_dropout(block)
+    for owner in loops if not is_whole else ():  # what comes before and after the blocks gets graphs of its own
+        vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
+    if loops:
+        forward = partial(_with_one_gradient, module.forward) if is_whole else module.forward
+        vars(module)["forward"] = torch.compile(forward, **options)
+
+
+def _with_one_gradient(forward: Callable[[Any], dict[str, Tensor]], inputs: Any) -> dict[str, Tensor]:
+    """The backward graph would be handed zeros for each other output, which takes a launch."""
+    return {name: value if name == "loss" else value.detach() for name, value in forward(inputs).items()}
+
+
+def _takes_one_graph(blocks: int, is_static: bool, runtime: Runtime) -> bool:
+    asked = runtime.args.use_regional_compilation
+    if is_static and runtime.record.zero is None:
+        # One backward graph would give all gradients at once, and leave the ranks no time to exchange them.
+        return blocks <= _MOST_BLOCKS_IN_ONE_GRAPH and current_world().size == 1 if asked is None else not asked
+    if asked is False and runtime.compiles_all:
+        notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
+    return False

@@ -1,9 +1,7 @@
 """How an update is launched. Nothing in an update waits for the device."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import product
 from typing import Any
 
 import torch
@@ -15,11 +13,23 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.replay import find_obstacle
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
-from gaudi_core.training.strategies.base import Outcome, Strategy
+from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import Batch, Task
 from gaudi_core.training.updates import Update
 
 _RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
+
+
+def with_share(batch: Batch, terms: int) -> list[Any]:
+    """The inputs, and what each term weighs. That is a tensor, as a changing number would be baked into a new graph."""
+    return [batch.inputs, torch.tensor(1 / max(1, terms) if batch.rows else 0.0, dtype=torch.float32)]
+
+
+def _count(counters: Tensor, loss: Tensor, is_discarded: Tensor, is_alarming: Tensor) -> Tensor:
+    loss_sum, discarded, in_a_row = counters.unbind()
+    return torch.stack(
+        [loss_sum + loss.masked_fill(is_discarded, 0), discarded + is_discarded, (in_a_row + 1) * is_alarming]
+    )
 
 
 class Step:
@@ -32,6 +42,8 @@ class Step:
     ) -> None:
         self._task, self._args, self._runtime, self._strategy = task, args, runtime, strategy
         self._forward: Any = strategy.set_up(task, args, schedule)
+        self._count = runtime.as_one_launch(_count)
+        self._zero = runtime.to_device(torch.zeros(()))
         self.grad_norm = torch.zeros(())
         """Of the last update, before clipping. On the device."""
         self.set_counters(Counters())
@@ -44,34 +56,28 @@ class Step:
 
     def update(self, update: Update) -> None:
         """Run each batch forward and backward, and then step. The loss is the mean over all ranks' terms."""
-        runtime, strategy = self._runtime, self._strategy
         if not self._task.module.training:
             self._task.module.train()
-        total = runtime.to_device(torch.zeros(()))
+        total = self._zero
         for index, batch in enumerate(update.batches):
-            # A tensor, because a Python number that changes would be baked into a new graph.
-            divisor = runtime.to_device(torch.tensor(float(max(1, update.size.terms)) if batch.rows else math.inf))
-            loss = self._loss(batch, index) / divisor
-            runtime.before_backward()
-            strategy.run_backward(loss, index, len(update.batches))
-            total += loss.detach()
-            runtime.mark_step()
-        self._count(total, strategy.step_optimizer(total, steps_done=update.number - 1))
-        runtime.mark_step()
+            sent = self._runtime.send(with_share(batch, update.size.terms))
+            total = self._run_batch(*sent, total, index, len(update.batches))
+        self.grad_norm, self._counters = self._finish(total, update.number - 1)
+        self._runtime.mark_step()
 
-    def _loss(self, batch: Batch, index: int) -> Tensor:
-        loss: Tensor = self._forward(self._runtime.to_device(batch.inputs))["loss"]
-        return loss
+    def _run_batch(self, inputs: dict[str, Any], share: Tensor, total: Tensor, index: int, batches: int) -> Tensor:
+        """Returns `total` with this batch's part of the mean loss."""
+        loss = self._forward(inputs)["loss"]
+        total = torch.addcmul(total, loss.detach(), share)
+        self._runtime.before_backward()
+        self._strategy.run_backward(loss, share, index, batches)
+        self._runtime.mark_step()
+        return total
 
-    def _count(self, loss: Tensor, outcome: Outcome) -> None:
-        self.grad_norm = outcome.grad_norm
-        loss_sum, discarded, in_a_row = self._counters
-        counters = (
-            loss_sum + torch.where(outcome.is_discarded, 0, loss),
-            discarded + outcome.is_discarded,
-            torch.where(outcome.is_alarming, in_a_row + 1, 0),
-        )
-        self._counters = torch.stack(counters)
+    def _finish(self, total: Tensor, steps_done: int) -> tuple[Tensor, Tensor]:
+        """Returns the gradient's norm and the new counters."""
+        outcome = self._strategy.step_optimizer(total, steps_done)
+        return outcome.grad_norm, self._count(self._counters, total, outcome.is_discarded, outcome.is_alarming)
 
     def read_counters(self) -> Counters:
         """Waits for the device."""
@@ -85,11 +91,9 @@ class Step:
 class ReplayedStep(Step):
     """The forward and backward passes are HPU graphs, unless something in the model stands in the way."""
 
-    _replays = False
-
     def start(self, samples: Iterable[Batch]) -> None:
         super().start(samples)
-        runtime, accumulates = self._runtime, self._args.gradient_accumulation_steps > 1
+        runtime = self._runtime
         with self._leaving_no_trace():
             batches = list(samples)
             if self._args.gradient_checkpointing or recomputes(self._task.model):
@@ -99,17 +103,11 @@ class ReplayedStep(Step):
             if obstacle is not None:
                 runtime.record.fall_back("HPU graphs for training", "plain lazy mode", obstacle)
                 return
-            # Under accumulation the first batch of an update has a graph of its own, so a shape takes two.
-            self._forward, self._replays = runtime.for_replay(self._forward, 2 * len(batches), accumulates), True
+            self._forward = runtime.for_replay(self._forward, len(batches))
             # A capture waits for the device, so all are made now and none in the middle of the run.
-            for batch, index in product(batches, range(2 if accumulates else 1)):
-                self._loss(batch, index)
+            for batch in batches:
+                self._forward(runtime.send(with_share(batch, 1))[0])
         runtime.record.kernels["training"] = "HPU graphs"
-
-    def _loss(self, batch: Batch, index: int) -> Tensor:
-        if self._replays:
-            self._forward.set_iteration_count(index)
-        return super()._loss(batch, index)
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:

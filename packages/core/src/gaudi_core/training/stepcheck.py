@@ -21,6 +21,7 @@ from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.versions import package_versions
 from gaudi_core.config.arguments import DeviceArguments, TrainingArguments
+from gaudi_core.config.caches import cache_folder
 from gaudi_core.config.environment import LIST_VARIABLES
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.cpu import CpuRuntime
@@ -109,7 +110,7 @@ class _Run:
             torch.manual_seed(seed)
         before, self._rate = self.weights(), step / _DESCENT["max_grad_norm"]
         self._step.set_counters(Counters())
-        self._step.update(Update.of(1, self._updates[index], World()))
+        self._step.update(Update.start(1, self._updates[index], World())())
         change = {name: weight - before[name] for name, weight in self.weights().items()}
         return _Result(self._step.read_counters().loss_sum, self._step.grad_norm.item(), change)
 
@@ -273,4 +274,4 @@ def _receipt(trial: Trial, package: str, runtime: Runtime) -> Path:
     machine = platform.node(), runtime.device_name(), package_versions(package), variables
     run = trial.name, runtime.mode, current_world().local_size, _settings(trial, runtime), runtime.config.to_dict()
     key = hashlib.sha256(json.dumps([machine, run], sort_keys=True).encode()).hexdigest()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gaudi-core", "step-checks", key).expanduser()
+    return cache_folder("step-checks", key)

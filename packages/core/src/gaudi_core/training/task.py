@@ -53,10 +53,12 @@ class Batch:
     """What the token-wise layers get: the tokens that are computed, plus padding."""
     shared_tokens: int = 0
     """Those of `tokens` that are not computed, because another row of the batch begins the same way."""
+    scores: tuple[int, int] = (0, 0)
+    """For one head of attention: the scores that the rows need, and those that are computed."""
 
     def as_filler(self) -> "Batch":
         """For a rank that has no rows left but must keep in step. It is computed, and counts for nothing."""
-        return replace(self, rows=(), count=0, tokens=0, shared_tokens=0)
+        return replace(self, rows=(), count=0, tokens=0, shared_tokens=0, scores=(0, self.scores[1]))
 
 
 class Examples(ABC):
@@ -93,7 +95,7 @@ class Task(ABC):
     module: nn.Module
     """Maps `Batch.inputs` to a dict of tensors, whose "loss" is a sum over the batch."""
     blocks: Sequence[nn.Module] = ()
-    """The repeated parts of `module`, which are compiled one by one."""
+    """The repeated parts of `module`, which may be compiled one by one."""
     train_data: Examples | None = None
     eval_data: Examples | None = None
     metric_names: Sequence[str] | None = ()

@@ -1,11 +1,11 @@
 """Where updates come from: which batches make the next one, and the shapes that they are padded to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from gaudi_core.common.prefetch import prefetch
+from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.common.progress import track
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.world import World, current_world
@@ -22,6 +22,8 @@ class UpdateSize(NamedTuple):
     tokens: int
     shared_tokens: int
     positions: int
+    scores: int
+    computed_scores: int
 
 
 class Update(NamedTuple):
@@ -33,10 +35,14 @@ class Update(NamedTuple):
     size: UpdateSize
 
     @classmethod
-    def of(cls, number: int, batches: list[Batch], world: World) -> "Update":
-        """All ranks must call."""
-        own = [(len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions) for each in batches]
-        return cls(number, batches, UpdateSize(*world.all_reduce([sum(column) for column in zip(*own, strict=True)])))
+    def start(cls, number: int, batches: list[Batch], world: World) -> Callable[[], "Update"]:
+        """All ranks must call. What it returns waits until they have, and gives the update."""
+        own = [
+            (len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions, *each.scores)
+            for each in batches
+        ]
+        size = world.start_sum([sum(column) for column in zip(*own, strict=True)])
+        return lambda: cls(number, batches, UpdateSize(*size()))
 
 
 class UpdateSource(ABC):
@@ -88,8 +94,10 @@ class PlannedUpdates(UpdateSource):
         threads = self._data.loader_threads(self._args.dataloader_num_workers)
         collated = prefetch(self._collate, self._order.updates(steps_done), threads)
         with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
-            for number, batches in enumerate(shown, steps_done + 1):
-                yield Update.of(number, batches, self._world)
+            started = (Update.start(number, each, self._world) for number, each in enumerate(shown, steps_done + 1))
+            # Ranks sum an update's size while the one before runs. Without threads, batches must be made in turn.
+            for finish in one_ahead(started) if threads and self._world.size > 1 else started:
+                yield finish()
 
     def _own_batches(self, update: UpdateRows) -> Iterator[tuple[list[int], Shape]]:
         """Where shapes are planned, all ranks take the same one. They then compile together, and not in turn."""

@@ -1,7 +1,6 @@
 """Turning examples into the inputs of a forward pass. This runs on the host, in loader threads, and so in NumPy."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gaudi_core.kernels.grids import GridLayout, cut_grids, narrower_widths
 from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
 from gaudi_llm.data.encoding import Example
 
@@ -46,7 +46,8 @@ class PaddedExamples(Examples):
         arrays = self._arrays(rows, places, examples * width, scored)
         arrays["ids"] = arrays["ids"].reshape(examples, width)
         arrays["positions"] = np.tile(np.arange(width), examples)
-        return self._batch(rows, arrays)
+        scores = int(np.square(self.lengths[list(rows)]).sum()), examples * width**2
+        return self._batch(rows, arrays, {"grids": ((examples, width),)}, scores)
 
     def _arrays(self, rows: Sequence[int], places: Sequence[Indices], tokens: int, scored: int) -> dict[str, Any]:
         """`places` says where each row's tokens lie. Spare scored slots read place 0, and weigh nothing."""
@@ -66,43 +67,43 @@ class PaddedExamples(Examples):
             "is_scored": np.arange(scored) < count,
         }
 
-    def _batch(self, rows: Sequence[int], arrays: dict[str, Any], shared: int = 0, **others: object) -> Batch:
+    def _batch(
+        self,
+        rows: Sequence[int],
+        arrays: dict[str, Any],
+        others: dict[str, Any],
+        scores: tuple[int, int],
+        shared: int = 0,
+    ) -> Batch:
         inputs = {name: torch.from_numpy(array) for name, array in arrays.items()} | others
         count, tokens = int(arrays["is_scored"].sum()), int(self.lengths[list(rows)].sum())
-        return Batch(inputs, rows, count, tokens, positions=arrays["ids"].size, shared_tokens=shared)
+        return Batch(inputs, rows, count, tokens, positions=arrays["ids"].size, shared_tokens=shared, scores=scores)
 
 
 class PackedExamples(PaddedExamples):
-    """The examples end to end, with the indices by which attention gives each a row of its own."""
+    """The examples end to end, with the indices by which attention gives each a row of its own.
 
-    cheap_sizes = (2,)  # the width, which only attention sees
+    A shape ends in the `narrower_widths`.
+    """
 
     def __init__(self, examples: Sequence[Example], scored_multiple: int, share_prefixes: bool, ragged: bool) -> None:
-        """`ragged` suits a device where small ops are cheap and shapes are free: rows then attend in several grids."""
+        """`ragged` suits a device where small ops are cheap and shapes are free: it takes as many grids as pay."""
         super().__init__(examples, scored_multiple)
         self._share_prefixes = share_prefixes
         self._ragged = ragged
 
     def needs(self, rows: Sequence[int]) -> Shape:
-        return self._lay_out(rows)[1], *super().needs(rows)[1:]
+        return self._lay_out(rows)[1], *super().needs(rows)[1:], *narrower_widths(self.lengths[list(rows)].tolist())
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
-        tokens, examples, width, scored = shape
+        tokens, examples, width, scored = shape[:4]
         places, used = self._lay_out(rows)
         arrays = self._arrays(rows, places, tokens, scored)
         lengths = [len(place) for place in places]
-        if self._ragged:
-            starts, grids = _cut_grids(lengths)
-            cell_token = np.zeros(sum(map(math.prod, grids)), np.int64)
-        else:
-            starts, cell_token = width * np.arange(len(rows)), np.zeros((examples, width), np.int64)
-        # Spare cells come after a row's own, where causal attention never looks, so they may hold any token.
-        cells = np.concatenate([start + np.arange(length) for start, length in zip(starts, lengths, strict=True)])
-        token_cell = np.zeros(tokens, np.int64)
-        cell_token.flat[cells] = own_tokens = np.concatenate(places)
-        token_cell[own_tokens] = cells  # a shared token gets the same result in each of its cells
-        arrays |= {"cell_token": cell_token, "token_cell": token_cell}
-        return self._batch(rows, arrays, len(cells) - used, **({"grids": grids} if self._ragged else {}))
+        layout = GridLayout(lengths, _ragged_grids(lengths) if self._ragged else cut_grids(examples, width, shape[4:]))
+        # A shared token gets the same result in each of its cells.
+        indices = layout.inputs(np.concatenate(places), tokens)
+        return self._batch(rows, arrays, indices, layout.scores, shared=sum(lengths) - used)
 
     def _lay_out(self, rows: Sequence[int]) -> tuple[list[Indices], int]:
         """Where each row's tokens lie, and how many places that takes.
@@ -122,17 +123,14 @@ class PackedExamples(PaddedExamples):
         return [places[index] for index in range(len(rows))], used
 
 
-def _cut_grids(lengths: Sequence[int]) -> tuple[Indices, tuple[Shape, ...]]:
-    """Each row's first cell, and the (rows, width) of each grid. A row joins a wider grid where that is cheaper."""
-    starts, cells = np.zeros(len(lengths), np.int64), 0
+def _ragged_grids(lengths: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """The rows and width of each grid. A row joins a wider grid where that is cheaper."""
     grids: list[list[int]] = []
-    for row in np.argsort(lengths)[::-1]:
-        if not grids or grids[-1][1] ** 2 - lengths[row] ** 2 > SCORES_PER_CALL:
-            grids.append([0, lengths[row]])
-        starts[row] = cells
+    for length in sorted(lengths, reverse=True):
+        if not grids or grids[-1][1] ** 2 - length**2 > SCORES_PER_CALL:
+            grids.append([0, length])
         grids[-1][0] += 1
-        cells += grids[-1][1]
-    return starts, tuple(map(tuple, grids))
+    return tuple((rows, width) for rows, width in grids)
 
 
 def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

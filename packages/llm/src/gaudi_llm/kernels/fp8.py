@@ -1,6 +1,6 @@
 """Frozen linear layers whose weights are stored in fp8, with a scale for each row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept, check_kernel
 
-Product = Callable[[Tensor, Tensor, Tensor], Tensor]
+Product = Callable[..., Tensor]
 """Takes the input `[rows, in]`, the fp8 weight `[out, in]` and its scales `[out]`."""
 
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -55,22 +55,24 @@ class _OnGaudi(torch.autograd.Function):
     """Each token has a scale of its own, found on the device, so its result does not depend on its batch."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, narrow: Tensor, row_scale: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        return _gemm(hidden, _E4M3, weight, transposed=True, scale=scale.float())
+        gemm = torch.ops.hpu.fp8_gemm_v2
+        return cast(Tensor, gemm(narrow, False, weight, True, None, hidden.dtype, row_scale, scale.float()))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, scale = ctx.saved_tensors
         # Here the product sums over the weight's rows, so their scales go in first.
-        return _gemm(upstream * scale.to(upstream.dtype), _E5M2, weight, transposed=False, scale=None), None, None
+        narrow, row_scale = _narrow(upstream * scale.to(upstream.dtype), _E5M2)
+        gradient = torch.ops.hpu.fp8_gemm_v2(narrow, False, weight, False, None, upstream.dtype, row_scale, None)
+        return gradient, None, None, None, None
 
 
-def _gemm(values: Tensor, dtype: torch.dtype, weight: Tensor, transposed: bool, scale: Tensor | None) -> Tensor:
+def _narrow(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In fp8, and the scale of each row."""
     row_scale = _row_scale(values, dtype)
-    narrow, _ = torch.ops.hpu.cast_to_fp8_v2(values, row_scale.reciprocal(), False, False, dtype)
-    result: Tensor = torch.ops.hpu.fp8_gemm_v2(narrow, False, weight, transposed, None, values.dtype, row_scale, scale)
-    return result
+    return torch.ops.hpu.cast_to_fp8_v2(values, row_scale.reciprocal(), False, False, dtype)[0], row_scale
 
 
 def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
@@ -78,8 +80,10 @@ def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return cast(Tensor, _Widened.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
 
 
-def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return cast(Tensor, _OnGaudi.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
+def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor, *narrowed: Tensor) -> Tensor:
+    """`narrowed` is `hidden` in fp8 with its scales, if another product has needed them too."""
+    narrow, row_scale = narrowed or _narrow(hidden.detach(), _E4M3)
+    return cast(Tensor, _OnGaudi.apply(hidden, narrow, row_scale, weight, scale))  # type: ignore[no-untyped-call]
 
 
 class Fp8Linear(nn.Linear):
@@ -102,12 +106,21 @@ class Fp8Linear(nn.Linear):
         self._product = product
         self._dtype = dtype
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *narrowed: Tensor) -> Tensor:
         weight = self.weight.view(_E4M3) if self.weight.dtype == torch.uint8 else self.weight
         with torch.autocast(input.device.type, enabled=False):
-            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), weight, self.scale)
+            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), weight, self.scale, *narrowed)
         output = output.view(*input.shape[:-1], self.out_features)
         return output if self.bias is None else output + self.bias
+
+
+def call_together(layers: Sequence[nn.Module], hidden: Tensor) -> list[Tensor]:
+    """Each layer's result for `[rows, in]`. Gaudi's fp8 products share one quantised input."""
+    if not all(type(each) is Fp8Linear and each._product is gaudi_product for each in layers):
+        return [each(hidden) for each in layers]
+    with torch.autocast("hpu", enabled=False):
+        narrowed = _narrow(hidden.detach(), _E4M3)
+    return [each(hidden, *narrowed) for each in layers]
 
 
 def choose_product(runtime: Runtime) -> Product:

@@ -7,7 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-ROWS_PER_CHUNK = 256
+LEAST_ROWS_PER_CHUNK = 256
+_LOGITS_PER_CHUNK = 2**27  # half a gigabyte in fp32
+
+
+def rows_per_chunk(vocabulary: int, device: torch.device) -> int:
+    """A CPU's cache holds few rows. An accelerator wants few, large products."""
+    least = LEAST_ROWS_PER_CHUNK
+    return least if device.type == "cpu" else max(1, _LOGITS_PER_CHUNK // vocabulary // least) * least
 
 
 def plain_scores(logits: Tensor, targets: Tensor, is_scored: Tensor) -> dict[str, Tensor]:

@@ -48,7 +48,8 @@ class CachedLlama(nn.Module):
         visible = torch.arange(llama.cos.shape[2], device=positions.device) <= positions[:, None]
         mask = torch.where(visible, 0, masked_score(llama.kernels.dtype)).to(llama.kernels.dtype)[None, None]
         caches = [_Cache(getattr(self, keys), getattr(self, values), positions, mask) for keys, values in self._names]
-        return {"logits": llama.stock.lm_head(llama(inputs["ids"], positions, inputs["last"], caches))[0].float()}
+        hidden = llama.run_blocks(inputs["ids"], positions, caches)
+        return {"logits": llama.stock.lm_head(llama.read_out(hidden, inputs["last"]))[0].float()}
 
 
 def static_step(module: CachedLlama, runtime: Runtime) -> Step:

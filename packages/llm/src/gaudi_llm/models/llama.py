@@ -3,9 +3,8 @@
 Token-wise layers run on `[tokens, hidden]`. Only attention knows which tokens belong together.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from peft.tuners import lora
@@ -14,8 +13,10 @@ from transformers import LlamaForCausalLM
 
 from gaudi_core.kernels.attention import Attention, plain_attention
 from gaudi_core.kernels.dropout import dropout_like
+from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.recompute import run_block
 from gaudi_core.kernels.rows import take_rows
+from gaudi_llm.kernels.fp8 import call_together
 from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
 
@@ -39,33 +40,17 @@ class Context(Protocol):
 
 
 class Rows(NamedTuple):
-    """Gives each example a row in which it sees only itself. `data/batches.py` makes the indices."""
+    """Gives each example a row in which it sees only itself. Spare cells come last, where no causal query looks."""
 
-    grids: tuple[tuple[int, ...], ...]
-    """The rows and width of each run of cells that attends in one call."""
-    cell_token: Tensor | None
-    token_cell: Tensor | None
-    """Both are None where the tokens already lie in rows."""
-
-    @classmethod
-    def of(cls, inputs: Mapping[str, Any]) -> "Rows":
-        cell_token = inputs.get("cell_token")
-        shape = (inputs["ids"] if cell_token is None else cell_token).shape
-        return cls(inputs.get("grids", (tuple(shape),)), cell_token, inputs.get("token_cell"))
+    grids: Grids
 
     def attend(self, kernel: Attention, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
-        def mix(grid: tuple[int, ...], *cells: Tensor) -> Tensor:
-            query, key, value = (each.unflatten(0, grid).transpose(1, 2) for each in cells)
-            return kernel(query, key, value, None, rate, True).transpose(1, 2).flatten(0, 1)
+        def mix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return kernel(
+                query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, rate, True
+            ).transpose(1, 2)
 
-        if self.cell_token is not None:
-            q, k, v = (take_rows(each, self.cell_token.flatten()) for each in (q, k, v))
-        if len(self.grids) == 1:
-            mixed = mix(self.grids[0], q, k, v)
-        else:
-            sizes = [rows * width for rows, width in self.grids]
-            mixed = torch.cat(list(map(mix, self.grids, *(each.split(sizes) for each in (q, k, v)))))
-        return mixed if self.token_cell is None else take_rows(mixed, self.token_cell)
+        return self.grids.map(mix, (q, k, v))
 
 
 class Block(nn.Module):
@@ -78,30 +63,29 @@ class Block(nn.Module):
         layer, mlp = self.layer, self.layer.mlp
         hidden = hidden + self._attend(_normalize(layer.input_layernorm, hidden, self.kernels), rotation, context)
         normed = _normalize(layer.post_attention_layernorm, hidden, self.kernels)
-        gated = mlp.act_fn(self._project(mlp.gate_proj, normed)) * self._project(mlp.up_proj, normed)
-        return hidden + self._project(mlp.down_proj, gated)
+        gate, up = self._project(normed, mlp.gate_proj, mlp.up_proj)
+        return hidden + self._project(mlp.act_fn(gate) * up, mlp.down_proj)[0]
 
     def _attend(self, hidden: Tensor, rotation: tuple[Tensor, Tensor, Tensor], context: Context) -> Tensor:
         stock, kernels = self.layer.self_attn, self.kernels
-        q, k, v = (
-            self._project(projection, hidden).unflatten(-1, (-1, stock.head_dim))
-            for projection in (stock.q_proj, stock.k_proj, stock.v_proj)
-        )
-        q, k = (kernels.rope(each.transpose(0, 1)[None], *rotation)[0].transpose(0, 1) for each in (q, k))
+        projected = self._project(hidden, stock.q_proj, stock.k_proj, stock.v_proj)
+        q, k, v = (each.unflatten(-1, (-1, stock.head_dim)) for each in projected)
+        q, k = (kernels.rope(each.transpose(0, 1)[None], *rotation).squeeze(0).transpose(0, 1) for each in (q, k))
         mixed = context.attend(kernels.attention, q, k, v, stock.attention_dropout if self.training else 0.0)
-        return self._project(stock.o_proj, mixed.flatten(1))
+        return self._project(mixed.flatten(1), stock.o_proj)[0]
 
-    def _project(self, layer: Any, hidden: Tensor) -> Tensor:
-        """`layer(hidden)`. A LoRA layer's own forward would widen its input to fp32, and scale its wide output."""
+    def _project(self, hidden: Tensor, *layers: Any) -> list[Tensor]:
+        """Each of `layers` on `hidden`. A LoRA layer's own forward would widen its input, and scale its wide output."""
         dtype = self.kernels.dtype  # autocast does not reach fused kernels, so results are cast here
-        if type(layer) is not lora.Linear or layer.lora_variant:
-            return cast(Tensor, layer(hidden.to(dtype)).to(dtype))
-        output = layer.base_layer(hidden.to(dtype))
-        for name in layer.active_adapters:
-            dropped = dropout_like(layer.lora_dropout[name], hidden.to(self.kernels.adapter_dtype))
-            narrow = layer.lora_A[name](dropped) * layer.scaling[name]
-            output = output + layer.lora_B[name](narrow.to(self.kernels.adapter_dtype))
-        return cast(Tensor, output.to(dtype))
+        is_lora = [type(each) is lora.Linear and not each.lora_variant for each in layers]
+        bases = [each.base_layer if adapted else each for each, adapted in zip(layers, is_lora, strict=True)]
+        outputs = call_together(bases, hidden.to(dtype))
+        for index, layer in enumerate(layers):
+            for name in layer.active_adapters if is_lora[index] else ():
+                dropped = dropout_like(layer.lora_dropout[name], hidden.to(self.kernels.adapter_dtype))
+                narrow = layer.lora_A[name](dropped) * layer.scaling[name]
+                outputs[index] = outputs[index] + layer.lora_B[name](narrow.to(self.kernels.adapter_dtype))
+        return [each.to(dtype) for each in outputs]
 
 
 def _normalize(stock: Any, hidden: Tensor, kernels: Kernels) -> Tensor:
@@ -134,11 +118,15 @@ class StaticLlama(nn.Module):
             return f"{kind} RoPE, which depends on a batch's length, has none"
         return None
 
-    def forward(self, ids: Tensor, positions: Tensor, wanted: Tensor, contexts: list[Context]) -> Tensor:
-        """What the head reads for the tokens at the indices `wanted`. There is a context for each block."""
+    def run_blocks(self, ids: Tensor, positions: Tensor, contexts: list[Context]) -> Tensor:
+        """The last block's output. There is a context for each block."""
         with torch.autocast(ids.device.type, enabled=False):  # Gaudi's would widen the whole table
             hidden = self.stock.model.embed_tokens(ids.flatten()).to(self.kernels.dtype)
         rotation = self.cos, self.sin, positions[None]
         for block, context in zip(self.blocks, contexts, strict=True):
             hidden = run_block(block, hidden, rotation, context, recompute=self.recompute)
+        return hidden
+
+    def read_out(self, hidden: Tensor, wanted: Tensor) -> Tensor:
+        """What the head reads for the tokens at the indices `wanted`."""
         return _normalize(self.stock.model.norm, take_rows(hidden, wanted), self.kernels)

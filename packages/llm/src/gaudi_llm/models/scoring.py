@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.rows import take_rows
 from gaudi_llm.kernels.loss import chunked_scores, plain_scores
 from gaudi_llm.models.llama import Rows, StaticLlama
@@ -19,14 +20,18 @@ class StaticScores(nn.Module):
         self.llama = llama
         self._rows_per_chunk = rows_per_chunk
 
-    def hidden(self, inputs: Mapping[str, Any]) -> Tensor:
-        contexts = [Rows.of(inputs)] * len(self.llama.blocks)
-        states: Tensor = self.llama(inputs["ids"], inputs["positions"], inputs["scored_token"], contexts)
-        return states
-
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        head = self.llama.stock.lm_head
-        return chunked_scores(head, self.hidden(inputs), inputs["targets"], inputs["is_scored"], self._rows_per_chunk)
+        llama = self.llama
+        hidden = llama.run_blocks(inputs["ids"], inputs["positions"], [Rows(Grids.of(inputs))] * len(llama.blocks))
+        states = llama.read_out(hidden, inputs["scored_token"])
+        return chunked_scores(llama.stock.lm_head, states, inputs["targets"], inputs["is_scored"], self._rows_per_chunk)
+
+    def logits(self, inputs: Mapping[str, Any]) -> Tensor:
+        """Of the scored tokens, all at once. Only checks need them."""
+        llama = self.llama
+        hidden = llama.run_blocks(inputs["ids"], inputs["positions"], [Rows(Grids.of(inputs))] * len(llama.blocks))
+        logits: Tensor = llama.stock.lm_head(llama.read_out(hidden, inputs["scored_token"]))
+        return logits
 
 
 class StockScores(nn.Module):

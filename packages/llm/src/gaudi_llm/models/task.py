@@ -17,7 +17,7 @@ from gaudi_llm.arguments import FormName, LoraArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.forms import save_form
-from gaudi_llm.kernels.loss import ROWS_PER_CHUNK
+from gaudi_llm.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
 from gaudi_llm.models.adapters import adapter_settings, read_weights, save_adapter
 from gaudi_llm.models.loading import repeated_blocks
 from gaudi_llm.models.scoring import StaticScores, StockScores
@@ -58,10 +58,11 @@ class LanguageModelling(Task):
             if args.gradient_checkpointing and not choose_strategy(runtime).shards_weights:
                 enable_recompute(stock)
         else:
-            self.module, self.blocks = StaticScores(llama, ROWS_PER_CHUNK), list(llama.blocks)
+            chunk = rows_per_chunk(stock.config.vocab_size, runtime.device)
+            self.module, self.blocks = StaticScores(llama, chunk), list(llama.blocks)
 
         def batched(examples: Sequence[Example]) -> PaddedExamples:
-            multiple = ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
+            multiple = LEAST_ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
             if llama is None or args.dataset_concatenation:
                 return PaddedExamples(examples, multiple)
             ragged = runtime.device.type == "cpu" and not static

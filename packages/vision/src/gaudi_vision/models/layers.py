@@ -51,6 +51,7 @@ class StaticClassifier(nn.Module):
         """What to change in `config` for the self-check's small copy."""
         raise NotImplementedError
 
-    def run(self, block: nn.Module, *arguments: Any) -> Tensor:
-        output: Tensor = run_block(block, *arguments, recompute=self.recompute)
-        return output
+    def run_blocks(self, hidden: Tensor) -> Tensor:
+        for block in self.blocks:
+            hidden = run_block(block, hidden, recompute=self.recompute)
+        return hidden

@@ -149,8 +149,6 @@ class StaticSwin(StaticClassifier):
         }
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        hidden, _ = self.model.swin.embeddings(pixel_values)
-        for block in self.blocks:
-            hidden = self.run(block, hidden)
+        hidden = self.run_blocks(self.model.swin.embeddings(pixel_values)[0])
         logits: Tensor = self.model.classifier(self.model.swin.layernorm(hidden).mean(dim=1))
         return logits

@@ -49,8 +49,6 @@ class StaticViT(StaticClassifier):
         return {"num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        hidden = self.model.vit.embeddings(pixel_values)
-        for block in self.blocks:
-            hidden = self.run(block, hidden)
+        hidden = self.run_blocks(self.model.vit.embeddings(pixel_values))
         logits: Tensor = self.model.classifier(self.model.vit.layernorm(hidden[:, 0]))
         return logits

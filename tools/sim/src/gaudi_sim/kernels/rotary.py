@@ -8,8 +8,10 @@ from torch import Tensor
 from gaudi_sim.kernels.define import FLOATS, PositionalOnly, check, check_on_device, define
 
 
-def _rotate(p: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> Tensor:
+def _rotate(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, interleaved: bool, transposed: bool) -> Tensor:
     """Turn each pair of channels, or apply the transpose of that turn. `cos` and `sin` have one value a channel."""
+    if ids is not None:  # they are tables
+        cos, sin = (each[0, 0][ids].unsqueeze(1) for each in (cos, sin))
     half = p.shape[-1] // 2
     first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(0, half), slice(half, None))
     x, y, c, s = p.float()[..., first], p.float()[..., second], cos.float(), sin.float()
@@ -19,15 +21,20 @@ def _rotate(p: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: 
     return turned.flatten(-2).to(torch.promote_types(p.dtype, torch.promote_types(cos.dtype, sin.dtype)))
 
 
-define("rotary_pos_embedding(Tensor p, Tensor cos, Tensor sin, bool interleaved, bool transposed) -> Tensor", _rotate)
+define(
+    "rotary_pos_embedding(Tensor p, Tensor cos, Tensor sin, Tensor? ids, bool interleaved, bool transposed) -> Tensor",
+    _rotate,
+)
 
 
-def _forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Any:
+def _forward(
+    ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None = None, interleaved: bool = False
+) -> Any:
     check(p.dim() == 4 and p.dtype in FLOATS, "The rotary kernels need p as a 4-D float tensor")
     check(p.shape[-1] % 2 == 0 and cos.shape[-1] == p.shape[-1], "cos and sin must cover p's last dimension")
-    ctx.save_for_backward(cos, sin)
+    ctx.save_for_backward(cos, sin, ids)
     ctx.dtype = p.dtype
-    return torch.ops.hpu.rotary_pos_embedding(p, cos, sin, interleaved, False)
+    return torch.ops.hpu.rotary_pos_embedding(p, cos, sin, ids, interleaved, False)
 
 
 def _backward(ctx: Any, upstream: Tensor, interleaved: bool = False) -> Any:
@@ -56,7 +63,7 @@ class RotaryPosEmbeddingHelperV2(PositionalOnly):
         check(are_tables, "RotaryPosEmbeddingHelperV2 needs cos and sin as tables of [1, 1, positions, D]")
         fits = position_ids.dtype == torch.int64 and position_ids.shape in ((len(p), p.shape[-2]), (1, p.shape[-2]))
         check(fits, "RotaryPosEmbeddingHelperV2 needs p as [B, H, S, D], and position_ids as [B or 1, S] in int64")
-        return _forward(ctx, p, cos[0, 0][position_ids].unsqueeze(1), sin[0, 0][position_ids].unsqueeze(1))
+        return _forward(ctx, p, cos, sin, position_ids)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -52,4 +52,6 @@ class CompileWatch(Hook):
             return Counter()
         from torch._dynamo.utils import counters
 
-        return Counter(counters["graph_break"])
+        return Counter(
+            {why: count for why, count in counters["graph_break"].items() if "run_blocks" not in why}
+        )  # which is ours

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gaudi_core.common.console import say
@@ -22,6 +22,7 @@ class Stopping(Hook):
         self._meter, self._checkpointer, self._args = meter, checkpointer, args
         self._world = current_world()
         self._signal = 0
+        self._vote: Callable[[], list[int]] = lambda: [0]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -45,7 +46,10 @@ class Stopping(Hook):
         self._signal = number
 
     def after_update(self, step: int) -> None:
-        if not self._world.all_reduce([self._signal])[0]:  # one rank's request stops all
+        # One rank's request stops all. Ranks count the vote of the step before, so that none waits for another.
+        earlier, self._vote = self._vote, self._world.start_sum([self._signal])
+        is_urgent = self._world.size == 1 or step == self._meter.state.max_steps
+        if not (earlier()[0] or (is_urgent and self._vote()[0])):
             return
         args, state, folder = self._args, self._meter.state, self._checkpointer.folder(step)
         if self._checkpointer.resumable_step != step:

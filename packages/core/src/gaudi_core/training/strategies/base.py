@@ -13,12 +13,16 @@ from torch import Tensor, nn
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
-from gaudi_core.training.optimization import create_adamw, create_clipper, decay_groups
+from gaudi_core.training.buckets import Buckets
+from gaudi_core.training.clipping import create_clipper
+from gaudi_core.training.optimization import create_adamw, decay_groups
 from gaudi_core.training.placement import Forward
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.task import Task
 
 __all__ = ["Strategy"]
+
+_BUCKET_MB = 230
 
 
 class Outcome(NamedTuple):
@@ -64,44 +68,53 @@ class Strategy:
         self._optimization = create_adamw(
             decay_groups(task.model, parameters, args.weight_decay), args, schedule, runtime
         )
-        self._clip = create_clipper(self._optimization.optimizer, parameters, args.max_grad_norm or math.inf, runtime)
+        self._clip = create_clipper(self._optimization.optimizer, args.max_grad_norm or math.inf, runtime)
+        self._buckets = None
+        if runtime.device.type != "cpu" or self._world.size > 1:  # to a CPU an op costs less than the copy
+            most = (args.ddp_bucket_cap_mb or _BUCKET_MB) * 2**20 // 4
+            if self._world.size > 1:  # two at the least, so that the backward pass hides one's reduction
+                most = min(most, -(-sum(map(torch.numel, parameters)) // 2))
+            self._buckets = Buckets(parameters, most, args.gradient_accumulation_steps > 1)
         self._clear_gradients()
         return Forward(task.module, runtime, loss_only=True)
 
-    def run_backward(self, loss: Tensor, index: int, batches: int) -> None:
-        """Add the gradient of one of an update's batches."""
-        loss.backward()
+    def run_backward(self, loss: Tensor, share: Tensor, index: int, batches: int) -> None:
+        """Add the gradient of `share * loss`, which is from one of an update's batches."""
+        if self._buckets is None:
+            loss.backward(share)
+        else:
+            reduces = self._world.size > 1 and index + 1 == batches
+            self._buckets.run_backward(loss, share, self._start_sum if reduces else None)
 
     def step_optimizer(self, loss: Tensor, steps_done: int) -> Outcome:
-        """Reduce and clip the gradient, and step. `loss` becomes the sum over the ranks."""
-        for parameter in self._parameters:
-            if parameter.grad is None:  # a dropped layer: momentum and decay apply on every device alike
-                parameter.grad = torch.zeros_like(parameter)
-        gradients = [each.grad for each in self._parameters if each.grad is not None]
-        self._reduce([loss, *gradients])
-        norm = self._clip()
-        # An update that is not finite gets a zero gradient. The device decides, so that the host need not ask.
-        is_bad = ~(norm.reshape(()) + loss).isfinite()
-        if self._runtime.device.type != "cpu" or is_bad.numpy():  # on the host, looking saves a pass
-            for gradient in gradients:
-                gradient.masked_fill_(is_bad, 0)
+        """Clip the gradient, and step. `loss` becomes the sum over the ranks."""
+        self._sum_over_ranks(loss)
+        if self._buckets is None:
+            for each in self._parameters:  # momentum and decay apply to an unused weight too
+                each.grad = torch.zeros_like(each) if each.grad is None else each.grad
+            norm, is_bad = self._clip([each.grad for each in self._parameters if each.grad is not None], loss)
+        else:
+            self._buckets.wait()
+            norm, is_bad = self._clip(self._buckets.sums, loss)
+            self._buckets.hand_out()
         self._optimization.follow_schedule(steps_done)
         self._optimization.optimizer.step()
         self._clear_gradients()
+        if self._buckets is not None:
+            self._buckets.clear()
         return Outcome(norm, is_bad, is_bad)
 
-    def _reduce(self, tensors: list[Tensor]) -> None:
-        """Sum each over the ranks, in place."""
+    def _start_sum(self, tensor: Tensor) -> Any:
+        self._runtime.mark_step()
+        return torch.distributed.all_reduce(tensor, async_op=True)
+
+    def _sum_over_ranks(self, tensor: Tensor) -> None:
+        if self._world.size > 1:
+            self._start_sum(tensor).wait()
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
-            # On a Gaudi, gradients that always exist give every batch the same graph, and HPU graphs need them.
-            if self._runtime.device.type != "hpu":
-                parameter.grad = None
-            elif parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            else:
-                parameter.grad.zero_()
+            parameter.grad = None
 
     def sync_buffers(self) -> None:
         """Give every rank the batch norms' statistics that get saved."""

@@ -21,20 +21,8 @@ class Replicated(Strategy):
             torch.manual_seed((args.seed + 1_000_003 * self._world.rank) % 2**32)
         return forward
 
-    def _reduce(self, tensors: list[Tensor]) -> None:
-        """In one exchange that is the same in every step, whichever layers ran."""
-        flat = torch.cat([each.flatten().float() for each in tensors])
-        self._sum_over_ranks(flat)
-        parts = flat.split([each.numel() for each in tensors])
-        torch._foreach_copy_(tensors, [part.view_as(each) for part, each in zip(parts, tensors, strict=True)])
-
     def sync_buffers(self) -> None:
         self._copy_from_main_rank(each for each in self._buffers if each.is_floating_point())
-
-    def _sum_over_ranks(self, tensor: Tensor) -> None:
-        if self._world.size > 1:
-            self._runtime.mark_step()
-            torch.distributed.all_reduce(tensor)
 
     def _copy_from_main_rank(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._world.size > 1 else ():

@@ -86,8 +86,8 @@ class Zero(Replicated):
         parts = len(groups) > 1 or sum(map(torch.numel, self._parameters)) > part_size
         return create_adamw(groups, args, schedule, runtime, steps_in_parts=self.shards_weights and parts)
 
-    def run_backward(self, loss: Tensor, index: int, batches: int) -> None:
-        self._engine.backward(loss * (batches * self._world.size))  # it averages over both
+    def run_backward(self, loss: Tensor, share: Tensor, index: int, batches: int) -> None:
+        self._engine.backward(loss * share * (batches * self._world.size))  # it averages over both
         if index + 1 < batches:
             self._runtime.mark_step()
             self._engine.step()  # which only counts the batch

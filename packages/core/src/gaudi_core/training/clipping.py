@@ -1,0 +1,64 @@
+"""Clipping an update's gradient, and making it zero if it is not finite. The device decides, so the host never asks."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gaudi_core.runtime import hpu_kernels
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.selfcheck import accept
+
+Clipper = Callable[[list[Tensor], Tensor], tuple[Tensor, Tensor]]
+"""Takes the gradients and the loss. Returns the norm before clipping, and whether the update is discarded."""
+
+
+def create_clipper(optimizer: Optimizer, max_norm: float, runtime: Runtime) -> Clipper:
+    """For an optimizer from `create_adamw`. An infinite `max_norm` clips nothing."""
+    if runtime.device.type != "hpu":
+        return partial(_clip_in_optimizer, optimizer, max_norm)
+    # Outside lazy mode, Intel's makes the host wait for a copy in every step.
+    if runtime.config.use_fused_clip_norm and runtime.mode == "lazy" and math.isfinite(max_norm):
+        mismatch = hpu_kernels.check_fused_clipping(runtime.device)
+        if accept(runtime, "FusedClipNorm", mismatch, fallback="PyTorch's clipping"):
+            runtime.record.kernels["clipping"] = "FusedClipNorm"
+            return partial(_clip_fused, hpu_kernels.fused_clipper(max_norm))
+    return partial(runtime.as_one_launch(_clip), max_norm)
+
+
+def _is_bad(norm: Tensor, loss: Tensor) -> Tensor:
+    return ~((norm + loss).abs() < math.inf)
+
+
+def _clip(max_norm: float, gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
+    norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(each) for each in gradients]))
+    is_bad, factor = _is_bad(norm, loss), (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(factor).masked_fill_(is_bad, 0)
+    return norm, is_bad
+
+
+def _clip_fused(
+    kernel: Callable[[list[Tensor]], Tensor], gradients: list[Tensor], loss: Tensor
+) -> tuple[Tensor, Tensor]:
+    norm = kernel(gradients).reshape(())
+    is_bad = _is_bad(norm, loss)
+    for gradient in gradients:
+        gradient.masked_fill_(is_bad, 0)
+    return norm, is_bad
+
+
+def _clip_in_optimizer(
+    optimizer: Optimizer, max_norm: float, gradients: list[Tensor], loss: Tensor
+) -> tuple[Tensor, Tensor]:
+    norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+    # torch's fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
+    vars(optimizer)["grad_scale"] = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)
+    is_bad = _is_bad(norm, loss)
+    if not is_bad.is_cpu or is_bad.numpy():  # on the host, looking saves a pass
+        for gradient in gradients:
+            gradient.masked_fill_(is_bad, 0)
+    return norm, is_bad
