@@ -56,7 +56,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/lint-imports --no-cache
 
 budgets: $(VENV)/dev.stamp
-	$(BIN)/python -m tests.budgets
+	PYTHONPATH=tools $(BIN)/python -m tests.budgets
 
 api: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.public_api

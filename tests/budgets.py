@@ -3,13 +3,15 @@
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+from bench import sim
 from tests import llamas, pictures, support
 from tests.simulation import DRIVER, Running
 
 FILE = Path(__file__).with_suffix(".json")
-_SETTLED = slice(2, None)  # the first steps also hold the start-up
+DEEP = [f"{name}, real depth, {mode}" for mode in ("compile", "lazy") for name in sim.TITLES]
 _FLAGS = "--use_habana --use_lazy_mode --bf16 --do_train --max_steps=8 --save_strategy=no --report_to=none"
 _FLAGS += " --skip_step_check"  # which a machine pays for once
 
@@ -34,9 +36,20 @@ def write_jobs(folder):
 def measure(job, folder, patch=""):
     package, words = job
     command = [sys.executable, "-c", DRIVER.format(package=package, patch=patch), *words, *_FLAGS.split()]
-    report = Running(folder, command).result().report
-    steps = report["work"][_SETTLED]
-    per_step = {f"{key}_per_step": sum(step[key] for step in steps) // len(steps) for key in steps[0]}
+    return _counts(Running(folder, command).result().report)
+
+
+def measure_deep(key, folder):
+    """A job of `make bench-sim`, shortened to one shape."""
+    name, _, mode = key.split(", ")
+    words = sim.our_command(replace(sim.write_job(name, folder / "job"), steps=3), mode)
+    return _counts(
+        Running(folder, [sys.executable, *words, "--max_shapes=1", "--max_train_samples=48"]).result().report
+    )
+
+
+def _counts(report):
+    per_step = {f"{key}_per_step": int(count) for key, count in sim.per_update(report).items()}
     return {"graphs": report["graphs"], "host_syncs": report["host_syncs"], **per_step}
 
 
@@ -49,4 +62,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         jobs = write_jobs(Path(scratch))
         budgets = {name: measure(job, Path(scratch, f"run-{name}")) for name, job in jobs.items()}
+        budgets |= {key: measure_deep(key, Path(scratch, key)) for key in DEEP}
     FILE.write_text(json.dumps(budgets, indent=2) + "\n")

@@ -131,3 +131,27 @@ def tiny_swin(tmp_path_factory):
 @pytest.fixture
 def classify_images(tiny_vit, images, tmp_path):
     return _folder_runner("vision", "classify", tiny_vit, images, tmp_path)
+
+
+@pytest.fixture
+def small_grids(monkeypatch):
+    """Makes several attention grids pay for rows as short as the tests'."""
+    from gaudi_core.kernels import grids
+
+    monkeypatch.setattr(grids, "_SCORES_PER_CALL", 200)
+    monkeypatch.setattr(grids, "cut_grids", grids.cut_grids.__wrapped__)
+    for package in ("audio", "llm"):
+        monkeypatch.setattr(f"gaudi_{package}.data.batches.cut_grids", grids.cut_grids)
+
+
+@pytest.fixture
+def varlen_on_a_cpu(monkeypatch):
+    """The plain twin stands in for the GPU's kernel, and holds the inputs to that kernel's terms."""
+    from gaudi_core.kernels.varlen import Runs, plain_varlen
+
+    def attend(runs, q, k, v, rate, causal):
+        assert (runs.bounds[0], runs.bounds[-1]) == (0, len(q))
+        assert runs.bounds.diff().max() <= runs.longest
+        return plain_varlen(q, k, v, runs.bounds.diff().tolist(), causal)
+
+    monkeypatch.setattr(Runs, "attend", attend)

@@ -16,11 +16,14 @@ from tests import warm
 ROOT = Path(__file__).parents[1]
 LOGGING_STEPS = 20
 MODES = {
-    "lazy": ["--use_lazy_mode", "--pipelining_fwd_bwd", "--non_blocking_data_copy"],
+    "lazy": ["--use_lazy_mode", "--pipelining_fwd_bwd"],
     "graphs": ["--use_hpu_graphs_for_training", "--use_hpu_graphs_for_inference"],
     "eager": ["--use_lazy_mode=False"],
     "compile": [],
 }
+# Compiled calls in an update: unpacking the batch, clipping and counting, and then the model's own.
+AROUND_THE_MODEL = 3
+WHOLE = AROUND_THE_MODEL + 2
 SIXTY_STEPS = ["--do_train", "--do_eval", "--max_steps=60", f"--logging_steps={LOGGING_STEPS}"]
 
 # Runs the command with some code of a test's own first. That code may import torch only inside `after_start`.
@@ -56,6 +59,14 @@ class Simulation:
 
     def each_step(self, key):
         return [step[key] for step in self.report["steps"]]
+
+    def later(self, key):
+        """The distinct counts in the steps after the first."""
+        return {step[key] for step in self.report["work"][1:]}
+
+    @property
+    def compiled_calls(self):
+        return set(self.report["compiled_calls"][2:])
 
 
 class Running:
@@ -101,6 +112,8 @@ def static_faults(simulation):
     # A log line follows optimizer.step(), and so belongs to the next entry.
     if any(count for steps_before, count in enumerate(syncs) if steps_before % LOGGING_STEPS):
         faults.append("a step waits for the device")
+    if any(simulation.later("blocking_copies")):
+        faults.append("a copy blocks")
     if simulation.report["missing_mark_steps"]:
         faults.append("a mark_step is missing")
     if simulation.report["cpu_fallbacks"]:

@@ -1,6 +1,9 @@
+from functools import partialmethod
+
 import pytest
 import torch
 
+from gaudi_core.training.replayed import CudaGraphStep
 from gaudi_core.training.step import Step
 
 
@@ -14,9 +17,9 @@ def _needs_a_gpu(monkeypatch):
 @pytest.fixture
 def no_waiting(monkeypatch):
     """Makes any update after the first raise if it waits for the device."""
-    update, seen = Step.update, set()
+    seen = set()
 
-    def watched(step, *arguments):
+    def watched(step, update, *arguments):
         torch.cuda.set_sync_debug_mode("error" if step in seen else "default")
         seen.add(step)
         try:
@@ -24,4 +27,5 @@ def no_waiting(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Step, "update", watched)
+    for kind in (Step, CudaGraphStep):
+        monkeypatch.setattr(kind, "update", partialmethod(watched, kind.update))

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from gaudi_audio.cli import main
-from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
 from tests.support import thorough, write_recognizer, write_speech
 
 pytestmark = simulated
@@ -34,7 +34,7 @@ def test_it_is_static(on_hpu, varied, mode):
     (few, _), (many, output) = (run() for run in runs)
     assert static_faults(few) == static_faults(many) == output.run["fallbacks"] == []
     assert many.report["graphs"] <= few.report["graphs"]
-    assert set(many.report["compiled_calls"]) == {4 if mode == "compile" else 0}
+    assert many.compiled_calls == {WHOLE if mode == "compile" else 0}
     assert output.run["kernels"]["loss"] == "CTCLoss"
     assert output.results["train_padding_fraction"] <= 0.2
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests import budgets
 from tests.simulation import simulated
+from tests.support import thorough
 
 pytestmark = simulated
 
@@ -37,10 +38,23 @@ def jobs(tmp_path_factory):
     return budgets.write_jobs(tmp_path_factory.mktemp("budgets"))
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+# A compiled model of real depth takes long to trace.
+USUAL = {"vit, real depth, compile", "classify, real depth, compile", "lora, real depth, compile"}
+
+
+def test_the_budgets_meet_the_targets(jobs):
+    """In lazy mode, they are 1.1 times optimum-habana's ops."""
+    assert [*jobs, *budgets.DEEP] == list(BUDGETS)
+    targets = {"vit": (11, 1178), "swin": (11, 1621), "classify": (11, 1289), "asr": (11, 1289), "lora": (75, 4310)}
+    for name, (launches, ops) in targets.items():
+        assert BUDGETS[f"{name}, real depth, compile"]["launches_per_step"] <= launches
+        assert BUDGETS[f"{name}, real depth, lazy"]["ops_per_step"] <= ops
+    assert {budget["blocking_copies_per_step"] for budget in BUDGETS.values()} == {0}
+
+
+@pytest.mark.parametrize("name", [thorough(each) if each in {*budgets.DEEP} - USUAL else each for each in BUDGETS])
 def test_each_recipe_keeps_its_budget(jobs, tmp_path, name):
-    assert jobs.keys() == BUDGETS.keys()
-    counts = budgets.measure(jobs[name], tmp_path)
+    counts = budgets.measure(jobs[name], tmp_path) if name in jobs else budgets.measure_deep(name, tmp_path)
     assert budgets.exceeded(name, counts) == [], f"{counts}. If that is meant, run `make budgets`."
     assert counts == pytest.approx(BUDGETS[name], rel=0.05), "It costs less now. Run `make budgets` to keep the gain."
 
@@ -49,7 +63,7 @@ def test_each_recipe_keeps_its_budget(jobs, tmp_path, name):
     ("plant", "caught_by"),
     [
         ("an item", {"host_syncs"}),
-        ("a copy in each block", {"ops_per_step"}),
+        ("a copy in each block", {"ops_per_step", "bytes_copied_on_device_per_step"}),
         ("a doubled width", {"matrix_flops_per_step", "bytes_to_device_per_step"}),
     ],
 )

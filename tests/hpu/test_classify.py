@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
 from tests.support import CLOSE, LEARNS, NO_DROPOUT, NO_RANDOMNESS, thorough, write_sounds
 
 pytestmark = simulated
@@ -31,16 +31,16 @@ def test_it_is_static(on_hpu, varied, mode):
     assert len(many.report["steps"]) == 60
     assert static_faults(few) == static_faults(many) == []
     assert many.report["graphs"] <= few.report["graphs"]
-    # Each of the two blocks runs a compiled forward and a compiled backward graph in each step.
-    assert set(many.report["compiled_calls"]) == {4 if mode == "compile" else 0}
+    assert many.compiled_calls == {WHOLE if mode == "compile" else 0}
     assert output.run["fallbacks"] == []
     assert output.run["kernels"] == {
         "forward": "static Wav2Vec2",
         "attention": "FusedSDPA",
         "optimizer": "FusedAdamW",
-        "clipping": "FusedClipNorm",
         "encoder": "cached",
-    } | ({"training": "HPU graphs", "inference": "HPU graphs"} if mode == "graphs" else {})
+    } | ({"training": "HPU graphs", "inference": "HPU graphs"} if mode == "graphs" else {}) | (
+        {"graphs": "one for the whole model"} if mode == "compile" else {"clipping": "FusedClipNorm"}
+    )
     assert output.json("config.json")["layerdrop"] > 0 < output.json("config.json")["mask_time_prob"]
     assert output.results["train_padding_fraction"] <= 0.2
 

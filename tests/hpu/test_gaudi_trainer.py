@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from tests import text_models
-from tests.simulation import Running, simulated, static_faults
+from tests.simulation import AROUND_THE_MODEL, Running, simulated, static_faults
 from tests.support import Output
 
 pytestmark = simulated
@@ -35,7 +35,7 @@ def test_graphs_and_compile_are_static_and_give_the_cpus_losses(kind, tmp_path):
         assert static_faults(simulation) == output.run["fallbacks"] == []
         assert result["losses"] == pytest.approx(on_cpu["losses"], abs=1e-4)
         assert result["eval_loss"] == pytest.approx(on_cpu["eval_loss"], abs=1e-4)
-    assert set(simulation.report["compiled_calls"][1:]) == {8}
+    assert simulation.compiled_calls == {AROUND_THE_MODEL + 1 + 2 * 4}  # two batches
     if kind == "gpt2":
         assert "lm_head.weight" not in output.weights
         assert transformers.AutoModelForCausalLM.from_pretrained(output.path).config._attn_implementation == "sdpa"

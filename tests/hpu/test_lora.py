@@ -6,7 +6,7 @@ import pytest
 
 from gaudi_llm.cli import main
 from tests.llamas import make_rows, write_rows
-from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
 from tests.support import thorough
 
 pytestmark = simulated
@@ -34,7 +34,7 @@ def test_it_is_static_in_fp8_on_both_cards(lora_on_hpu, varied, mode, cards):
     assert many.report["graphs"] <= few.report["graphs"]
     for simulation, output in results:
         assert static_faults(simulation) == output.run["fallbacks"] == []
-        assert set(simulation.report["compiled_calls"]) == {4 if mode == "compile" else 0}
+        assert simulation.compiled_calls == {WHOLE if mode == "compile" else 0}
         assert output.run["kernels"].items() >= (FUSED | {"linear": "fp8_gemm_v2"}).items()
         assert output.results["train_padding_fraction"] <= 0.2
         assert output.logged("loss")[-1] < output.logged("loss")[0]

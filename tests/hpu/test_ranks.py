@@ -10,7 +10,7 @@ import transformers
 from tests.launching import launcher, listed, run, write_json, zero_file
 from tests.llamas import alpaca_prompt, make_llama, make_rows, make_tokenizer, write_llama, write_rows
 from tests.recomputing import assert_same_adapters, with_and_without
-from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.simulation import AROUND_THE_MODEL, MODES, SIXTY_STEPS, Running, simulated, static_faults
 from tests.support import Output
 
 pytestmark = simulated
@@ -34,7 +34,8 @@ def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
     else:
         report = Running(tmp_path, words, cold=True, PT_HPU_MAX_COMPOUND_OP_SIZE="10").result().report
         assert (report["missing_mark_steps"], report["cpu_fallbacks"], report["doubts"]) == ([], 0, [])
-        assert not any(step["new_graphs"] for step in report["steps"][2:4] + report["steps"][5:])
+        # DeepSpeed's prefetching changes one graph in step 3, and step 5 has the epoch's short batch.
+        assert [step["new_graphs"] for step in report["steps"][2:4] + report["steps"][5:]] == [1] + [0] * 6
     output, rows = Output(tmp_path / "out"), make_rows(9, seed=1)
     if device == "hpu":
         assert (output.run["kernels"]["linear"], output.run["precision"], output.run["fallbacks"]) == (
@@ -97,7 +98,7 @@ def test_two_compiled_ranks_are_static(lora_on_hpu):
         "compile", *SIXTY_STEPS, "--bf16", "--world_size=2", "--per_device_train_batch_size=3"
     )()
     assert static_faults(simulation) == output.run["fallbacks"] == []
-    assert set(simulation.report["compiled_calls"]) == {4}
+    assert simulation.compiled_calls == {AROUND_THE_MODEL + 2 * 3}  # two blocks and the head
 
 
 @pytest.mark.parametrize("mode", ["lazy", "compile"])

@@ -111,7 +111,7 @@ def test_a_run_checks_its_step_once_for_its_settings_and_is_not_changed_by_it(lo
     _, simulation, output = run("faulty", "--use_lazy_mode", code=2, plant=INDEX_SELECT)
     assert re.search(r"The step of lora \(Llama\) fails its check: in update 1.*--skip_step_check", simulation.stderr)
     assert not output.path.exists()
-    assert len(list(tmp_path.glob("cache/*/*/*"))) == 1
+    assert len(list(tmp_path.glob("cache/*/step-checks/*"))) == 1
     assert not run("skipped", "--use_lazy_mode", "--skip_step_check", plant=INDEX_SELECT)[0]
 
 

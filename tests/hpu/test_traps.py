@@ -9,7 +9,7 @@ import transformers
 
 from tests.launching import listed
 from tests.llamas import make_llama, write_llama
-from tests.simulation import SIXTY_STEPS, Running, run_script, simulated, static_faults
+from tests.simulation import AROUND_THE_MODEL, SIXTY_STEPS, Running, run_script, simulated, static_faults
 from tests.support import Output, assert_identical, thorough, tiny_config, write_model
 
 pytestmark = simulated
@@ -69,6 +69,7 @@ def test_recompute_in_gaudi_trainer_keeps_the_masks(tmp_path):
 def test_the_compiled_graphs_do_not_grow_with_the_layers_that_layerdrop_gates(on_hpu, tmp_path):
     models = [write_model(tmp_path / f"{depth}-layers", tiny_config(num_hidden_layers=depth)) for depth in (2, 6)]
     flags = ["--do_train", "--max_steps=2", "--max_shapes=1", "--layerdrop=0.3", "--save_strategy=no"]
+    flags += ["--use_regional_compilation", "--deepspeed=zero2"]  # or a dropped layer would not be launched
     runs = [on_hpu(f"run-{model.name}", *flags, "--model_name_or_path", model) for model in models]
     shallow, deep = (run()[0].report["graphs"] for run in runs)
     assert shallow == deep
@@ -112,7 +113,7 @@ def test_a_stock_decoder_is_compiled_and_static_and_gets_the_attention_that_is_a
     for run, kind in zip(runs, kinds, strict=True):
         simulation, output = run()
         assert static_faults(simulation) == []
-        assert set(simulation.report["compiled_calls"]) == {4}
+        assert simulation.compiled_calls == {AROUND_THE_MODEL + 4}
         assert output.run["kernels"]["attention"] == ATTENTIONS[kind]
         assert output.logged("loss") == pytest.approx(on_cpu.logged("loss"), abs=1e-4)
         ops.add(simulation.report["work"][-1]["ops"])

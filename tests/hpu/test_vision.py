@@ -3,7 +3,7 @@
 import pytest
 
 from tests.pictures import make_classifier, write_cifar, write_classifier, write_images
-from tests.simulation import MODES, SIXTY_STEPS, Running, simulated, static_faults
+from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
 from tests.support import Output, thorough
 
 pytestmark = simulated
@@ -19,11 +19,11 @@ PUBLISHED = """gaudi-vision classify --model_name_or_path {} --dataset_name {}
 def test_both_models_are_static_also_with_a_short_last_batch(vision_on_hpu, tiny_vit, tiny_swin, mode):
     flags = [*SIXTY_STEPS, *MODES[mode], "--bf16", "--per_device_train_batch_size=5"]
     runs = [vision_on_hpu(model.name, *flags, "--model_name_or_path", model) for model in (tiny_vit, tiny_swin)]
-    for run, attention, blocks in zip(runs, ("FusedSDPA", "plain attention"), (2, 5), strict=True):
+    for run, attention in zip(runs, ("FusedSDPA", "plain attention"), strict=True):
         simulation, output = run()
         assert static_faults(simulation) == output.run["fallbacks"] == []
         assert not any(simulation.each_step("new_graphs")[2:60])  # every image has a size of its own
-        assert set(simulation.report["compiled_calls"]) == {2 * blocks if mode == "compile" else 0}
+        assert simulation.compiled_calls == {WHOLE if mode == "compile" else 0}
         assert output.run["kernels"]["attention"] == attention
         assert (output.run["kernels"].get("training") == "HPU graphs") == (mode == "graphs")
         assert output.results["eval_accuracy"] > 0.8

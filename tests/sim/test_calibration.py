@@ -159,9 +159,48 @@ def test_ops_flops_and_copied_bytes_are_counted(tmp_path):
             case(), core.mark_step(), optimizer.step(), core.mark_step()
     """
     _, product, convolution, attention = run_script(tmp_path, source).report["work"]
-    assert product == {"ops": 2, "matrix_flops": 2 * 6 * 7 * 6, "bytes_to_device": 0}
+    assert {key: count for key, count in product.items() if count} == {
+        "launches": 1,
+        "ops": 2,
+        "matrix_flops": 2 * 6 * 7 * 6,
+    }
     assert (convolution["matrix_flops"], convolution["bytes_to_device"]) == (
         2 * 2 * (2 * 4 * 10) * 3 * 5,
         4 * 2 * 3 * 14,
     )
     assert attention["matrix_flops"] == 2 * 2 * (2 * 3 * 8 * 8) * 16
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_launches_and_copies_are_counted(tmp_path, lazy):
+    source = """
+        import sys, torch, habana_frameworks.torch.core as core
+        from habana_frameworks.torch.hpex.normalization import FusedClipNorm
+        from habana_frameworks.torch.hpex.optimizers import FusedAdamW
+        a, b, c = (torch.ones(4, device="hpu") for _ in range(3))
+        a.grad, b.grad = a.clone(), b.clone()
+        adamw, clipper = FusedAdamW([{"params": [a]}, {"params": [b]}]), FusedClipNorm([a, b], 1.0)
+        adamw.step()
+        optimizer = torch.optim.SGD([c])  # without a gradient, it only ends a step
+        compile = lambda function: torch.compile(function, backend="hpu_backend", dynamic=False)
+        for expression in ["0", *sys.argv[1:]]:
+            eval(expression), core.mark_step(), optimizer.step()
+    """
+    # Launches, copies, those that block, and bytes copied on the device.
+    cases = {
+        "a.sin().view(2, 2).cos(), torch.empty_like(a)": (1 if lazy else 2, 0, 0, 0),
+        "torch.ones(3).to('hpu'), c.copy_(torch.ones(4), non_blocking=True)": (0, 2, 1, 0),
+        "torch.cat([a, b]).bfloat16()": (1 if lazy else 2, 0, 0, 32 + 16),
+        "torch._foreach_add([a, b], 1)": (1, 0, 0, 0),
+        "torch._foreach_norm([a, b])": (1 if lazy else 2, 0, 0, 0),  # the bridge lacks this one
+        "clipper.clip_norm([a, b])": (1, not lazy, not lazy, 0),
+        "adamw.step()": (2, 4, 0, 0),
+    }
+    if not lazy:
+        cases["compile(lambda x: x.sin().cos())(a)"] = (1, 0, 0, 0)
+        cases["compile(lambda x: x.sin().mul_(2).add_(c.exp_()))(a)"] = (1, 0, 0, 16)
+        cases["compile(lambda x: x.sin().digamma().cos() + x.exp())(a)"] = (3, 0, 0, 0)
+        cases["compile(lambda x: x.digamma().cos() + x.i0())(a)"] = (3, 0, 0, 0)
+    work = run_script(tmp_path, source, *cases, lazy=lazy).report["work"][1:]
+    keys = "launches", "copies", "blocking_copies", "bytes_copied_on_device"
+    assert {case: tuple(step[key] for key in keys) for case, step in zip(cases, work, strict=True)} == cases

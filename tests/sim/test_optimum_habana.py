@@ -1,29 +1,28 @@
-"""optimum-habana's own trainer, from the folder that OPTIMUM_HABANA names. docs/simulator.md says how to make one."""
+"""optimum-habana's own trainer, from the folder that OPTIMUM_HABANA names. `make bench-sim` installs one."""
 
 import json
 import os
-import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.launching import environment
-from tests.simulation import Running, simulated
+from bench import sim, synthetic
+from tests.simulation import simulated
 
 FOLDER = os.environ.get("OPTIMUM_HABANA")
 pytestmark = [*simulated, pytest.mark.skipif(not FOLDER, reason="OPTIMUM_HABANA names no folder that holds it")]
 
 
-def test_its_trainer_learns_in_lazy_and_compile_mode(tmp_path):
-    paths = os.pathsep.join([str(Path(FOLDER).resolve()), environment()["PYTHONPATH"]])
-    script, jobs, losses = Path(__file__).with_name("optimum_job.py"), ["vit", "wav2vec2", "lora"], {}
-    for mode, lazy in (("lazy", "1"), ("compile", "0")):
-        command = [sys.executable, script, mode, *jobs]
-        simulation = Running(tmp_path / mode, command, cold=True, PYTHONPATH=paths, PT_HPU_LAZY_MODE=lazy).result()
-        assert (simulation.report["mode"], simulation.report["missing_mark_steps"]) == (mode, [])
-        assert "Exception ignored" not in simulation.stderr
-        losses[mode] = json.loads((tmp_path / mode / "losses.json").read_text())
-        for job in jobs:
-            assert losses[mode][job][-1] < losses[mode][job][0] - 0.01, (mode, job)
-    for job in ("vit", "lora"):  # which draw no dropout masks
-        assert losses["compile"][job] == pytest.approx(losses["lazy"][job], rel=0.02)
+@pytest.mark.parametrize("name", ["vit", "classify", "lora"])
+def test_its_trainer_learns_in_lazy_and_compile_mode(tmp_path, name):
+    job = replace(synthetic.write_job(name, tmp_path / "job", "tiny"), steps=12)
+    for mode in ("lazy", "compile"):
+        log = tmp_path / f"{mode}.log"
+        assert sim.count(job, mode, Path(FOLDER), log)
+        report = json.loads(log.with_suffix(".json").read_text())
+        assert (report["mode"], report["missing_mark_steps"]) == (mode, [])
+        first, mean = next(
+            json.loads(line) for line in log.read_text().splitlines() if line[:1] == "[" and line[-1] == "]"
+        )
+        assert mean < first

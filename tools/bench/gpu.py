@@ -15,7 +15,7 @@ from bench.contest import kill_with_children
 from bench.gpu_sides import Setting, Timing
 
 JOBS = ("classify", "asr", "lora", "vit", "swin")
-OUR_FLAGS = {"ours": (), "ours-compiled": ("--torch_compile",)}
+OUR_FLAGS = {"ours": ("--cuda_graphs",), "ours-plain": (), "ours-compiled": ("--cuda_graphs", "--torch_compile")}
 PEERS = ("stock", "stock-compiled")
 _PRELOADED = [f"bench.{name}" for name in ("gpu_sides", "synthetic", "stock_audio", "stock_llm", "stock_vision")]
 
@@ -26,7 +26,7 @@ Outcome = Timing | str
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bench.gpu", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--sides", nargs="+", choices=[*OUR_FLAGS, *PEERS], default=["ours", *PEERS])
+    parser.add_argument("--sides", nargs="+", choices=[*OUR_FLAGS, *PEERS], default=["ours", "ours-plain", *PEERS])
     parser.add_argument("--steady_steps", type=int, default=60, help="updates that are timed after the job's own")
     parser.add_argument("--limit", type=float, default=500, help="seconds after which no side goes on")
     parser.add_argument("--compile_limit", type=float, default=210, help="seconds for the compiled peers' whole runs")

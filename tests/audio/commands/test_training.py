@@ -144,7 +144,7 @@ def test_planned_shapes_are_few_and_change_nothing(classify, monkeypatch, second
     shapes = set()
 
     def note_shapes(_, inputs):
-        shapes.add(tuple(tensor.shape for tensor in torch.utils._pytree.tree_leaves(inputs)))
+        shapes.add(tuple(getattr(each, "shape", each) for each in torch.utils._pytree.tree_leaves(inputs)))
 
     spy(monkeypatch, Classifier, "forward", note_shapes)
     planned = classify(*flags, "--max_shapes=4")

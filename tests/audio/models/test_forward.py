@@ -37,13 +37,13 @@ def make_model(**changes):
     return model
 
 
-def make_batch(config, spare=0, visit=None, static=True):
+def make_batch(config, spare=0, visit=None, static=True, varlen=False):
     rng = np.random.default_rng(0)
     waveforms = [(rng.standard_normal(size) * rng.uniform(0.2, 3) + 0.5).astype("float32") for size in SAMPLES]
     cells = [{"array": waveform, "sampling_rate": 16_000} for waveform in waveforms]
     clips, _ = READER.scan([Row("clip", cell.copy, "") for cell in cells])
-    audio, rows = PackedInputs(clips, READER, config, static, on_cpu=True), range(len(clips))
-    inputs, _ = audio.collate(rows, tuple(size + spare * static for size in audio.needs(rows)), visit)
+    audio, rows = PackedInputs(clips, READER, config, static, True, lambda: not static, varlen), range(len(clips))
+    inputs = audio.collate(rows, tuple(size + spare * static for size in audio.needs(rows)), visit).inputs
     return [torch.from_numpy(waveform)[None] for waveform in waveforms], inputs, audio.lengths
 
 
@@ -67,9 +67,20 @@ def test_logits_and_gradients_are_stocks(variant, attention, spare):
     torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
 
 
+@pytest.mark.parametrize("varlen", [False, True])
+def test_several_grids_and_runs_end_to_end_give_stocks_result(small_grids, varlen_on_a_cpu, varlen):
+    model, attention = make_model(), Mock(wraps=kernels.plain_attention)
+    waveforms, inputs, _ = make_batch(model.config, spare=2, varlen=varlen)
+    ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
+    assert len(inputs["grids"]) > 1
+    assert attention.call_count == len(inputs["grids"]) * model.config.num_hidden_layers * (not varlen)
+    stock = with_gradients(model, torch.cat([model(waveform).logits for waveform in waveforms]))
+    torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
+
+
 @pytest.mark.parametrize(("scores_per_call", "calls"), [(0, len(SAMPLES)), (10**6, 1)])
 def test_clips_attend_alone_or_on_one_grid_to_the_same_result(monkeypatch, scores_per_call, calls):
-    monkeypatch.setattr("gaudi_audio.models.wav2vec2.SCORES_PER_CALL", scores_per_call)
+    monkeypatch.setattr("gaudi_audio.data.batches.SCORES_PER_CALL", scores_per_call)
     model, attention = make_model(), Mock(wraps=kernels.cpu_attention)
     waveforms, inputs, _ = make_batch(model.config, static=False)
     ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
@@ -96,8 +107,8 @@ def test_bf16_stays_near_stock(family, static):
 def test_what_all_keys_share_does_not_drown_them_in_bf16(shared_by, static, attention):
     model = make_model()
     _, inputs, lengths = make_batch(model.config, spare=2, static=static)
-    layer, grid = model.wav2vec2.encoder.layers[0], wav2vec2.Grid.of(inputs)
-    hidden = torch.randn(len(grid.token_cell), model.config.hidden_size)
+    layer = model.wav2vec2.encoder.layers[0]
+    hidden = torch.randn(len(inputs["token_cell"]), model.config.hidden_size)
     with torch.no_grad():
         if shared_by == "bias":
             layer.attention.k_proj.bias += 500
@@ -105,9 +116,9 @@ def test_what_all_keys_share_does_not_drown_them_in_bf16(shared_by, static, atte
             hidden[: sum(lengths), 0] += 500 * torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
             layer.attention.q_proj.weight[:, 0] = layer.attention.v_proj.weight[:, 0] = 0
     expected = torch.cat([layer.attention(clip[None])[0][0] for clip in hidden[: sum(lengths)].split(lengths)])
-    key_mask = torch.where(grid.mask, 0, kernels.masked_score(torch.bfloat16)).bfloat16()[:, None, None, :]
+    clips = wav2vec2.Clips.of(inputs, torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
-        found = wav2vec2.Block(layer, False, attention, torch.bfloat16)._attend(hidden, grid, key_mask)
+        found = wav2vec2.Block(layer, False, attention, torch.bfloat16)._attend(hidden, clips)
     torch.testing.assert_close(found[: sum(lengths)].float(), expected, **CLOSE[torch.bfloat16])
 
 

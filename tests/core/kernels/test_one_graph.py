@@ -1,12 +1,17 @@
-"""Every compiled block is one graph. Older torch gives up on more than the newest, and the simulator needs that one."""
+"""Every compiled block, and each of our models as a whole, is one graph.
+
+Older torch gives up on more than the newest, and the simulator needs that one.
+"""
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from transformers import Qwen3Config
 
-from gaudi_core.kernels.recompute import compile_block
+from gaudi_audio.models import recognition
+from gaudi_core.kernels.recompute import keep_attention_dropout
 from gaudi_core.runtime.cpu import CpuRuntime
+from gaudi_core.training import placement
 from tests import llamas, support
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
@@ -18,10 +23,13 @@ WAYS = ("kept", "recomputed", "selective")
 USUAL = {"group-norm": "recomputed", "layer-norm": "selective", "llama": "selective", "llama in fp8": "recomputed"}
 USUAL |= {"vit": "selective", "swin": "recomputed", "stock qwen3": "recomputed"}
 USUAL_NAMES = {"vit"} if torch.__version__ >= "2.13" else set(USUAL)  # `make test-oldest` is the harder test
+REGIONAL = {"layer-norm", "llama", "swin", "stock qwen3"}
 CASES = [
-    pytest.param(name, way, marks=[] if way == usual and name in USUAL_NAMES else pytest.mark.thorough)
+    pytest.param(name, way, regional, marks=[] if is_usual else pytest.mark.thorough)
     for name, usual in USUAL.items()
     for way in WAYS
+    for regional in (False, True)
+    for is_usual in [(way, regional) == (usual, name in REGIONAL) and name in USUAL_NAMES]
 ]
 
 
@@ -33,14 +41,20 @@ def _fresh_compiler():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize(("name", "way"), CASES)
-def test_each_block_is_one_graph(request, monkeypatch, tmp_path, name, way):
+@pytest.mark.parametrize(("name", "way", "regional"), CASES)
+def test_each_is_one_graph(request, monkeypatch, tmp_path, name, way, regional):
     """With dropout or stochastic depth wherever the model has it."""
 
-    def compile_whole(block, _, **options):
-        compile_block(block, way == "selective", **options, fullgraph=True)
+    def compile_as_on_a_gaudi(module, blocks, runtime, original=placement._compile):
+        original(module, blocks, runtime)
+        for block in blocks if way == "selective" else ():
+            keep_attention_dropout(block)
 
-    monkeypatch.setattr("gaudi_core.training.placement.compile_block", compile_whole)
+    monkeypatch.setattr(placement, "_compile", compile_as_on_a_gaudi)
+    monkeypatch.setattr(CpuRuntime, "compiles_all", True)
+    monkeypatch.setattr(
+        recognition, "choose_ctc", lambda _: lambda log_probs, *_: log_probs.mean(dim=(0, 2))
+    )  # torch's breaks
     monkeypatch.setattr(CpuRuntime, "has_bf16", lambda _: True)
     if name in support.FAMILIES:
         model = support.write_model(tmp_path / "model", support.tiny_config(**support.FAMILIES[name]))
@@ -51,8 +65,9 @@ def test_each_block_is_one_graph(request, monkeypatch, tmp_path, name, way):
         model = llamas.write_llama(tmp_path / "model", llamas.make_llama(Qwen3Config if "qwen" in name else None))
         recipe, flags = "lora", ["--lora_dropout=0.1", f"--fp8={'fp8' in name}"]
     flags += ["--model_name_or_path", model, f"--gradient_checkpointing={way != 'kept'}"]
+    flags += [f"--use_regional_compilation={regional}"]
     output = request.getfixturevalue(recipe)(*FLAGS, *flags)
     assert output.run["mode"] == "compile"
     assert "stock" in name or output.run["fallbacks"] == []
     assert counters["stats"]["unique_graphs"] >= 2  # for training and for evaluation
-    assert not counters["graph_break"]
+    assert [why for why in counters["graph_break"] if not (regional and "run_blocks" in why)] == []

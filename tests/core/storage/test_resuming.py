@@ -254,7 +254,7 @@ def draw_as_the_stored_run(count, rate):
 def test_a_stored_checkpoint_of_format_1_resumes(classify, tmp_path, monkeypatch):
     # Which masks a generator's state gives is no part of the format, so they are cut as they were for these weights.
     monkeypatch.setattr("gaudi_core.kernels.dropout._draw_kept", draw_as_the_stored_run)
-    monkeypatch.setattr("gaudi_audio.models.wav2vec2.SCORES_PER_CALL", 0)
+    monkeypatch.setattr("gaudi_audio.data.batches.SCORES_PER_CALL", 0)
     folder, flags = STORED / "format-1" / "checkpoint-2", write_saws(tmp_path / "saws")
     output = classify(*flags, "--model_name_or_path", folder, "--resume_from_checkpoint", folder, data=False)
     torch.testing.assert_close(output.weights, Output(STORED / "format-1").weights, rtol=1e-3, atol=1e-4)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gaudi_core.kernels.attention import cpu_attention, plain_attention
+from gaudi_core.kernels.grids import Grids
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels import fp8
@@ -20,6 +21,7 @@ from tests.llamas import VOCABULARY, make_llama
 from tests.support import CLOSE
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark += [pytest.mark.usefixtures("small_grids", "varlen_on_a_cpu")]
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -38,6 +40,7 @@ LAYOUTS = {
     "grid": lambda examples: PackedExamples(examples, 8, share_prefixes=True, ragged=False),
     "unshared": lambda examples: PackedExamples(examples, 1, share_prefixes=False, ragged=False),
     "padded": PaddedExamples,
+    "varlen": lambda examples: PackedExamples(examples, 8, share_prefixes=True, ragged=False, varlen=True),
 }
 
 
@@ -63,6 +66,10 @@ def static(model, recompute=False, **kernels):
     return StaticScores(StaticLlama(model, Kernels(**kernels), 64, recompute), rows_per_chunk=16).train(model.training)
 
 
+def scored_states(scores, batch):
+    return scores.llama.read_out(scores.hidden(batch.inputs), batch.inputs["scored_token"])
+
+
 def with_gradients(model, loss, count):
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     gradients = torch.autograd.grad(loss / count, list(weights.values()))
@@ -85,7 +92,7 @@ def test_logits_and_adapter_gradients_are_stocks(variant, layout):
     batch = collate(examples, layout)
     logits, expected = stock_results(model, examples)
     assert all(each.abs().max() > 1e-4 for each in expected.values())
-    found = model.lm_head(scores.hidden(batch.inputs))[: batch.count]
+    found = model.lm_head(scored_states(scores, batch))[: batch.count]
     torch.testing.assert_close(found, logits, rtol=1e-4, atol=1e-4)  # they reach 10
     found = with_gradients(model, scores(batch.inputs)["loss"], batch.count)
     torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
@@ -122,9 +129,9 @@ def test_bf16_stays_near_stock_and_the_adapters_get_fp32_gradients():
 def test_changing_one_example_leaves_its_neighbours_alone(layout):
     scores, examples = static(adapted()), make_examples()
     counts = [int(example.scored.sum()) for example in examples]
-    before = scores.hidden(collate(examples, layout).inputs)[: sum(counts)].split(counts)
+    before = scored_states(scores, collate(examples, layout))[: sum(counts)].split(counts)
     examples[2] = examples[2]._replace(ids=np.roll(examples[2].ids, 1))
-    after = scores.hidden(collate(examples, layout).inputs)[: sum(counts)].split(counts)
+    after = scored_states(scores, collate(examples, layout))[: sum(counts)].split(counts)
     same = [torch.allclose(*pair, **CLOSE[torch.float32]) for pair in zip(before, after, strict=True)]
     assert same == [True, True, False, True, True, True]
 
@@ -134,7 +141,8 @@ def test_each_distinct_beginning_is_computed_once(rows):
     batch = collate([Example(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in rows])
     beginnings = {tuple(ids[:end]) for ids in rows for end in range(1, len(ids) + 1)}
     assert batch.tokens - batch.shared_tokens == len(beginnings) == batch.positions - 3
-    for ids, places in zip(rows, batch.inputs["cell_token"], strict=False):
+    in_grids = [row for grid in Grids.of(batch.inputs).cut(batch.inputs["cell_token"]) for row in grid]
+    for ids, places in zip(sorted(rows, key=len, reverse=True), in_grids, strict=False):
         assert batch.inputs["ids"][places[: len(ids)]].tolist() == ids
         assert batch.inputs["positions"][places[: len(ids)]].tolist() == list(range(len(ids)))
 

@@ -20,6 +20,7 @@ from gaudi_audio.data.packing import (
     pad_rows,
 )
 from gaudi_core.kernels.grids import GridLayout, cut_grids, narrower_widths
+from gaudi_core.kernels.varlen import run_inputs
 from gaudi_core.training.task import Batch, Shape, StepSeed
 
 # Each use of a row's randomness has a stream of its own, so that none shifts another.
@@ -40,6 +41,7 @@ class PackedInputs:
         static: bool,
         on_cpu: bool = False,
         skips_layers: Callable[[], bool] = lambda: False,
+        varlen: bool = False,
     ) -> None:
         """`skips_layers` says whether a dropped layer may be left out, or must be computed and gated."""
         self.clips = clips
@@ -47,6 +49,7 @@ class PackedInputs:
         self._reader = reader
         self._config = config
         self._skips_layers = skips_layers
+        self._varlen = varlen
         # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
         self._in_pieces = on_cpu and not static
         self._conv = ConvStack.of(config)
@@ -66,6 +69,9 @@ class PackedInputs:
             attends_apart = computed - needed >= SCORES_PER_CALL * (len(rows) - 1)
             inputs |= {"lengths": lengths, "attends_apart": attends_apart}
             computed = needed if attends_apart else computed
+        elif self._varlen:
+            runs, (needed, computed) = run_inputs(lengths, tokens, examples, width)
+            inputs |= runs
         if slots:
             inputs |= self._waveforms(rows, tokens, slots, visit)
         if visit is not None and self._config.apply_spec_augment:

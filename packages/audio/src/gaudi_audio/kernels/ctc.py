@@ -1,4 +1,4 @@
-"""The CTC loss: Gaudi's kernel beside its plain twin."""
+"""The CTC loss: the kernels for a Gaudi and a GPU beside their plain twin."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,16 +27,34 @@ def gaudi_ctc(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, bla
     return cast(Tensor, CTCLoss.apply(log_probs, targets, frames, lengths, blank, "none", zero_infinity))
 
 
+def cuda_ctc(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int, zero_infinity: bool) -> Tensor:
+    """It never waits for the device, so a CUDA graph can hold it."""
+    from gaudi_audio.kernels.triton_ctc import TritonCtc
+
+    return cast(Tensor, TritonCtc.apply(log_probs, targets, frames, lengths, blank, zero_infinity))  # type: ignore[no-untyped-call]
+
+
+_FUSED: dict[str, tuple[str, CtcLoss]] = {"hpu": ("CTCLoss", gaudi_ctc), "cuda": ("Triton CTC loss", cuda_ctc)}
+
+
+def takes_device_lengths(runtime: Runtime) -> bool:
+    """The fused kernels do, and on a GPU only graphs need one. PyTorch's loss would have to read such lengths back."""
+    return runtime.device.type == "hpu" or runtime.replays_training
+
+
 def choose_ctc(runtime: Runtime) -> CtcLoss:
-    verdicts = check_kernels(runtime)
-    fused = bool(verdicts) and accept(runtime, "CTCLoss", verdicts["CTCLoss"], fallback="PyTorch's CTC loss")
-    runtime.record.kernels["loss"] = "CTCLoss" if fused else "PyTorch's CTC loss"
-    return gaudi_ctc if fused else plain_ctc
+    for name, mismatch in check_kernels(runtime).items():
+        if accept(runtime, name, mismatch, fallback="PyTorch's CTC loss"):
+            runtime.record.kernels["loss"] = name
+            return _FUSED[runtime.device.type][1]
+    runtime.record.kernels["loss"] = "PyTorch's CTC loss"
+    return plain_ctc
 
 
 def check_kernels(runtime: Runtime) -> dict[str, str | None]:
-    if runtime.device.type != "hpu":
+    if not takes_device_lengths(runtime):
         return {}
+    name, fused = _FUSED[runtime.device.type]
     logits = torch.randn(12, 3, 6, generator=torch.Generator().manual_seed(0))
     # A repeat, a clip with padding, and the empty target of a spare example. The blank is last.
     others = [
@@ -51,6 +69,4 @@ def check_kernels(runtime: Runtime) -> dict[str, str | None]:
         runtime.mark_step()
         return {"loss": losses, "gradient": gradient}
 
-    return {
-        "CTCLoss": find_mismatch(partial(run, gaudi_ctc, runtime.device), partial(run, plain_ctc, torch.device("cpu")))
-    }
+    return {name: find_mismatch(partial(run, fused, runtime.device), partial(run, plain_ctc, torch.device("cpu")))}

@@ -41,7 +41,7 @@ class StaticFrameLogits(StaticHead):
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
         logits = self.model.lm_head(dropout_like(self.model.dropout, self.backbone(inputs)))
         frames = inputs["clip_first"].unsqueeze(-1) + torch.arange(inputs["grids"][0][1], device=logits.device)
-        return take_rows(logits, frames.clamp(0, len(logits) - 1).flatten()).unflatten(0, frames.shape)
+        return take_rows(logits, frames.clamp(0, len(logits) - 1).flatten()).view(*frames.shape, -1)
 
 
 class Recognizer(nn.Module):

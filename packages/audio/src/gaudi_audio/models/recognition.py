@@ -16,7 +16,7 @@ from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
 from gaudi_audio.data.utterances import Utterance
 from gaudi_audio.data.vocabulary import Vocabulary, keep_delimiter
-from gaudi_audio.kernels.ctc import choose_ctc
+from gaudi_audio.kernels.ctc import choose_ctc, takes_device_lengths
 from gaudi_audio.models.heads import Recognizer, StaticFrameLogits
 from gaudi_audio.models.task import AudioExamples, AudioTask
 from gaudi_core.common.errors import UserError
@@ -47,8 +47,9 @@ class TranscribedClips(AudioExamples):
         frames_of = output_frames(task.model.config).frames
         self.frames = [frames_of(each.clip.samples) for each in utterances]
         self._per_character = task.model.config.ctc_loss_reduction == "mean"
-        # Gaudi's kernel takes lengths on the device. PyTorch's would have to read them back.
-        self._as_lengths: Any = partial(torch.tensor, dtype=torch.int64) if task.runtime.device.type == "hpu" else tuple
+        self._as_lengths: Any = (
+            partial(torch.tensor, dtype=torch.int64) if takes_device_lengths(task.runtime) else tuple
+        )
 
     def needs(self, rows: Sequence[int]) -> Shape:
         audio, at = self.audio.needs(rows), self._targets_at

@@ -19,6 +19,7 @@ from gaudi_audio.models.wav2vec2 import StaticHead
 from gaudi_core.kernels.attention import choose_attention
 from gaudi_core.kernels.recompute import enable_recompute
 from gaudi_core.kernels.stock import listed_blocks, prepare_stock
+from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept
 from gaudi_core.storage.output import SCRATCH_NAME
@@ -64,6 +65,7 @@ class AudioTask(Task):
         mismatch = head.obstacle(model) or check_static_forward(model.config, head)
         if accept(runtime, "a static forward pass", mismatch, fallback="the stock model on padded batches"):
             self._static = head(model, choose_attention(runtime), runtime.dtype, recompute)
+            self._varlen = choose_varlen(runtime, model.config.hidden_size // model.config.num_attention_heads)
             self.blocks = list(self._static.backbone.blocks)
         else:
             prepare_stock(model, runtime)
@@ -83,7 +85,7 @@ class AudioTask(Task):
         if self._static is None:
             return PaddedInputs(clips, self.reader, self.model.config, self.extractor, static)
         on_cpu = self.runtime.device.type == "cpu"
-        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers)
+        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers, self._varlen)
 
     def _skips_layers(self) -> bool:
         return self.runtime.launches_blocks_apart and not self._runs_every_layer

@@ -19,6 +19,7 @@ from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.recompute import run_block
 from gaudi_core.kernels.rows import take_rows
 from gaudi_core.kernels.skipping import passing_over
+from gaudi_core.kernels.varlen import Runs
 
 
 class Clips(NamedTuple):
@@ -30,6 +31,14 @@ class Clips(NamedTuple):
     token_first: Tensor
     apart: tuple[int, ...] | None
     """The clips' lengths, where each attends on its own. That suits a CPU, where small ops are cheap."""
+    runs: Runs | None
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any], dtype: torch.dtype) -> "Clips":
+        grids = Grids.of(inputs)
+        masks = grids.cut(torch.where(inputs["cell_mask"], 0, masked_score(dtype)).to(dtype))
+        apart = inputs["lengths"] if inputs.get("attends_apart") else None
+        return cls(grids, [each[:, None, None, :] for each in masks], inputs["token_first"], apart, Runs.of(inputs))
 
 
 def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tensor:
@@ -80,7 +89,9 @@ class Block(nn.Module):
         def mix(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None") -> Tensor:
             return self.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, rate).transpose(1, 2)
 
-        if clips.apart is None:
+        if clips.runs is not None:
+            mixed = clips.runs.attend(packed[0], packed[1], packed[2], rate, causal=False)
+        elif clips.apart is None:
             mixed = clips.grids.map(mix, packed, clips.key_masks)
         else:
             each_clip = zip(*(each[None].split(clips.apart, dim=1) for each in packed), strict=True)
@@ -112,10 +123,7 @@ class StaticWav2Vec2(nn.Module):
         hidden = hidden + self._positions(hidden, grids, inputs)
         hidden = dropout_like(encoder.dropout, hidden if self.pre_norm else encoder.layer_norm(hidden))
 
-        masks = grids.cut(torch.where(inputs["cell_mask"], 0, masked_score(self.dtype)).to(self.dtype))
-        apart = inputs["lengths"] if inputs.get("attends_apart") else None
-        clips = Clips(grids, [each[:, None, None, :] for each in masks], inputs["token_first"], apart)
-        hidden = self.run_blocks(hidden, clips, inputs, states)
+        hidden = self.run_blocks(hidden, Clips.of(inputs, self.dtype), inputs, states)
         return encoder.layer_norm(hidden) if self.pre_norm else hidden
 
     def run_blocks(

@@ -270,6 +270,7 @@ class TrainingArguments(
     """Everything that the trainer reads."""
 
     fp16: bool = flag(False, "fp16 with a loss scale, under --deepspeed")
+    cuda_graphs: bool = flag(False, "on one GPU, replay each update as CUDA graphs; not yet tried on a GPU")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -96,6 +96,8 @@ class Runtime(ReleasedMembers, ABC):
             idle += ["the Gaudi config's use_dynamic_shapes"] * self.config.use_dynamic_shapes
             if idle:
                 notice(f"No effect without a Gaudi: {', '.join(idle)}.")
+        if self.device.type != "cuda" and getattr(self.args, "cuda_graphs", False):
+            notice("No effect without a GPU: --cuda_graphs.")
         size = current_world().size
         ranks = f", {size} processes" * (size > 1)
         say(f"Device: {self.device_name()}, {self.mode} mode, {self.precision}{ranks}")

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from gaudi_core.common.errors import UserError
-from gaudi_core.config.arguments import DeviceArguments
+from gaudi_core.config.arguments import DeviceArguments, TrainingArguments
 from gaudi_core.config.gaudi_config import GaudiConfig
-from gaudi_core.runtime.base import Event, Memory, Runtime
-from gaudi_core.runtime.world import World
+from gaudi_core.runtime.base import DEFAULT_MAX_SHAPES, Event, Memory, Runtime
+from gaudi_core.runtime.world import World, current_world
 
 
 class CudaRuntime(Runtime):
@@ -21,6 +21,11 @@ class CudaRuntime(Runtime):
         if world.size > 1:
             torch.cuda.set_device(world.local_rank)
         super().__init__(args, config)
+        if isinstance(args, TrainingArguments) and args.cuda_graphs:
+            if current_world().size > 1 or args.deepspeed:
+                self.record.fall_back("CUDA graphs", "ops launched one by one", "they hold no exchange between ranks")
+            else:
+                self.replays_training, self.max_shapes = True, self.max_shapes or DEFAULT_MAX_SHAPES
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name()

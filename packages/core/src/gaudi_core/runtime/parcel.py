@@ -56,6 +56,10 @@ class Parcel:
         if small:
             self.tensors.append(torch.cat([each.flatten().float() for each in small]))
 
+    def form(self) -> str:
+        """All but the values of the tensors."""
+        return repr((map_tensors(lambda each: (each.shape, each.dtype), self._value), self._is_packed))
+
     def opened(self, copies: list[Tensor], unpacker: Callable[[Tensor, Layout], list[Tensor]] = unpack) -> Any:
         """The value again, from the `copies` of `tensors`."""
         sources = {False: iter(copies), True: iter(unpacker(copies[-1], self.layout) if self.layout else ())}

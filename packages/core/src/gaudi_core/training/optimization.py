@@ -1,6 +1,7 @@
 """The optimizer with its schedule, in the form that suits the device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,15 @@ class Optimization:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
 
+    @contextmanager
+    def idling(self) -> Iterator[None]:
+        """Within it, torch's fused AdamW creates its state and changes nothing, as it does for a loss scaler."""
+        vars(self.optimizer)["found_inf"] = torch.ones((), device=self._runtime.device)
+        try:
+            yield
+        finally:
+            del vars(self.optimizer)["found_inf"]
+
     def state(self, named: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
         """AdamW's moments, on the host."""
         state = self.optimizer.state
@@ -61,6 +71,13 @@ class _Capturable(Optimization):
         return self._runtime.to_device(torch.tensor(rate))
 
 
+class _Replayed(Optimization):
+    """A CUDA graph reads the rate from one place."""
+
+    def _as_rate(self, rate: float) -> Any:
+        return self.optimizer.param_groups[0]["lr"].fill_(rate)
+
+
 class _GaudiFused(Optimization):
     def _set_count(self, steps_done: int) -> None:
         hpu_kernels.set_fused_step(self.optimizer, steps_done)
@@ -73,7 +90,13 @@ def create_adamw(
     options, record = adamw_options(args), runtime.record
     if runtime.device.type != "hpu":
         record.kernels["optimizer"] = "torch.optim.AdamW (fused)"
-        return Optimization(torch.optim.AdamW(groups, fused=True, **options), schedule, runtime)
+        if runtime.replays_training:
+            options |= {
+                "lr": runtime.to_device(torch.tensor(options["lr"])),
+                "capturable": runtime.device.type == "cuda",
+            }
+        kind = _Replayed if runtime.replays_training else Optimization
+        return kind(torch.optim.AdamW(groups, fused=True, **options), schedule, runtime)
     if runtime.config.use_fused_adam:
         if steps_in_parts:
             record.fall_back("FusedAdamW", "torch.optim.AdamW", "it would count each of ZeRO-3's parts as a step")

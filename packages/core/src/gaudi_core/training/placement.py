@@ -79,7 +79,7 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
             setattr(torch._dynamo.config, name, value)
         elif getattr(args, name, None) is not None:
             notice(f"--{name} has no effect, as torch {torch.__version__} lacks that setting.")
-    options = {"backend": backend, "dynamic": args.compile_dynamic}
+    options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
     is_whole = _takes_one_graph(len(blocks), bool(loops), runtime)

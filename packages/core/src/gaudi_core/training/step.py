@@ -1,23 +1,19 @@
 """How an update is launched. Nothing in an update waits for the device."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.kernels.recompute import move_recompute_inside, recomputes
+from gaudi_core.kernels.recompute import move_recompute_inside
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.runtime.replay import find_obstacle
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import Batch, Task
 from gaudi_core.training.updates import Update
-
-_RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
 
 
 def with_share(batch: Batch, terms: int) -> list[Any]:
@@ -56,17 +52,22 @@ class Step:
 
     def update(self, update: Update) -> None:
         """Run each batch forward and backward, and then step. The loss is the mean over all ranks' terms."""
-        if not self._task.module.training:
-            self._task.module.train()
+        self._begin(update)
         total = self._zero
         for index, batch in enumerate(update.batches):
             sent = self._runtime.send(with_share(batch, update.size.terms))
-            total = self._run_batch(*sent, total, index, len(update.batches))
-        self.grad_norm, self._counters = self._finish(total, update.number - 1)
+            total = self._run_batch(sent, total, index, len(update.batches))
+        self.grad_norm, self._counters = self._finish(total)
         self._runtime.mark_step()
 
-    def _run_batch(self, inputs: dict[str, Any], share: Tensor, total: Tensor, index: int, batches: int) -> Tensor:
+    def _begin(self, update: Update) -> None:
+        if not self._task.module.training:
+            self._task.module.train()
+        self._strategy.optimization.follow_schedule(update.number - 1)
+
+    def _run_batch(self, sent: list[Any], total: Tensor, index: int, batches: int) -> Tensor:
         """Returns `total` with this batch's part of the mean loss."""
+        inputs, share = sent
         loss = self._forward(inputs)["loss"]
         total = torch.addcmul(total, loss.detach(), share)
         self._runtime.before_backward()
@@ -74,9 +75,9 @@ class Step:
         self._runtime.mark_step()
         return total
 
-    def _finish(self, total: Tensor, steps_done: int) -> tuple[Tensor, Tensor]:
+    def _finish(self, total: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient's norm and the new counters."""
-        outcome = self._strategy.step_optimizer(total, steps_done)
+        outcome = self._strategy.step_optimizer(total)
         return outcome.grad_norm, self._count(self._counters, total, outcome.is_discarded, outcome.is_alarming)
 
     def read_counters(self) -> Counters:
@@ -86,41 +87,3 @@ class Step:
 
     def set_counters(self, counters: Counters) -> None:
         self._counters = self._runtime.to_device(torch.tensor(counters, dtype=torch.float32))
-
-
-class ReplayedStep(Step):
-    """The forward and backward passes are HPU graphs, unless something in the model stands in the way."""
-
-    def start(self, samples: Iterable[Batch]) -> None:
-        super().start(samples)
-        runtime = self._runtime
-        with self._leaving_no_trace():
-            batches = list(samples)
-            if self._args.gradient_checkpointing or recomputes(self._task.model):
-                obstacle: str | None = _RECOMPUTE_OBSTACLE
-            else:
-                obstacle = find_obstacle(self._forward, runtime.to_device(batches[0].inputs))
-            if obstacle is not None:
-                runtime.record.fall_back("HPU graphs for training", "plain lazy mode", obstacle)
-                return
-            self._forward = runtime.for_replay(self._forward, len(batches))
-            # A capture waits for the device, so all are made now and none in the middle of the run.
-            for batch in batches:
-                self._forward(runtime.send(with_share(batch, 1))[0])
-        runtime.record.kernels["training"] = "HPU graphs"
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        """Trial forward passes must not advance a generator or a batch norm's statistics."""
-        with self._runtime.keeping_generators():
-            buffers = [(buffer, buffer.clone()) for buffer in self._forward.buffers()]
-            self._runtime.mark_step()
-            yield
-            for buffer, before in buffers:
-                buffer.copy_(before)
-            self._runtime.mark_step()
-
-
-def create_step(task: Task, args: TrainingArguments, runtime: Runtime, strategy: Strategy, schedule: Schedule) -> Step:
-    """The form that the device and its flags ask for."""
-    return (ReplayedStep if runtime.replays_training else Step)(task, args, runtime, strategy, schedule)

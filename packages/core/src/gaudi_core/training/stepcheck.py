@@ -29,7 +29,7 @@ from gaudi_core.runtime.hpu_autocast import keeping_autocast
 from gaudi_core.runtime.world import World, alone, current_world
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.placement import place
-from gaudi_core.training.step import create_step
+from gaudi_core.training.replayed import create_step
 from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import StepSeed, Task
 from gaudi_core.training.updates import Update
@@ -132,6 +132,7 @@ def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
     if isinstance(args, TrainingArguments):
         settings["gradient_checkpointing"] = args.gradient_checkpointing
         settings["use_hpu_graphs_for_training"] &= runtime.record.zero is None
+        settings["cuda_graphs"] = args.cuda_graphs and runtime.replays_training
     else:  # HPU graphs would give way to it
         settings["gradient_checkpointing"] = not args.use_hpu_graphs_for_training
     return settings | dict(trial.flags)

@@ -22,8 +22,8 @@ from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.hooks.stopping import Stopping
 from gaudi_core.training.loop import run_loop
 from gaudi_core.training.meter import Meter
+from gaudi_core.training.replayed import create_step
 from gaudi_core.training.schedulers import create_schedule
-from gaudi_core.training.step import create_step
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
 from gaudi_core.training.updates import PlannedUpdates, UpdateSource

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from gaudi_core.kernels.grids import GridLayout, cut_grids, narrower_widths
+from gaudi_core.kernels.varlen import run_inputs
 from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
 from gaudi_llm.data.encoding import Example
 
@@ -86,11 +87,19 @@ class PackedExamples(PaddedExamples):
     A shape ends in the `narrower_widths`.
     """
 
-    def __init__(self, examples: Sequence[Example], scored_multiple: int, share_prefixes: bool, ragged: bool) -> None:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        scored_multiple: int,
+        share_prefixes: bool,
+        ragged: bool,
+        varlen: bool = False,
+    ) -> None:
         """`ragged` suits a device where small ops are cheap and shapes are free: it takes as many grids as pay."""
         super().__init__(examples, scored_multiple)
         self._share_prefixes = share_prefixes
         self._ragged = ragged
+        self._varlen = varlen
 
     def needs(self, rows: Sequence[int]) -> Shape:
         return self._lay_out(rows)[1], *super().needs(rows)[1:], *narrower_widths(self.lengths[list(rows)].tolist())
@@ -101,9 +110,13 @@ class PackedExamples(PaddedExamples):
         arrays = self._arrays(rows, places, tokens, scored)
         lengths = [len(place) for place in places]
         layout = GridLayout(lengths, _ragged_grids(lengths) if self._ragged else cut_grids(examples, width, shape[4:]))
+        runs, scores = dict[str, Any](), layout.scores
+        if self._varlen:  # the gather stays, to give each row its own copy of a shared beginning
+            runs, scores = run_inputs(lengths, layout.cell_count, examples, width)
+            layout = GridLayout([sum(lengths)], ((1, layout.cell_count),))
         # A shared token gets the same result in each of its cells.
         indices = layout.inputs(np.concatenate(places), tokens)
-        return self._batch(rows, arrays, indices, layout.scores, shared=sum(lengths) - used)
+        return self._batch(rows, arrays, indices | runs, scores, shared=sum(lengths) - used)
 
     def _lay_out(self, rows: Sequence[int]) -> tuple[list[Indices], int]:
         """Where each row's tokens lie, and how many places that takes.

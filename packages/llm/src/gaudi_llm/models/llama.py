@@ -3,6 +3,7 @@
 Token-wise layers run on `[tokens, hidden]`. Only attention knows which tokens belong together.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from gaudi_core.kernels.dropout import dropout_like
 from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.recompute import run_block
 from gaudi_core.kernels.rows import take_rows
+from gaudi_core.kernels.varlen import Runs
 from gaudi_llm.kernels.fp8 import call_together
 from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
@@ -43,9 +45,17 @@ class Rows(NamedTuple):
     """Gives each example a row in which it sees only itself. Spare cells come last, where no causal query looks."""
 
     grids: Grids
+    runs: Runs | None
+    """With these, all examples lie end to end in one row."""
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> "Rows":
+        return cls(Grids.of(inputs), Runs.of(inputs))
 
     def attend(self, kernel: Attention, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
         def mix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if self.runs is not None:
+                return self.runs.attend(query.squeeze(0), key.squeeze(0), value.squeeze(0), rate, causal=True)[None]
             return kernel(
                 query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, rate, True
             ).transpose(1, 2)
@@ -118,10 +128,10 @@ class StaticLlama(nn.Module):
             return f"{kind} RoPE, which depends on a batch's length, has none"
         return None
 
-    def run_blocks(self, ids: Tensor, positions: Tensor, contexts: list[Context]) -> Tensor:
+    def run_blocks(self, ids: Tensor, positions: Tensor, contexts: Sequence[Context]) -> Tensor:
         """The last block's output. There is a context for each block."""
         with torch.autocast(ids.device.type, enabled=False):  # Gaudi's would widen the whole table
-            hidden = self.stock.model.embed_tokens(ids.flatten()).to(self.kernels.dtype)
+            hidden: Tensor = self.stock.model.embed_tokens(ids.flatten()).to(self.kernels.dtype)
         rotation = self.cos, self.sin, positions[None]
         for block, context in zip(self.blocks, contexts, strict=True):
             hidden = run_block(block, hidden, rotation, context, recompute=self.recompute)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.rows import take_rows
 from gaudi_llm.kernels.loss import chunked_scores, plain_scores
 from gaudi_llm.models.llama import Rows, StaticLlama
@@ -20,18 +19,13 @@ class StaticScores(nn.Module):
         self.llama = llama
         self._rows_per_chunk = rows_per_chunk
 
-    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        llama = self.llama
-        hidden = llama.run_blocks(inputs["ids"], inputs["positions"], [Rows(Grids.of(inputs))] * len(llama.blocks))
-        states = llama.read_out(hidden, inputs["scored_token"])
-        return chunked_scores(llama.stock.lm_head, states, inputs["targets"], inputs["is_scored"], self._rows_per_chunk)
+    def hidden(self, inputs: Mapping[str, Any]) -> Tensor:
+        """Of every token. The rest is one function, and so one graph."""
+        return self.llama.run_blocks(inputs["ids"], inputs["positions"], [Rows.of(inputs)] * len(self.llama.blocks))
 
-    def logits(self, inputs: Mapping[str, Any]) -> Tensor:
-        """Of the scored tokens, all at once. Only checks need them."""
-        llama = self.llama
-        hidden = llama.run_blocks(inputs["ids"], inputs["positions"], [Rows(Grids.of(inputs))] * len(llama.blocks))
-        logits: Tensor = llama.stock.lm_head(llama.read_out(hidden, inputs["scored_token"]))
-        return logits
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        states, head = self.llama.read_out(self.hidden(inputs), inputs["scored_token"]), self.llama.stock.lm_head
+        return chunked_scores(head, states, inputs["targets"], inputs["is_scored"], self._rows_per_chunk)
 
 
 class StockScores(nn.Module):

@@ -60,7 +60,8 @@ def check_static_forward(config: Any) -> str | None:
     def static() -> dict[str, Tensor]:
         scores = StaticScores(StaticLlama(stock, Kernels(), int(data.lengths.max())), rows_per_chunk=4).eval()
         loss = scores(batch.inputs)["loss"]
-        return with_gradient(stock, scores.logits(batch.inputs)[: batch.count], loss)
+        states = scores.llama.read_out(scores.hidden(batch.inputs), batch.inputs["scored_token"])
+        return with_gradient(stock, stock.lm_head(states)[: batch.count], loss)
 
     def plain() -> dict[str, Tensor]:
         logits = torch.cat([stock(torch.from_numpy(ids).long()[None]).logits[0, :-1] for ids in rows])

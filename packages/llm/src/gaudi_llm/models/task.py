@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gaudi_core.data.splits import Purpose
 from gaudi_core.kernels.recompute import enable_recompute
+from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Batch, Task
@@ -60,13 +61,15 @@ class LanguageModelling(Task):
         else:
             chunk = rows_per_chunk(stock.config.vocab_size, runtime.device)
             self.module, self.blocks = StaticScores(llama, chunk), list(llama.blocks)
+        packs = llama is not None and not args.dataset_concatenation
+        varlen = packs and choose_varlen(runtime, stock.model.layers[0].self_attn.head_dim, causal=True)
 
         def batched(examples: Sequence[Example]) -> PaddedExamples:
             multiple = LEAST_ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
-            if llama is None or args.dataset_concatenation:
+            if not packs:
                 return PaddedExamples(examples, multiple)
             ragged = runtime.device.type == "cpu" and not static
-            return PackedExamples(examples, multiple, args.share_prefixes, ragged)
+            return PackedExamples(examples, multiple, args.share_prefixes, ragged, varlen)
 
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
         self.flops_per_token = _flops(nn.ModuleList(self.blocks))

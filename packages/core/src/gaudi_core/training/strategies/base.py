@@ -15,7 +15,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.buckets import Buckets
 from gaudi_core.training.clipping import create_clipper
-from gaudi_core.training.optimization import create_adamw, decay_groups
+from gaudi_core.training.optimization import Optimization, create_adamw, decay_groups
 from gaudi_core.training.placement import Forward
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.task import Task
@@ -46,6 +46,7 @@ class Strategy:
     """If so, frozen fp8 weights must be stored as uint8 for the ranks to exchange them."""
     state_name = "optimizer.safetensors"
     """What `save_state` writes."""
+    optimization: Optimization
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -65,16 +66,20 @@ class Strategy:
 
     def _set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> nn.Module:
         runtime, parameters = self._runtime, self._parameters
-        self._optimization = create_adamw(
+        self.optimization = create_adamw(
             decay_groups(task.model, parameters, args.weight_decay), args, schedule, runtime
         )
-        self._clip = create_clipper(self._optimization.optimizer, args.max_grad_norm or math.inf, runtime)
+        self._clip = create_clipper(self.optimization.optimizer, args.max_grad_norm or math.inf, runtime)
         self._buckets = None
         if runtime.device.type != "cpu" or self._world.size > 1:  # to a CPU an op costs less than the copy
             most = (args.ddp_bucket_cap_mb or _BUCKET_MB) * 2**20 // 4
             if self._world.size > 1:  # two at the least, so that the backward pass hides one's reduction
                 most = min(most, -(-sum(map(torch.numel, parameters)) // 2))
-            self._buckets = Buckets(parameters, most, args.gradient_accumulation_steps > 1)
+            # CUDA graphs of every shape must leave their gradients in one place.
+            in_place = args.gradient_accumulation_steps > 1 or (
+                runtime.replays_training and runtime.device.type != "hpu"
+            )
+            self._buckets = Buckets(parameters, most, in_place)
         self._clear_gradients()
         return Forward(task.module, runtime, loss_only=True)
 
@@ -86,7 +91,7 @@ class Strategy:
             reduces = self._world.size > 1 and index + 1 == batches
             self._buckets.run_backward(loss, share, self._start_sum if reduces else None)
 
-    def step_optimizer(self, loss: Tensor, steps_done: int) -> Outcome:
+    def step_optimizer(self, loss: Tensor) -> Outcome:
         """Clip the gradient, and step. `loss` becomes the sum over the ranks."""
         self._sum_over_ranks(loss)
         if self._buckets is None:
@@ -97,8 +102,7 @@ class Strategy:
             self._buckets.wait()
             norm, is_bad = self._clip(self._buckets.sums, loss)
             self._buckets.hand_out()
-        self._optimization.follow_schedule(steps_done)
-        self._optimization.optimizer.step()
+        self.optimization.optimizer.step()
         self._clear_gradients()
         if self._buckets is not None:
             self._buckets.clear()
@@ -130,9 +134,9 @@ class Strategy:
     def save_state(self, folder: Path) -> None:
         """Write what a resume needs beside the model. All ranks must call."""
         if self._world.is_main:
-            save_file(self._optimization.state(self._task.trained_weights()), folder / self.state_name)
+            save_file(self.optimization.state(self._task.trained_weights()), folder / self.state_name)
 
     def load_state(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         """Restore the weights and the optimizer. `load_model` reads the folder's model into the task."""
         load_model()
-        self._optimization.load_state(self._task.trained_weights(), load_file(folder / self.state_name), steps_done)
+        self.optimization.load_state(self._task.trained_weights(), load_file(folder / self.state_name), steps_done)

@@ -59,8 +59,8 @@ class Zero(Replicated):
         self._engine = initialize(task, runtime, self._config, optimizer=optimizer, model_parameters=self._parameters)
         if runtime.device.type == "hpu":
             take_norms_in_fp32(self._engine.optimizer)
-        self._optimization = ours or Optimization(self._engine.basic_optimizer, schedule, runtime)
-        self._optimization.optimizer.register_step_pre_hook(self._before_part)
+        self.optimization = ours or Optimization(self._engine.basic_optimizer, schedule, runtime)
+        self.optimization.optimizer.register_step_pre_hook(self._before_part)
         for weight, value in zip(self._parameters, exact, strict=False):  # its fp32 copy is of the rounded weights
             _set_exact(weight, runtime.to_device(value))
         return self._engine
@@ -92,9 +92,8 @@ class Zero(Replicated):
             self._runtime.mark_step()
             self._engine.step()  # which only counts the batch
 
-    def step_optimizer(self, loss: Tensor, steps_done: int) -> Outcome:
+    def step_optimizer(self, loss: Tensor) -> Outcome:
         engine = self._engine
-        self._optimization.follow_schedule(steps_done)
         try:
             engine.step()
         except Exception as error:  # DeepSpeed raises the bare kind
