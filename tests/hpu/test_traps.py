@@ -67,9 +67,13 @@ def test_recompute_in_gaudi_trainer_keeps_the_masks(tmp_path):
 
 
 def test_the_compiled_graphs_do_not_grow_with_the_layers_that_layerdrop_gates(on_hpu, tmp_path):
-    models = [write_model(tmp_path / f"{depth}-layers", tiny_config(num_hidden_layers=depth)) for depth in (2, 6)]
-    flags = ["--do_train", "--max_steps=2", "--max_shapes=1", "--layerdrop=0.3", "--save_strategy=no"]
-    flags += ["--use_regional_compilation", "--deepspeed=zero2"]  # or a dropped layer would not be launched
+    """With a weighted sum, dropped layers are gated also where the blocks are compiled apart."""
+    models = [
+        write_model(tmp_path / f"{depth}-layers", tiny_config(num_hidden_layers=depth, use_weighted_layer_sum=True))
+        for depth in (2, 6)
+    ]
+    flags = ["--do_train", "--max_steps=6", "--max_shapes=1", "--layerdrop=0.3", "--save_strategy=no"]
+    flags += ["--use_regional_compilation"]
     runs = [on_hpu(f"run-{model.name}", *flags, "--model_name_or_path", model) for model in models]
     shallow, deep = (run()[0].report["graphs"] for run in runs)
     assert shallow == deep

@@ -175,9 +175,11 @@ def test_ops_flops_and_copied_bytes_are_counted(tmp_path):
 def test_launches_and_copies_are_counted(tmp_path, lazy):
     source = """
         import sys, torch, habana_frameworks.torch.core as core
+        from habana_frameworks.torch.hpex.kernels import FusedSDPA
         from habana_frameworks.torch.hpex.normalization import FusedClipNorm
         from habana_frameworks.torch.hpex.optimizers import FusedAdamW
         a, b, c = (torch.ones(4, device="hpu") for _ in range(3))
+        heads = torch.ones(2, 3, 8, 16, device="hpu")
         a.grad, b.grad = a.clone(), b.clone()
         adamw, clipper = FusedAdamW([{"params": [a]}, {"params": [b]}]), FusedClipNorm([a, b], 1.0)
         adamw.step()
@@ -201,6 +203,9 @@ def test_launches_and_copies_are_counted(tmp_path, lazy):
         cases["compile(lambda x: x.sin().mul_(2).add_(c.exp_()))(a)"] = (1, 0, 0, 16)
         cases["compile(lambda x: x.sin().digamma().cos() + x.exp())(a)"] = (3, 0, 0, 0)
         cases["compile(lambda x: x.digamma().cos() + x.i0())(a)"] = (3, 0, 0, 0)
+        attend = "lambda x: FusedSDPA.apply(*[x.sin()] * 3).cos()"
+        cases[f"compile({attend})(heads)"] = (1, 0, 0, 0)
+        cases[f"torch.compile({attend}, backend='hpu_backend', dynamic=True)(heads)"] = (3, 0, 0, 0)
     work = run_script(tmp_path, source, *cases, lazy=lazy).report["work"][1:]
     keys = "launches", "copies", "blocking_copies", "bytes_copied_on_device"
     assert {case: tuple(step[key] for key in keys) for case, step in zip(cases, work, strict=True)} == cases

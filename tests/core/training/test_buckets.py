@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.skipping import passing_over
 from gaudi_core.training.buckets import Buckets
 
@@ -58,9 +57,14 @@ def test_the_first_reduction_starts_before_the_backward_pass_ends(drops_the_last
     assert buckets.sums[0][:20].any() != drops_the_last
 
 
-def test_a_gradient_that_comes_after_its_bucket_has_left_is_not_lost_in_silence():
-    layer, hidden = nn.Linear(4, 4), torch.randn(5, 4, requires_grad=True)
-    for _ in range(2):
-        hidden = checkpoint(layer, hidden, use_reentrant=True)
-    with pytest.raises(UserError, match="use_reentrant=False"):
-        Buckets(list(layer.parameters()), 100, accumulates=False).run_backward(hidden.sum(), ONE, None)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_gradient_that_comes_in_parts_is_whole_and_a_weight_may_be_frozen_later(ranks):
+    layer, rows = nn.Linear(4, 4), torch.randn(5, 4, requires_grad=True)
+    buckets = Buckets(list(layer.parameters()), 100, accumulates=False)
+    layer.bias.requires_grad_(False)
+    (expected,) = torch.autograd.grad(layer(layer(rows)).sum(), layer.weight)
+    hidden = checkpoint(layer, checkpoint(layer, rows, use_reentrant=True), use_reentrant=True)
+    buckets.run_backward(hidden.sum(), ONE, None if ranks == 1 else lambda flat: Mock(wait=lambda: flat.mul_(2)))
+    buckets.wait()
+    buckets.hand_out()
+    torch.testing.assert_close(layer.weight.grad, ranks * expected)

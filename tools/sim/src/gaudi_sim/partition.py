@@ -47,6 +47,8 @@ def _tensors(*nodes: Node) -> list[Tensor]:
 def _is_free(node: Node) -> bool:
     if node.target is operator.getitem or not _tensors(node):
         return True
+    if _name(node) == "permute" and _tensors(node)[0].dtype == torch.int64:  # the one view that the bridge lacks
+        return False
     return bool(_op(node) and _op(node).is_view) or _name(node) in {"_unsafe_view", *rules.ALLOCATIONS}
 
 
@@ -56,6 +58,9 @@ def _fits(node: Node) -> bool:
         return False
     if name in rules.COPIES:
         return not any(each.is_cpu for each in tensors)
+    has_symbols = any(isinstance(size, torch.SymInt) for each in tensors for size in each.shape)
+    if has_symbols and (name.startswith("sdpa") or name in ("index", "index_put")):
+        return False
     if op.namespace == "hpu":
         return True
     numbers = [each for each in node.args if isinstance(each, float | bool)]

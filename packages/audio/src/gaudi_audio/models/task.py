@@ -88,7 +88,9 @@ class AudioTask(Task):
         return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers, self._varlen)
 
     def _skips_layers(self) -> bool:
-        return self.runtime.launches_blocks_apart and not self._runs_every_layer
+        # Each set of dropped layers would give the sum over the layers another graph.
+        sums_layers = self.runtime.max_shapes is not None and self.model.config.use_weighted_layer_sum
+        return self.runtime.launches_blocks_apart and not (self._runs_every_layer or sums_layers)
 
     def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
         self.train_data = data

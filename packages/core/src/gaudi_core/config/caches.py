@@ -1,6 +1,7 @@
 """Keeping what the compilers make from one run to the next. Nothing here imports torch."""
 
 import os
+import platform
 import tempfile
 import time
 from contextlib import suppress
@@ -27,10 +28,16 @@ def _is_usable(folder: Path, variable: str) -> bool:
     return usable
 
 
+def _kind_of_card() -> str:
+    """Its PCI id, or else the machine's name. The bridge's own key does not tell a Gaudi 2's graph from a Gaudi 3's."""
+    ids = Path("/sys/bus/pci/drivers/habanalabs").glob("*:*/device")
+    return next((each.read_text(encoding="ascii").strip() for each in ids), platform.node())
+
+
 def keep_recipes() -> None:
     """The bridge holds its folder to the size itself. A user's own setting stays, also an empty one."""
     if not os.environ.keys() & {_RECIPES, "PT_RECIPE_CACHE_PATH"}:
-        folder = cache_folder("recipes", package_versions().get("habana-torch-plugin", "unknown"))
+        folder = cache_folder("recipes", f"{package_versions().get('habana-torch-plugin')}-{_kind_of_card()}")
         if _is_usable(folder, _RECIPES):
             os.environ[_RECIPES] = f"{folder},false,{_MOST_MB}"
 

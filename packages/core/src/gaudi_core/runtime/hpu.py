@@ -68,6 +68,8 @@ class HpuRuntime(Runtime):
             notice("--pipelining_fwd_bwd and use_dynamic_shapes have no effect outside lazy mode.")
         if self.mode != "compile" and args.use_regional_compilation is not None:
             notice("--use_regional_compilation has no effect outside compile mode.")
+        if self.mode == "compile" and args.compile_dynamic:
+            notice("With --compile_dynamic, a Gaudi cuts its graphs at each FusedSDPA. Planned shapes do not need it.")
         if (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs) and not args.use_hpu_graphs_for_inference:
             notice("--max_hpu_graphs and --disable_tensor_cache_hpu_graphs need --use_hpu_graphs_for_inference.")
         super().announce()

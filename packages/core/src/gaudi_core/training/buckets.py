@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.skipping import zeros_like_each
 
 Reduce = Callable[[Tensor], Any]
@@ -44,38 +43,54 @@ class Buckets:
 
     def run_backward(self, loss: Tensor, upstream: Tensor, reduce: Reduce | None) -> None:
         """The buckets go in their order, which is the same on all ranks."""
-        self._missing, self._filled = list(map(len, self._groups)), 0
+        live = [
+            [weight for weight in group if weight.requires_grad] for group in self._groups
+        ]  # some may be frozen now
+        self._missing, self._filled = list(map(len, live)), 0
+        self._late: set[int] = set()
         with ExitStack() as hooks:
-            for index, group in enumerate(self._groups):
+            for index, group in enumerate(live):
                 arrive = partial(self._arrive, index, reduce)
                 for weight in group:
                     hooks.callback(weight.register_post_accumulate_grad_hook(arrive).remove)
             loss.backward(upstream)
         while self._filled < len(self._groups):  # those with a weight that the loss does not reach
             self._fill_next(reduce)
+        for index in sorted(self._late):  # under reentrant checkpointing, a shared weight's gradient comes in parts
+            rest = self._take(index)
+            if reduce is not None:
+                self._works.append(reduce(rest))
+                self.wait()
+            self.sums[index].add_(rest)
 
     def _arrive(self, index: int, reduce: Reduce | None, _: Tensor) -> None:
         if index < self._filled:
-            raise UserError("A weight got its gradient in two parts. Turn on checkpointing with use_reentrant=False.")
+            self._late.add(index)
         self._missing[index] -= 1
         while self._filled < len(self._groups) and self._missing[self._filled] <= 0:
             self._fill_next(reduce)
 
-    @torch.no_grad()
     def _fill_next(self, reduce: Reduce | None) -> None:
-        index, group = self._filled, self._groups[self._filled]
-        zeros = iter(zeros_like_each([weight for weight in group if weight.grad is None]))
-        gradients = [next(zeros) if weight.grad is None else weight.grad for weight in group]
-        flat = torch._utils._flatten_dense_tensors(gradients)
-        for weight in group:
-            weight.grad = None
+        index = self._filled
         if self._accumulates:
-            self.sums[index].add_(flat)
-        else:  # one gradient alone comes back as it is, and may be a replayed graph's buffer
-            self.sums.append(flat.to(torch.float32, copy=len(group) == 1))
+            self.sums[index].add_(self._take(index))
+        else:
+            self.sums.append(self._take(index))
         if reduce is not None:
             self._works.append(reduce(self.sums[index]))
         self._filled += 1
+
+    @torch.no_grad()
+    def _take(self, index: int) -> Tensor:
+        group = self._groups[index]
+        zeros = iter(zeros_like_each([weight for weight in group if weight.grad is None]))
+        flat: Tensor = torch._utils._flatten_dense_tensors(
+            [next(zeros) if each.grad is None else each.grad for each in group]
+        )
+        for weight in group:
+            weight.grad = None
+        # One gradient alone comes back as it is, and may be a replayed graph's buffer.
+        return flat.to(torch.float32, copy=len(group) == 1)
 
     def wait(self) -> None:
         """An accelerator's queue waits for the reductions, and the host goes on."""

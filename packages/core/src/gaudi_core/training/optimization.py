@@ -1,5 +1,6 @@
 """The optimizer with its schedule, in the form that suits the device."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -38,7 +39,9 @@ class Optimization:
         """Within it, torch's fused AdamW creates its state and changes nothing, as it does for a loss scaler."""
         vars(self.optimizer)["found_inf"] = torch.ones((), device=self._runtime.device)
         try:
-            yield
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*capturable=True")  # that this step is not being captured
+                yield
         finally:
             del vars(self.optimizer)["found_inf"]
 

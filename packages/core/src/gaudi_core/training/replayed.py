@@ -4,13 +4,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from gaudi_core.common.errors import first_line
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.kernels.recompute import recomputes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.cuda_graphs import CudaGraphs
+from gaudi_core.runtime.parcel import Parcel
 from gaudi_core.runtime.replay import find_obstacle
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
@@ -36,8 +38,26 @@ def _leaving_no_trace(module: nn.Module, runtime: Runtime) -> Iterator[None]:
         runtime.mark_step()
 
 
+class _Opening(nn.Module):
+    """Takes a batch as it was copied, so that the graph unpacks it too."""
+
+    parcel: Parcel
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tensors: list[Tensor], form: str) -> Tensor:
+        """Each `form` gets a graph of its own."""
+        inputs, share = self.parcel.opened(tensors)
+        loss: Tensor = self.inner(inputs)["loss"] * share
+        return loss
+
+
 class HpuGraphStep(Step):
     """The forward and backward passes are graphs, unless something in the model stands in the way."""
+
+    _graphs: Any = None
 
     def start(self, samples: Iterable[Batch]) -> None:
         super().start(samples)
@@ -51,11 +71,18 @@ class HpuGraphStep(Step):
             if obstacle is not None:
                 runtime.record.fall_back("HPU graphs for training", "plain lazy mode", obstacle)
                 return
-            self._forward = runtime.for_replay(self._forward, len(batches))
+            self._graphs = runtime.for_replay(_Opening(self._forward), len(batches))
+            self._one = runtime.to_device(torch.ones(()))
             # A capture waits for the device, so all are made now and none in the middle of the run.
             for batch in batches:
-                self._forward(runtime.send(with_share(batch, 1))[0])
+                self._run_forward(with_share(batch, 1))
         runtime.record.kernels["training"] = "HPU graphs"
+
+    def _run_forward(self, on_host: list[Any]) -> tuple[Tensor, Tensor]:
+        if self._graphs is None:
+            return super()._run_forward(on_host)
+        parcel = self._graphs.parcel = Parcel(on_host)
+        return self._graphs(self._runtime.to_device(parcel.tensors), parcel.form()), self._one
 
 
 class CudaGraphStep(Step):
@@ -90,7 +117,8 @@ class CudaGraphStep(Step):
         self._counters = self._counters if place is None else place.copy_(self._counters)
 
     def _add_batch(self, sent: Any) -> None:
-        self._total.copy_(self._run_batch(sent, self._total, 0, 1))
+        inputs, share = sent
+        self._total.copy_(self._run_backward(self._forward(inputs)["loss"], share, self._total, 0, 1))
 
     def _end(self, _: None) -> None:
         for place, value in zip((self.grad_norm, self._counters), self._finish(self._total), strict=True):

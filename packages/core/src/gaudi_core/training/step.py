@@ -55,8 +55,8 @@ class Step:
         self._begin(update)
         total = self._zero
         for index, batch in enumerate(update.batches):
-            sent = self._runtime.send(with_share(batch, update.size.terms))
-            total = self._run_batch(sent, total, index, len(update.batches))
+            loss, share = self._run_forward(with_share(batch, update.size.terms))
+            total = self._run_backward(loss, share, total, index, len(update.batches))
         self.grad_norm, self._counters = self._finish(total)
         self._runtime.mark_step()
 
@@ -65,10 +65,13 @@ class Step:
             self._task.module.train()
         self._strategy.optimization.follow_schedule(update.number - 1)
 
-    def _run_batch(self, sent: list[Any], total: Tensor, index: int, batches: int) -> Tensor:
+    def _run_forward(self, on_host: list[Any]) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the share of it that counts."""
+        inputs, share = self._runtime.send(on_host)
+        return self._forward(inputs)["loss"], share
+
+    def _run_backward(self, loss: Tensor, share: Tensor, total: Tensor, index: int, batches: int) -> Tensor:
         """Returns `total` with this batch's part of the mean loss."""
-        inputs, share = sent
-        loss = self._forward(inputs)["loss"]
         total = torch.addcmul(total, loss.detach(), share)
         self._runtime.before_backward()
         self._strategy.run_backward(loss, share, index, batches)

@@ -10,7 +10,7 @@ from gaudi_llm.models.loading import repeated_blocks
 
 
 def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> Estimate:
-    """`empty` is the base model without values. Logits are left out, as only a chunk of them ever exists."""
+    """`empty` is the base model without values. Logits are left out, as only one chunk of them ever exists."""
     blocks = repeated_blocks(empty)
     block_weights = sum(weight.numel() for block in blocks for weight in block.parameters())
     other_weights: int = empty.num_parameters() - block_weights
