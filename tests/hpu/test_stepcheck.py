@@ -20,7 +20,7 @@ def start_runtime(args, start=doctor.start_runtime):
     import torch
     from gaudi_core.training import stepcheck
     find = stepcheck._find_fault
-    stepcheck._find_fault = lambda trial, *others: find(trial, *others) if sys.argv[1] in trial.name else None
+    stepcheck._find_fault = lambda trial, *a, **k: find(trial, *a, **k) if sys.argv[1] in trial.name else None
 {plant}
     return runtime
 
@@ -29,7 +29,7 @@ sys.exit(main(["doctor", *sys.argv[2:]]))
 """
 RECOMPUTE_OUTSIDE = """
     from gaudi_core.training import placement
-    placement.compile_block = lambda block, _, **options: block.compile(**options)
+    placement.compile_block = lambda block, **options: block.compile(**options)
 """
 ATTENTION_RECOMPUTED = """
     from gaudi_core.kernels import recompute
@@ -87,6 +87,19 @@ def test_doctor_names_the_recipe_with_a_planted_trap(tmp_path, plant, recipe, fl
     report = Running(tmp_path, [sys.executable, "-c", DOCTOR.format(plant=plant), recipe, *flags]).result(code=1).stdout
     assert re.search(rf"FAILED  gaudi-\w+: the step of {re.escape(recipe)}", report)
     assert re.search(rf"the step of {re.escape(recipe)}.*{cause}", report.partition("Problems")[2])
+
+
+UNTRACEABLE = """
+    from gaudi_llm.models import llama
+    normalize = llama._normalize
+    llama._normalize = lambda *arguments: (torch._dynamo.graph_break(), normalize(*arguments))[1]
+"""
+
+
+@SLOW
+def test_a_block_that_cannot_be_traced_still_recomputes_with_its_masks(tmp_path):
+    report = Running(tmp_path, [sys.executable, "-c", DOCTOR.format(plant=UNTRACEABLE), "lora (Llama)"]).result().stdout
+    assert report.endswith("Problems\n  none\n")
 
 
 @SLOW

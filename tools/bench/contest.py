@@ -124,10 +124,11 @@ class Contest:
 
 def kill_with_children(pid: int) -> None:
     """A compiler's workers would go on into the next side's time."""
-    parent = psutil.Process(pid)
-    for process in [*parent.children(recursive=True), parent]:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    with suppress(psutil.NoSuchProcess):  # it has just ended by itself
+        parent = psutil.Process(pid)
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _cut_rows(job: Job, folder: Path) -> Job:

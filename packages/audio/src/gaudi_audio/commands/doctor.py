@@ -15,7 +15,7 @@ from gaudi_core.training.stepcheck import check_steps
 
 def check_all(runtime: Runtime) -> dict[str, str | None]:
     families = {
-        "group norm": Wav2Vec2Config(),
+        "group norm": Wav2Vec2Config(use_weighted_layer_sum=True),  # with which a dropped layer is always gated
         "layer norm": Wav2Vec2Config(feat_extract_norm="layer", do_stable_layer_norm=True),
     }
     verdicts = check_attention(runtime) | ctc_kernels.check_kernels(runtime)

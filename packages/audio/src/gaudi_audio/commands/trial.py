@@ -21,7 +21,9 @@ _READER = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=1
 
 def trial(command: str, config: Any) -> Trial:
     """For `classify` or `asr`, in the family of `config`."""
-    family = {name: getattr(config, name) for name in ("feat_extract_norm", "do_stable_layer_norm")}
+    family = {
+        name: getattr(config, name) for name in ("feat_extract_norm", "do_stable_layer_norm", "use_weighted_layer_sum")
+    }
     build = _classify if command == "classify" else _recognize
     return Trial(f"{command} (Wav2Vec2, {config.feat_extract_norm} norm)", partial(build, family))
 
@@ -32,7 +34,7 @@ def _parts(family: dict[str, Any], dropout: float) -> tuple[Any, list[Clip]]:
     config.update({"conv_dim": [16, 16], "conv_kernel": [10, 3], "conv_stride": [5, 2], "num_feat_extract_layers": 2})
     config.update({"num_conv_pos_embeddings": 8, "initializer_range": 0.1, "num_labels": 3})
     rng = np.random.default_rng(0)
-    return config, clips_of([rng.standard_normal(90 + 17 * row, np.float32) for row in range(ROWS)], _READER.rate)
+    return config, clips_of([rng.standard_normal(50 + 9 * row, np.float32) for row in range(ROWS)], _READER.rate)
 
 
 def _classify(family: dict[str, Any], runtime: Runtime, dropout: float) -> Task:

@@ -105,7 +105,7 @@ class GaudiTrainer:
         self._task.train_data = self._examples(self.train_dataset, "train_dataset", keeps_outputs=False)
         evaluates = self.args.eval_strategy != "no"
         self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
-        check_step_once(STOCK_TRIAL, "gaudi-core", self.args, self._runtime)
+        check_step_once(STOCK_TRIAL, "gaudi-core", self.args, self._runtime, len(self._task.blocks))
         trainer = Trainer(self._task, self.args, self._runtime, self._evaluator, checkpoint)
         if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")

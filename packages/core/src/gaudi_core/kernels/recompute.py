@@ -19,9 +19,16 @@ __all__ = ["enable_recompute", "run_block"]
 
 
 def _keep_attention_dropout(_: object, op: Any, *arguments: Any, **__: Any) -> CheckpointPolicy:
-    """The bridge does not tell torch that FusedSDPA is random, so no seed is saved for it. Its result is kept."""
+    """The bridge does not tell torch that FusedSDPA is random, so no seed is saved for it. Its result is kept.
+
+    Not so where a block could not be traced. There the generator is rewound, and a kept op would shift the later masks.
+    """
     is_random = op.name().startswith("hpu::sdpa") and "fwd" in op.name() and arguments[4] > 0
-    return CheckpointPolicy.MUST_SAVE if is_random else CheckpointPolicy.PREFER_RECOMPUTE
+    return (
+        CheckpointPolicy.MUST_SAVE
+        if is_random and type(arguments[0]) is not torch.Tensor
+        else CheckpointPolicy.PREFER_RECOMPUTE
+    )
 
 
 _CHECKPOINT = partial(checkpoint, use_reentrant=False)

@@ -52,7 +52,7 @@ def run_task(
     if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
         raise UserError(f"The machines see different checkpoints in {output}. {_SHARE_IT}")
     if args.do_train:
-        check_step_once(trial or STOCK_TRIAL, package, args, runtime)
+        check_step_once(trial or STOCK_TRIAL, package, args, runtime, len(task.blocks))
     started = time.perf_counter()
     place(task, runtime)
     evaluator = Evaluator(task, args, runtime)

@@ -82,7 +82,9 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
-    is_whole = _takes_one_graph(len(blocks), bool(loops), runtime)
+    is_whole = bool(loops) and not compiles_blocks_apart(len(blocks), runtime)
+    if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
+        notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
     runtime.record.kernels["graphs"] = WHOLE_MODEL if is_whole else "one for each block"
     for block in blocks:
         if not is_whole:
@@ -101,11 +103,9 @@ def _with_one_gradient(forward: Callable[[Any], dict[str, Tensor]], inputs: Any)
     return {name: value if name == "loss" else value.detach() for name, value in forward(inputs).items()}
 
 
-def _takes_one_graph(blocks: int, is_static: bool, runtime: Runtime) -> bool:
+def compiles_blocks_apart(blocks: int, runtime: Runtime) -> bool:
+    """For a forward pass that could be one graph."""
     asked = runtime.args.use_regional_compilation
-    if is_static and runtime.record.zero is None:
-        # One backward graph would give all gradients at once, and leave the ranks no time to exchange them.
-        return blocks <= _MOST_BLOCKS_IN_ONE_GRAPH and current_world().size == 1 if asked is None else not asked
-    if asked is False and runtime.compiles_all:
-        notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
-    return False
+    # One backward graph would give all gradients at once, and leave the ranks no time to exchange them.
+    by_default = blocks > _MOST_BLOCKS_IN_ONE_GRAPH or current_world().size > 1
+    return runtime.record.zero is not None or (by_default if asked is None else asked)

@@ -28,7 +28,7 @@ from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_core.runtime.hpu_autocast import keeping_autocast
 from gaudi_core.runtime.world import World, alone, current_world
 from gaudi_core.storage.state import Counters
-from gaudi_core.training.placement import place
+from gaudi_core.training.placement import compiles_blocks_apart, place
 from gaudi_core.training.replayed import create_step
 from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import StepSeed, Task
@@ -122,7 +122,7 @@ def _own_runtime(kind: type[Runtime], runtime: Runtime, settings: Mapping[str, A
     return kind(args, replace(runtime.config, use_torch_autocast=False))
 
 
-def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
+def _settings(trial: Trial, runtime: Runtime, is_regional: bool) -> dict[str, Any]:
     args = runtime.args
     settings = {entry.name: getattr(args, entry.name) for entry in fields(DeviceArguments)}
     # fp16 needs DeepSpeed's loss scale, and a user's op lists need not suit the trial's model. Both run in fp32.
@@ -135,7 +135,7 @@ def _settings(trial: Trial, runtime: Runtime) -> dict[str, Any]:
         settings["cuda_graphs"] = args.cuda_graphs and runtime.replays_training
     else:  # HPU graphs would give way to it
         settings["gradient_checkpointing"] = not args.use_hpu_graphs_for_training
-    return settings | dict(trial.flags)
+    return settings | {"use_regional_compilation": is_regional} | dict(trial.flags)
 
 
 def _compare(trial: Trial, runtime: Runtime, settings: Mapping[str, Any], checks_sharing: bool) -> str | None:
@@ -229,8 +229,8 @@ def _leaving_no_trace(runtime: Runtime) -> Iterator[None]:
         yield
 
 
-def _find_fault(trial: Trial, runtime: Runtime, checks_sharing: bool) -> str | None:
-    settings = _settings(trial, runtime)
+def _find_fault(trial: Trial, runtime: Runtime, is_regional: bool, checks_sharing: bool = False) -> str | None:
+    settings = _settings(trial, runtime, is_regional)
     try:
         with _leaving_no_trace(runtime):
             return _compare(trial, runtime, settings, checks_sharing) or _check_masks(trial, runtime, settings)
@@ -242,19 +242,29 @@ def _find_fault(trial: Trial, runtime: Runtime, checks_sharing: bool) -> str | N
 
 
 def check_steps(runtime: Runtime, *trials: Trial) -> dict[str, str | None]:
-    """For `doctor`: what is wrong with each trial's step, or None. It also minds how the blocks compile."""
-    return {f"the step of {trial.name}": _find_fault(trial, runtime, runtime.mode == "compile") for trial in trials}
+    """For `doctor`: what is wrong with each trial's step, or None. It tries both ways to compile a model."""
+    compiles = runtime.mode == "compile"
+
+    def check(trial: Trial) -> str | None:
+        fault = _find_fault(trial, runtime, is_regional=True, checks_sharing=compiles)
+        return fault or (_find_fault(trial, runtime, is_regional=False) if compiles and runtime.compiles_all else None)
+
+    return {f"the step of {trial.name}": check(trial) for trial in trials}
 
 
-def check_step_once(trial: Trial, package: str, args: TrainingArguments, runtime: Runtime) -> None:
-    """Stop a run whose step is wrong on this device. A pass is remembered. All ranks must call."""
+def check_step_once(trial: Trial, package: str, args: TrainingArguments, runtime: Runtime, blocks: int) -> None:
+    """Stop a run whose step is wrong on this device. A pass is remembered. All ranks must call.
+
+    The trial is compiled as the real model with its number of `blocks` will be.
+    """
     if runtime.device.type == "cpu" or args.skip_step_check or os.environ.get(SKIP_VARIABLE, "0") not in ("", "0"):
         return
-    receipt = _receipt(trial, package, runtime)
+    is_regional = compiles_blocks_apart(blocks, runtime)
+    receipt = _receipt(trial, package, runtime, is_regional)
     if all(current_world().gather(receipt.exists())):
         return
     say("Checking the step on a tiny model, once for this machine, these versions and these settings")
-    for rank, fault in enumerate(current_world().gather(_find_fault(trial, runtime, checks_sharing=False))):
+    for rank, fault in enumerate(current_world().gather(_find_fault(trial, runtime, is_regional))):
         if fault:
             raise UserError(
                 f"The step of {trial.name} fails its check{f' on rank {rank}' * bool(rank)}: {fault}. "
@@ -268,11 +278,17 @@ def check_step_once(trial: Trial, package: str, args: TrainingArguments, runtime
         notice(f"Cannot write to {receipt.parent} ({error.strerror}), so each run will check its step.")
 
 
-def _receipt(trial: Trial, package: str, runtime: Runtime) -> Path:
+def _receipt(trial: Trial, package: str, runtime: Runtime, is_regional: bool) -> Path:
     variables = {
         name: value for name, value in os.environ.items() if name.startswith("PT_") and name not in LIST_VARIABLES
     }
     machine = platform.node(), runtime.device_name(), package_versions(package), variables
-    run = trial.name, runtime.mode, current_world().local_size, _settings(trial, runtime), runtime.config.to_dict()
+    run = (
+        trial.name,
+        runtime.mode,
+        current_world().local_size,
+        _settings(trial, runtime, is_regional),
+        runtime.config.to_dict(),
+    )
     key = hashlib.sha256(json.dumps([machine, run], sort_keys=True).encode()).hexdigest()
     return cache_folder("step-checks", key)
