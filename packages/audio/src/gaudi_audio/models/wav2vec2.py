@@ -50,6 +50,15 @@ def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tenso
     return passing_over(functional.linear(relative, projection.weight), [projection.bias])
 
 
+def _queries_and_values(stock: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+    """One product for both saves a card ops and a cast of `hidden`. A CPU would lose more by joining the weights."""
+    query, value = stock.q_proj, stock.v_proj
+    if hidden.is_cpu:
+        return query(hidden), value(hidden)
+    weight, bias = torch.cat([query.weight, value.weight]), torch.cat([query.bias, value.bias])
+    return functional.linear(hidden, weight, bias).chunk(2, dim=-1)
+
+
 class Block(nn.Module):
     """One transformer layer of either family, on packed frames."""
 
@@ -81,7 +90,8 @@ class Block(nn.Module):
     def _attend(self, hidden: Tensor, clips: Clips) -> Tensor:
         stock = self.layer.attention
         rate = stock.dropout if self.training else 0.0
-        projected = stock.q_proj(hidden), _relative_keys(stock.k_proj, hidden, clips), stock.v_proj(hidden)
+        queries, values = _queries_and_values(stock, hidden)
+        projected = queries, _relative_keys(stock.k_proj, hidden, clips), values
         # Autocast does not reach fused kernels.
         packed = [each.to(self.dtype).unflatten(-1, (stock.num_heads, -1)) for each in projected]
 
