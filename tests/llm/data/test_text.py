@@ -1,17 +1,13 @@
 """From files to tokens: what the model sees, and what is scored."""
 
-import csv
-import gzip
-import json
 from types import SimpleNamespace
 
-import pandas
 import pytest
 
 from gaudi_core import UserError
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Encoder
-from gaudi_llm.data.preparation import prepare, read_rows
+from gaudi_llm.data.preparation import read_rows
 from tests.llamas import (
     ALPACA,
     BOS,
@@ -22,6 +18,7 @@ from tests.llamas import (
     make_tokenizer,
     write_rows,
 )
+from tests.texts import prepared, shown, write
 
 pytestmark = pytest.mark.model
 
@@ -32,33 +29,6 @@ ROWS = [
 ]
 CHAT = [("system", "be brief"), ("user", "red"), ("assistant", "green"), ("user", "cat"), ("assistant", "dog")]
 MESSAGES = [{"role": role, "content": content} for role, content in CHAT]
-
-
-def prepared(tokenizer=TOKENIZER, **flags):
-    flags = {name: str(value) if hasattr(value, "suffix") else value for name, value in flags.items()}
-    args = LoraArguments(**{"model_name_or_path": "", "do_train": True, "train_on_inputs": False} | flags)
-    encoder = Encoder(tokenizer, None, args.train_on_inputs)
-    return encoder, *prepare(read_rows(args), encoder, args)
-
-
-def shown(**flags):
-    encoder, splits, _ = prepared(**flags)
-    return [encoder.show(example) for example in splits["train"]]
-
-
-def write(path, rows):
-    if path.suffix == ".parquet":
-        pandas.DataFrame(rows).to_parquet(path)
-    elif path.suffix in (".csv", ".tsv"):
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(rows[0]), delimiter="," if path.suffix == ".csv" else "\t")
-            writer.writeheader()
-            writer.writerows({k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows)
-    elif path.suffix == ".gz":
-        path.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
-    else:
-        write_rows(path, rows)
-    return path
 
 
 @pytest.mark.parametrize("kind", ["json", "jsonl", "csv", "tsv", "parquet", "jsonl.gz"])

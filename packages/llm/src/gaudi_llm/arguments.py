@@ -22,6 +22,7 @@ class SourceArguments(ModelArguments):
     model_name_or_path: str = flag(REQUIRED, "Hub id or folder of a model, or the folder of a LoRA adapter")
     base_model: str | None = flag(None, "where an adapter's base model is, if not where the adapter says")
     tokenizer_name: str | None = flag(None, "another tokenizer than the model's own")
+    chat_template: str | None = flag(None, "a Jinja file, or another model whose chat template to take")
 
 
 @dataclass(kw_only=True)

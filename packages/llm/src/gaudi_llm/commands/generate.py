@@ -14,8 +14,9 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.placement import place_module
 from gaudi_llm.arguments import FormName, GenerateArguments
-from gaudi_llm.data.encoding import Encoder, RowError
+from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form
+from gaudi_llm.data.messages import RowError
 from gaudi_llm.models.adapters import load_adapter
 from gaudi_llm.models.decoding import PROMPT_PIECE, CachedLlama, Step, static_step, stock_step
 from gaudi_llm.models.loading import Source
@@ -25,7 +26,8 @@ from gaudi_llm.models.selfcheck import build_static
 def generate(args: GenerateArguments, runtime: Runtime) -> None:
     source = Source.open(args)
     encoder = Encoder(source.tokenizer, source.generation_config())
-    prompts = _encode_prompts(args, encoder, source)
+    form = _choose_form(args, source)
+    prompts = _encode_prompts(args, form, encoder, source)
     step = _load_step(args, runtime, source, min(max(map(len, prompts)) + args.max_new_tokens, source.positions))
     generator = torch.Generator().manual_seed(args.seed)
     for prompt, ids in zip(args.prompts, prompts, strict=True):
@@ -33,7 +35,7 @@ def generate(args: GenerateArguments, runtime: Runtime) -> None:
         streamer: Any = _Streamer(source.tokenizer, ids, prints=not args.json)
         count = 0
         for token in _answer(step, ids, most, lambda logits: _choose(logits, args, generator)):
-            if token in encoder.stop_ids:
+            if token in encoder.stops(form):
                 break
             streamer.put(torch.tensor([token]))
             count += 1
@@ -53,8 +55,7 @@ def _choose_form(args: GenerateArguments, source: Source) -> FormName:
     return guess
 
 
-def _encode_prompts(args: GenerateArguments, encoder: Encoder, source: Source) -> list[list[int]]:
-    form = _choose_form(args, source)
+def _encode_prompts(args: GenerateArguments, form: FormName, encoder: Encoder, source: Source) -> list[list[int]]:
     if args.input and form in ("text", "completion"):
         raise UserError(f"The {form} form has no place for --input. Put it in the prompt.")
     try:

@@ -1,6 +1,7 @@
 """The `lora` recipe."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 from typing import cast
@@ -13,13 +14,14 @@ from gaudi_core.data.rows import Row
 from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import current_world
 from gaudi_core.training.memory import check_fit
 from gaudi_llm.arguments import FormName, LoraArguments
 from gaudi_llm.commands.trial import FLAGS, trial
 from gaudi_llm.data.encoding import Encoder, Example
-from gaudi_llm.data.forms import read_form
+from gaudi_llm.data.forms import read_form, read_time
 from gaudi_llm.data.preparation import prepare, read_rows
-from gaudi_llm.models.adapters import add_adapter, load_adapter
+from gaudi_llm.models.adapters import add_adapter, load_adapter, warn_of_untrained_tokens
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.memory import estimate_memory
 from gaudi_llm.models.task import LanguageModelling
@@ -35,7 +37,8 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
     if form == "text" and not args.train_on_inputs:
         notice("--train_on_inputs False has no effect on plain text, which has no prompt.")
     source = Source.open(args)
-    encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs)
+    now = current_world().gather((checkpoint and read_time(checkpoint)) or datetime.now())[0]
+    encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs, now)
     splits, skipped = prepare(rows, encoder, args)
     del rows
     _check_tokens([example for examples in splits.values() for example in examples], source)
@@ -48,7 +51,10 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
         model = add_adapter(model, source, args)
     elif source.adapter:
         model = load_adapter(model, source)
-    task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime)
+    if args.do_train:
+        warn_of_untrained_tokens(model, source.tokenizer, splits["train"])
+    is_dated = "strftime_now" in str(source.tokenizer.chat_template)
+    task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime, now if is_dated else None)
     tiny = trial(runtime.record.kernels["forward"] != "stock", **{name: getattr(args, name) for name in FLAGS})
     names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)

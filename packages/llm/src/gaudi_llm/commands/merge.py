@@ -35,7 +35,7 @@ def merge(args: MergeArguments) -> None:
     except ValueError as error:
         raise UserError(f"Cannot merge {folder}: {error}. Try an earlier checkpoint, or --dtype float32.") from error
     # Stock `generate` stops only at these, and an adapter's tokenizer may end its answers with another.
-    stops = sorted(Encoder(source.tokenizer, source.generation_config()).stop_ids)
+    stops = sorted(Encoder(source.tokenizer, source.generation_config()).stops(form))
     merged.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
     with replacing_files(output) as staging, quiet_transformers():
         merged.save_pretrained(staging)

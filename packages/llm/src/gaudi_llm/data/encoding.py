@@ -1,15 +1,17 @@
 """From a row's cells to its tokens, and which of them are scored."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.errors import UserError
 from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
+from gaudi_llm.data.messages import Message, RowError
+from gaudi_llm.data.templates import Span, Template
 
 _CHAT_FORMS = ("chat", "messages")
 _LEAD = "\n"  # takes SentencePiece's added space, and joins no other character in its vocabularies
@@ -30,10 +32,11 @@ class Piece(NamedTuple):
     """Text that is tokenised in one go."""
 
     text: str
-    answers: Sequence[tuple[int, int]] = ()
-    """Spans of characters."""
+    answers: Sequence[Span] = ()
     continues: bool = False
     """Whether it follows another piece, and so must not get the space that SentencePiece puts before a text."""
+    unweighted: Sequence[Span] = ()
+    """Answers that are not scored, also where prompts are."""
 
 
 class Rendered(NamedTuple):
@@ -43,16 +46,16 @@ class Rendered(NamedTuple):
     takes_bos: bool
     """A chat template writes its own."""
     takes_eos: bool
-
-
-class RowError(ValueError):
-    """What is wrong with one row."""
+    losses: Sequence[str] = ()
+    """What the chat template has left out."""
 
 
 class Encoder:
     """Turns rows into token ids, and marks those that are scored."""
 
-    def __init__(self, tokenizer: Any, generation_config: Any, train_on_inputs: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Any, generation_config: Any, train_on_inputs: bool = True, now: datetime | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self._train_on_inputs = train_on_inputs
         declared = getattr(generation_config, "eos_token_id", None)
@@ -63,58 +66,66 @@ class Encoder:
             raise UserError("Neither the model nor its tokenizer has an EOS token. Give another --tokenizer_name.")
         self.stop_ids = {self.eos, tokenizer.eos_token_id, *stops} - {None}
         self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids))))
+        self.template = Template(tokenizer, self.stop_ids, now or datetime.now())
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos = [tokenizer.bos_token_id] if adds_bos else []
         adds_space = self._decode(np.array(self._ids("a") + self._ids("b"))).strip() != "ab"
         self._lead = self._ids(_LEAD) if adds_space else []
+
+    def stops(self, form: str | None) -> set[int]:
+        """The ids at which an answer in this form is over."""
+        return self.template.turn_ends if form in _CHAT_FORMS else self.stop_ids
 
     def render(self, cells: Cells) -> Rendered:
         """Raises `RowError`."""
         form = cells["form"]
         if form == "text":
             return Rendered([Piece(cells["text"], [(0, len(cells["text"]))])], True, True)
-        if form == "messages":
-            return self._render_chat(cells["messages"])
-        if form == "chat":
-            return self._render_chat([*prompt_messages(cells), {"role": "assistant", "content": cells["answer"]}])
+        if form in _CHAT_FORMS:
+            turns = cells.get("messages") or [
+                *prompt_messages(cells),
+                {"role": "assistant", "content": cells["answer"]},
+            ]
+            system = [{"role": "system", "content": cells["system"]}] if cells.get("system") else []
+            if system and turns[0]["role"] == "system":
+                if turns[0]["content"] != cells["system"]:
+                    raise RowError("it has two system messages, one in its column and one among its messages")
+                turns = turns[1:]
+            return self._render_chat([*system, *(cells.get("history") or ()), *turns], cells.get("tools") or None)
         prompt, answer = prompt_text(cells), cells["answer"]
         if form == "completion":
             return Rendered([Piece(prompt), Piece(answer, [(0, len(answer))], bool(prompt))], True, True)
         return Rendered([Piece(prompt + answer, [(len(prompt), len(prompt + answer))])], True, True)
 
-    def _render_chat(self, messages: list[dict[str, str]]) -> Rendered:
-        text, answers = self._apply_template(messages), []
+    def _render_chat(self, messages: list[Message], tools: Any) -> Rendered:
+        text = self.template.apply(messages, tools)
+        losses = list(self.template.losses(messages, tools))
         if text.rstrip().endswith(self._stop_texts):  # nothing is ever generated after it
             text = text.rstrip()
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and not self._train_on_inputs:
-                before = self._apply_template(messages[:index], opens_answer=True) if index else ""
-                through = self._apply_template(messages[: index + 1]).rstrip()
-                if not (through.startswith(before.rstrip()) and text.startswith(through)):
-                    raise RowError("the chat template rewrites its turns, so its answers cannot be told apart")
-                answers.append((len(before), len(through)))
-        return Rendered([Piece(text, answers)], False, messages[-1]["role"] == "assistant")
+        for number, message in enumerate(messages, 1):
+            if message["role"] != "assistant" and message.get("weight", self._train_on_inputs) != self._train_on_inputs:
+                raise RowError(
+                    f"its message {number} is no answer, so --train_on_inputs decides on it and not its weight"
+                )
 
-    def _apply_template(self, messages: list[dict[str, str]], opens_answer: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            raise UserError(
-                f"Chat needs a chat template, and the tokenizer of {self.tokenizer.name_or_path} has none. "
-                "Use the model's instruction-tuned version, or its tokenizer with --tokenizer_name."
-            )
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_answer))
-        except jinja2.TemplateError as error:
-            raise RowError(f"the chat template refuses it ({first_line(error)})") from error
+        def counts(message: Message) -> bool:
+            return bool(message.get("weight", self._train_on_inputs or not message.get("is_prompt")))
+
+        selects = not self._train_on_inputs or not all(map(counts, messages))
+        spans = list(self.template.answer_spans(text, messages, tools)) if selects else []
+        answers, unweighted = ([span for each, span in spans if counts(each) == wanted] for wanted in (True, False))
+        takes_eos = messages[-1]["role"] == "assistant" and counts(messages[-1])
+        return Rendered([Piece(text, answers, unweighted=unweighted)], False, takes_eos, losses)
 
     def encode(self, rows: Sequence[Rendered]) -> list[Example]:
         if not rows:
             return []
         texts = [piece.text for row in rows for piece in row.pieces]
-        found = self.tokenizer(
-            texts, add_special_tokens=False, return_offsets_mapping=not self._train_on_inputs, verbose=False
-        )
-        if not (self._train_on_inputs or "offset_mapping" in found):
-            raise UserError("--train_on_inputs False needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
+        selects = not self._train_on_inputs or any(piece.unweighted for row in rows for piece in row.pieces)
+        found = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=selects, verbose=False)
+        if selects and "offset_mapping" not in found:
+            cause = "A message's weight" if self._train_on_inputs else "--train_on_inputs False"
+            raise UserError(f"{cause} needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
         tokens = zip(found["input_ids"], found.get("offset_mapping") or [None] * len(texts), strict=True)
         examples = []
         for row in rows:
@@ -123,7 +134,12 @@ class Encoder:
                 if piece.continues and self._lead:
                     piece_ids, offsets = self._continuation(piece.text) or piece_ids, None
                 ids += piece_ids
-                scored += [True] * len(piece_ids) if offsets is None else _in_answers(offsets, piece.answers)
+                if offsets is None:
+                    scored += [True] * len(piece_ids)
+                elif self._train_on_inputs:
+                    scored += [not each for each in _in_answers(offsets, piece.unweighted)]
+                else:
+                    scored += _in_answers(offsets, piece.answers)
             bos = self._missing_bos(ids) if row.takes_bos else []
             ends_itself = bool(ids) and scored[-1] and ids[-1] in self.stop_ids
             eos = [self.eos] if row.takes_eos and not ends_itself else []
@@ -144,7 +160,7 @@ class Encoder:
     def encode_prompt(self, cells: Cells) -> list[int]:
         """The tokens that an answer follows in training."""
         is_chat = cells["form"] in _CHAT_FORMS
-        text = self._apply_template(prompt_messages(cells), opens_answer=True) if is_chat else prompt_text(cells)
+        text = self.template.apply(prompt_messages(cells), opens_answer=True) if is_chat else prompt_text(cells)
         ids = self._ids(text)
         return ids if is_chat else self._missing_bos(ids) + ids
 
@@ -162,6 +178,6 @@ class Encoder:
         return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
 
-def _in_answers(offsets: Sequence[tuple[int, int]], answers: Sequence[tuple[int, int]]) -> list[bool]:
+def _in_answers(offsets: Sequence[tuple[int, int]], answers: Sequence[Span]) -> list[bool]:
     """A token that holds both the prompt's end and the answer's start belongs to the answer."""
     return [any(first < end <= last for first, last in answers) for _, end in offsets]

@@ -1,6 +1,7 @@
 """The forms that a row can have, and the prompts that are built from them."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +10,10 @@ from gaudi_core.common.files import read_json_object, write_json
 from gaudi_llm.arguments import FormName
 
 Cells = Mapping[str, Any]
-"""A row's `form`, with its `messages`, its `text`, or its `prompt`, `input` and `answer`."""
+"""A row's `form`, with its `messages`, its `text`, or its `prompt`, `input` and `answer`.
+
+A chat may also have `system`, `history` and `tools`.
+"""
 
 FORMAT_VERSION = 1
 _FILE_NAME = "prompt_form.json"
@@ -42,8 +46,19 @@ def prompt_messages(cells: Cells) -> list[dict[str, str]]:
     return [*([{"role": "system", "content": extra}] if extra else []), {"role": "user", "content": prompt}]
 
 
-def save_form(folder: Path, form: FormName) -> None:
-    write_json(folder / _FILE_NAME, {"format_version": FORMAT_VERSION, "form": form})
+def save_form(folder: Path, form: FormName, now: datetime | None = None) -> None:
+    """`now` is the time that the chat template was told, if it asked."""
+    time = {"time": now.isoformat()} if now else {}
+    write_json(folder / _FILE_NAME, {"format_version": FORMAT_VERSION, "form": form, **time})
+
+
+def read_time(folder: Path) -> datetime | None:
+    path = folder / _FILE_NAME
+    saved = read_json_object(path).get("time") if path.is_file() else None
+    try:
+        return None if saved is None else datetime.fromisoformat(saved)
+    except (TypeError, ValueError):
+        raise UserError(f"{path} is damaged: its time is {saved!r}. Resume from another checkpoint.") from None
 
 
 def read_form(folder: Path) -> FormName | None:

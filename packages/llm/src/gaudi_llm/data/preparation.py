@@ -11,8 +11,9 @@ from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits, require_rows
 from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.data.encoding import Encoder, Example, RowError
+from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import Cells
+from gaudi_llm.data.messages import RowError
 from gaudi_llm.data.reading import TextReader
 
 _ROWS_PER_CALL = 1000
@@ -47,6 +48,8 @@ class _Scan:
     faults: list[Fault] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     unscored: list[Fault] = field(default_factory=list)
+    losses: dict[str, list[str]] = field(default_factory=dict)
+    """The rows from which the chat template drops something, by what that is."""
 
 
 def prepare(
@@ -61,6 +64,9 @@ def prepare(
     skipped = [fault for scan in scans.values() for fault in scan.faults]
     report_faults(skipped, args.skip_bad_samples)
     for purpose, scan in scans.items():
+        for lost, rows_with_it in scan.losses.items():
+            names = listing(rows_with_it, 3, "; ")
+            notice(f"The chat template leaves out {lost} in {len(rows_with_it)} {purpose} rows: {names}.")
         if scan.truncated:
             limit, names = f"--max_seq_length {args.max_seq_length}", listing(scan.truncated, 3, "; ")
             notice(f"{len(scan.truncated)} {purpose} rows are cut to {limit}, and so have no EOS: {names}.")
@@ -90,6 +96,8 @@ def _scan(rows: Sequence[Row], encoder: Encoder, args: LoraArguments) -> _Scan:
                     raise RowError(row.fault)
                 rendered.append(encoder.render(cast(Cells, row.load())))
                 names.append(row.name)
+                for lost in dict.fromkeys(rendered[-1].losses):
+                    scan.losses.setdefault(lost, []).append(row.name)
             except RowError as error:
                 scan.faults.append(Fault(row.name, str(error)))
         for name, whole in zip(names, encoder.encode(rendered), strict=True):

@@ -1,8 +1,8 @@
 """Rows of text from tables, text files and data sets. Each row's `load` gives its `Cells`."""
 
 import io
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.rows import Column, Row, Split
 from gaudi_core.data.tables import (
     JSON,
-    MOST_CELL_CHARACTERS,
     PARQUET,
     Record,
     read_parquet,
@@ -20,15 +19,22 @@ from gaudi_core.data.tables import (
     require_file,
 )
 from gaudi_llm.arguments import FormName, LoraArguments
+from gaudi_llm.data.messages import RowError, checked_text, read_history, read_messages, read_objects, without_nulls
 
 _TEXT_FILES = (".txt", ".text")
 _EXTENSIONS = (*JSON, ".csv", ".tsv", PARQUET, *_TEXT_FILES)
 _KNOWN_COLUMNS = """These are read:
   instruction and output, with an optional input (--instruction_column_name and its like name others)
-  prompt and completion
-  messages
+  prompt and completion, as text or as messages
+  messages or conversations
   question, context and answer, with --sql_prompt
   text (--text_column_name names another)"""
+_OPTIONAL = ("input", "system", "history", "tools")
+_NESTED: dict[str, Callable[[Any], Any]] = {
+    "messages": read_messages,
+    "history": read_history,
+    "tools": partial(read_objects, name="tools"),
+}
 
 
 class TextReader:
@@ -54,12 +60,12 @@ class TextReader:
     def read_arrow(self, dataset: Any, source: str, folder: Path) -> Split:
         _, columns = self._choose_columns(source, dataset.column_names)
         table = dataset.with_format("arrow")[:].select(sorted(set(columns.values())))
-        records = (Record(f"row {number}", values) for number, values in enumerate(table.to_pylist(), 1))
+        records = (Record(f"row {number}", without_nulls(values)) for number, values in enumerate(table.to_pylist(), 1))
         return self._rows(source, dataset.column_names, records)
 
     def _find_form(self, names: Sequence[str]) -> FormName | None:
         for form, columns in self._forms.items():
-            if all(column.find(names) for role, column in columns.items() if role != "input"):
+            if all(column.find(names) for role, column in columns.items() if role not in _OPTIONAL):
                 return form
         return None
 
@@ -73,23 +79,28 @@ class TextReader:
         return form, {
             role: column.require(names, source)
             for role, column in columns
-            if role != "input" or needs_input or column.find(names)
+            if role not in _OPTIONAL or (role == "input" and needs_input) or column.find(names)
         }
 
     def _rows(self, source: str, names: Sequence[str], records: Iterable[Record]) -> Split:
         form, columns = self._choose_columns(source, names)
-        if form == "messages" and "tools" in names:
-            notice(f"The tools column of {source} is not read. Put what the model needs of it in a system message.")
+        if unread := [name for name in names if name not in columns.values()]:
+            cure = " --chat_prompt reads system and history." * (
+                form == "alpaca" and bool({"system", "history"} & {*unread})
+            )
+            notice(
+                f"The {form} form does not read these columns of {source}: {listing(list(map(repr, unread)))}.{cure}"
+            )
         rows = []
         for record in records:
             cells: dict[str, Any] = {"form": form, "input": ""}
             fault = record.fault
             try:
-                cells |= {role: _cell(role, name, record.values) for role, name in columns.items()}
-            except ValueError as error:
+                cells |= _cells(form, columns, record.values)
+            except RowError as error:
                 fault = fault or str(error)
             if fault or form != "text" or cells["text"].strip():  # a blank line is no example
-                rows.append(Row(f"{source}, {record.place}", cells.copy, form, fault))
+                rows.append(Row(f"{source}, {record.place}", cells.copy, cells["form"], fault))
         return Split(rows)
 
 
@@ -105,10 +116,11 @@ def _candidate_forms(args: LoraArguments) -> dict[FormName, dict[str, Column]]:
 
     alpaca = columns("instruction", ("input", "context"), ("output", "response"))
     text = {"text": Column.named(args.text_column_name, ("text",), "--text_column_name")}
+    around = {role: Column((role,), "its header") for role in ("system", "history", "tools")}
     if args.text_column_name:
         return {"text": text}
     if args.chat_prompt:
-        return {"chat": alpaca}
+        return {"chat": alpaca | around}
     if args.sql_prompt:
         return {"sql": columns("question", ("context",), ("answer",))}
     if args.instruction_column_name or args.input_column_name or args.output_column_name:
@@ -116,46 +128,27 @@ def _candidate_forms(args: LoraArguments) -> dict[FormName, dict[str, Column]]:
     return {
         "alpaca": alpaca,
         "completion": {"prompt": Column(("prompt",), "its header"), "answer": Column(("completion",), "its header")},
-        "messages": {"messages": Column(("messages",), "its header")},
+        "messages": {"messages": Column(("messages", "conversations", "conversation"), "its header")} | around,
         "text": text,
     }
 
 
-def _cell(role: str, name: str, values: Mapping[str, Any]) -> Any:
-    """Raises ValueError with the row's fault."""
-    value = values.get(name)
-    if value is None or value != value:  # NaN is how some writers mark a missing value
-        if role == "input":
+def _cells(form: FormName, columns: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Raises `RowError`."""
+    if form == "completion" and all(isinstance(values.get(name), list) for name in columns.values()):
+        prompt, answer = (read_messages(values[columns[role]]) for role in ("prompt", "answer"))
+        return {"form": "messages", "messages": [each | {"is_prompt": True} for each in prompt] + answer}
+    return {role: _cell(role, name, values.get(name)) for role, name in columns.items()}
+
+
+def _cell(role: str, name: str, value: Any) -> Any:
+    # NaN is how some writers mark a missing value.
+    if value is None or value != value or (role in _OPTIONAL and value in ("", [])):
+        if role in _OPTIONAL:
             return ""
-        raise ValueError(f"it has no {name}")
-    if role == "messages":
-        return _messages(value)
+        raise RowError(f"it has no {name}")
+    if role in _NESTED:
+        return _NESTED[role](value)
     if not isinstance(value, str | int | float):
-        raise ValueError(f"its {name} is not text")
-    return _encodable(str(value), name)
-
-
-def _messages(value: Any) -> list[dict[str, Any]]:
-    if isinstance(value, str):  # in a CSV
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError("its messages are not JSON") from None
-    if not (value and isinstance(value, list) and all(isinstance(each, dict) for each in value)):
-        raise ValueError("its messages are not a list of objects")
-    for number, message in enumerate(value, 1):
-        if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
-            raise ValueError(f"its message {number} needs a role and a content that are text")
-        _encodable(message["content"], f"message {number}")
-    # Arrow gives every message the keys of all, and templates ask whether a key is there.
-    return [{key: item for key, item in message.items() if item is not None} for message in value]
-
-
-def _encodable(text: str, name: str) -> str:
-    if len(text) > MOST_CELL_CHARACTERS:
-        raise ValueError(f"its {name} has over {MOST_CELL_CHARACTERS:,} characters")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"its {name} holds half of a surrogate pair, which is no character") from None
-    return text
+        raise RowError(f"its {name} is not text")
+    return checked_text(str(value), name)

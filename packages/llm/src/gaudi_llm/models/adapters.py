@@ -7,15 +7,21 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import numpy as np
 import peft
+import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line, listing, suggestion
 from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.data.encoding import Example
 from gaudi_llm.models.loading import Source
 
 _WEIGHTS_NAME = "adapter_model.safetensors"
+_CARRIED = "_carried_weights"
+"""Those of the base model that an adapter came with, and that it must keep."""
 _ALL_LINEAR = "all-linear"
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _CONFIG_KEYS = {
@@ -63,6 +69,30 @@ def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
             f"It needs a whole {_WEIGHTS_NAME}, and the base model that it was trained on."
         ) from error
     return model
+
+
+@torch.no_grad()
+def warn_of_untrained_tokens(model: Any, tokenizer: Any, examples: Sequence[Example]) -> None:
+    """A base model's spare tokens often have the same row in the head, so that no hidden state tells them apart."""
+    head = model.get_base_model().get_output_embeddings()
+    if any(weight.requires_grad for weight in head.parameters()):
+        return
+    size = len(head.weight)
+    is_scored = np.zeros(size, bool)
+    for example in examples:
+        is_scored[example.ids[example.scored]] = True
+    spare = [each for each in {*tokenizer.added_tokens_decoder, *range(len(tokenizer), size)} if each < size]
+    rows = head.weight[spare].float()
+    alike = [
+        tokenizer.convert_ids_to_tokens(token)
+        for token, row in zip(spare, rows, strict=True)
+        if is_scored[token] and ((rows - row).norm(dim=1) <= 0.01 * row.norm()).sum() > 1
+    ]
+    if alike:
+        notice(
+            f"The model cannot learn to write {listing(alike)}: its frozen head has the same row for other tokens. "
+            "Add lm_head to --lora_target_modules, or start from the model's instruction-tuned version."
+        )
 
 
 def _check_targets(stock: Any, targets: Sequence[str]) -> None:
@@ -128,9 +158,13 @@ def read_weights(model: Any, folder: Path) -> None:
                 f"{base[name][0]}. Resize and save the base model, and give it as --base_model."
             )
     peft.set_peft_model_state_dict(model, weights)
+    vars(model)[_CARRIED] = {name: weights[name] for name in weights.keys() - wanted.keys()}
 
 
 def save_adapter(model: Any, folder: Path) -> None:
     trained = {name: weight.detach().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
     model.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
+    if carried := vars(model).get(_CARRIED):
+        weights = load_file(folder / _WEIGHTS_NAME) | {name: each.clone() for name, each in carried.items()}
+        save_file(weights, folder / _WEIGHTS_NAME, metadata={"format": "pt"})
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form of a model card

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from gaudi_core.common.console import say
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.data.tables import read_text
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.mapping import load_mapped, release_freed_memory
 from gaudi_core.storage.models import ModelKind, load_config, load_model
@@ -68,6 +69,8 @@ class Source:
         tokenizer = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, base)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
             raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+        if args.chat_template:
+            tokenizer.chat_template = _read_template(args.chat_template, base)
         return cls(base, config, tokenizer, adapter)
 
     @property
@@ -128,6 +131,17 @@ class Source:
                 f"The tokenizer gives the id {largest}, and the model has {size} tokens. "
                 "Give --tokenizer_name the model's own."
             )
+
+
+def _read_template(name: str, base: ModelArguments) -> Any:
+    if Path(name).is_file() or Path(name).suffix in (".jinja", ".j2"):
+        template = read_text(Path(name))
+    else:
+        other = replace(base, model_name_or_path=name, model_revision="main")
+        template = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, other).chat_template
+    if not template:
+        raise UserError(f"{name} has no chat template. Give --chat_template a Jinja file, or a model that has one.")
+    return template
 
 
 def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | None) -> None:

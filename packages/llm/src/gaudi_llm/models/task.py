@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,12 @@ class LanguageModelling(Task):
         splits: Mapping[Purpose, Sequence[Example]],
         args: LoraArguments,
         runtime: Runtime,
+        now: datetime | None = None,
     ) -> None:
         """`model` is a `PeftModel` or, for evaluation alone, a stock one."""
         self.model = model
         self._tokenizer = tokenizer
-        self._form = form
+        self._form, self._now = form, now
         self._args = args
         stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
@@ -90,7 +92,7 @@ class LanguageModelling(Task):
     def save(self, folder: Path) -> None:
         save_adapter(self.model, folder)
         self._tokenizer.save_pretrained(folder)
-        save_form(folder, self._form)
+        save_form(folder, self._form, self._now)
 
     def load_weights(self, folder: Path) -> None:
         read_weights(self.model, folder)
