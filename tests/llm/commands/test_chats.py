@@ -37,8 +37,9 @@ def write_base(folder, untrained=False):
 def test_the_template_comes_from_a_file_or_another_model_and_is_saved(train, tmp_path, capsys):
     source = CHAT_TEMPLATE.replace("[", "(").replace("]", ")")
     (tmp_path / "round.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "round.json").write_text(json.dumps({"chat_template": source}))
     other = write_llama(tmp_path / "other", tokenizer=make_tokenizer(chat_template=source))
-    for name, given in {"file": tmp_path / "round.jinja", "model": other}.items():
+    for name, given in {"file": tmp_path / "round.jinja", "json": tmp_path / "round.json", "model": other}.items():
         output = train("--chat_template", given, out=name)
         assert "(user)\nred</s>\n(assistant)\n«cat</s>»" in capsys.readouterr().err
         saved = transformers.AutoTokenizer.from_pretrained(output.path)

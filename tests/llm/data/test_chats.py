@@ -52,6 +52,8 @@ def show(tmp_path):
     [
         {"messages": [{"role": "human", "content": "red"}, {"role": "GPT", "content": "cat"}]},
         {"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": "cat"}]},
+        {"messages": [user("red"), {"role": "model", "content": "cat"}]},
+        {"prompt": json.dumps([user("red")]), "completion": json.dumps([answer("cat")])},
         {"prompt": [user("red")], "completion": [answer("cat")]},
         {"messages": [user([{"type": "text", "text": "r"}, {"type": "text", "text": "ed"}]), answer(["cat"])]},
     ],
@@ -126,6 +128,39 @@ def test_a_tools_result_inside_the_answers_turn_is_not_scored(show):
     )
     chat = [user("red"), answer(None, tool_calls=[call(pet="cat")]), {"role": "tool", "content": "7"}, answer("dog")]
     assert show(chat, source=source) == '<user>red</s><assistant>«feed{"pet": "cat"}»<result>7</result>«dog</s>»'
+    chat.insert(2, {"role": "tool", "content": "8"})
+    assert '"cat"}»<result>8</result><result>7</result>«dog' in show(chat, source=source)
+
+
+def test_a_call_is_scored_with_its_tags_where_turns_have_no_frame(show):
+    tagged = "{% if m.tool_calls %}<call>" + CALLS + "</call>{% endif %}{{ m.content }}"
+    source = template(tagged, end="", prompt="?")
+    chat = [user("red"), answer(None, tool_calls=[call(pet="cat")]), {"role": "tool", "content": "7"}, *TWO_TURNS[1:]]
+    assert '<assistant>«<call>feed{"pet": "cat"}</call>»<tool>7' in show(chat, source=source)
+    assert "<user>red<assistant>" in show(chat, source="{{ messages | length }}" + source).partition("«")[0]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"function_call": {"name": "feed", "arguments": '{"hour": 7}'}},
+        {"tool_calls": [{"name": "feed", "parameters": {"hour": 7}}]},
+        {"tool_calls": [{"name": "feed", "args": {"hour": 7}}]},
+    ],
+)
+def test_other_ways_to_write_a_call(show, given):
+    source = template("{{ m.content }}" + CALLS)
+    assert '«feed{"hour": 7}</s>»' in show([user("red"), answer("", **given)], source=source)
+
+
+def test_what_precedes_the_first_turn_stays_first_and_unscored(show):
+    assert show([answer("cat")], source=template(start="sing")) == "sing<assistant>«cat</s>»"
+    row = {"history": TWO_TURNS[:2], "messages": [{"role": "system", "content": "sing"}, *TWO_TURNS[2:]]}
+    assert show(row).startswith("<system>sing</s><user>red")
+
+
+def test_a_text_wins_over_the_conversation_beside_it(show):
+    assert show({"text": "a cat", "conversations": TWO_TURNS}) == "a« cat</s>»"
 
 
 def test_reasoning_that_the_template_writes_is_scored(show, capsys):
@@ -140,6 +175,8 @@ def test_reasoning_that_the_template_writes_is_scored(show, capsys):
     [
         ([user("a"), answer("<think>bird</think>cat")], template("{{ m.content.split('</think>')[-1] }}"), "reasoning"),
         ([user("a"), answer("cat", reasoning_content="bird")], None, "reasoning"),
+        ([user("a"), answer("[SAFE]", reasoning_content="bird")], None, "reasoning"),
+        ([user("a"), answer("<think>bird</think>+")], template("{{ m.content.split('</think>')[-1] }}"), "reasoning"),
         # The same words elsewhere in the chat are not the lost ones.
         ([user("bird"), answer("cat", reasoning_content="bird")], None, "reasoning"),
         ([user("cat"), answer("cat")], template(only="m.role != 'user'"), "text of a message with the role 'user'"),
@@ -165,6 +202,9 @@ def test_what_a_template_leaves_out_is_named(show, row, source, lost, train_on_i
         ([user("red", weight=1), answer("cat")], None, "message 1 is no answer"),
         ([user("red"), answer(None, tool_calls=[{"function": {}}])], None, "has no name"),
         ({"system": "a", "messages": [{"role": "system", "content": "b"}, *TWO_TURNS]}, None, "two system messages"),
+        ([user("a"), answer("", tool_calls=[{"name": "f", "arguments": '"\\ud83d"'}])], None, "surrogate"),
+        (TWO_TURNS, {"one": template(), "other": template()}, "is its default"),
+        (TWO_TURNS, "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "refuses it .*recursion"),
         (TWO_TURNS, "{{ 1 // 0 }}", "refuses it .*by zero"),
         (TWO_TURNS, "{{ strftime_now('%Y') }}\n{% for %}", "faulty in line 2"),
     ],

@@ -87,10 +87,10 @@ class Encoder:
                 {"role": "assistant", "content": cells["answer"]},
             ]
             system = [{"role": "system", "content": cells["system"]}] if cells.get("system") else []
-            if system and turns[0]["role"] == "system":
-                if turns[0]["content"] != cells["system"]:
+            if turns[0]["role"] == "system":
+                if system and turns[0]["content"] != cells["system"]:
                     raise RowError("it has two system messages, one in its column and one among its messages")
-                turns = turns[1:]
+                system, turns = turns[:1], turns[1:]
             return self._render_chat([*system, *(cells.get("history") or ()), *turns], cells.get("tools") or None)
         prompt, answer = prompt_text(cells), cells["answer"]
         if form == "completion":

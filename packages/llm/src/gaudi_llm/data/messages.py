@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from gaudi_core.data.tables import MOST_CELL_CHARACTERS
@@ -9,7 +10,14 @@ from gaudi_core.data.tables import MOST_CELL_CHARACTERS
 Message = dict[str, Any]
 
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SAME_ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -44,7 +52,7 @@ def _parsed(value: Any, name: str) -> Any:
 
 def read_objects(value: Any, name: str) -> list[dict[str, Any]]:
     value = _parsed(value, name)
-    objects = [_parsed(each, name) for each in value] if isinstance(value, list) else [None]
+    objects: list[Any] = [_parsed(each, name) for each in value] if isinstance(value, list) else [None]
     if not all(isinstance(each, dict) for each in objects):
         raise RowError(f"its {name} are not a list of objects")
     checked_text(json.dumps(objects, ensure_ascii=False, default=str), f"list of {name}")
@@ -55,6 +63,12 @@ def read_messages(value: Any) -> list[Message]:
     if not (objects := read_objects(value, "messages")):
         raise RowError("its messages are not a list of objects")
     return [_message(each, f"message {number}") for number, each in enumerate(objects, 1)]
+
+
+def holds_messages(value: Any) -> bool:
+    with suppress(RowError):
+        return isinstance(value, list) or ('"role"' in str(value) and bool(read_messages(value)))
+    return False
 
 
 def read_history(value: Any) -> list[Message]:
@@ -79,6 +93,8 @@ def _message(given: Mapping[str, Any], name: str) -> Message:
     if role == "function_call":
         calls = _parsed(message.pop("content", None), f"{name}'s calls")
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if single := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [single]
     if calls := message.pop("tool_calls", None):
         message = {"content": ""} | message | {"tool_calls": list(map(_call, read_objects(calls, f"{name}'s calls")))}
     if isinstance(parts := message.get("content"), list):
@@ -100,7 +116,12 @@ def _part_text(part: Any, name: str) -> str:
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's files hold the arguments as JSON text, which most templates would quote a second time."""
-    call = call if "function" in call else {"type": "function", "function": call}
+    if "function" not in call:
+        ids = {"id": call["id"]} if "id" in call else {}
+        call = ids | {"type": "function", "function": call}
     if not (isinstance(function := call["function"], dict) and isinstance(function.get("name"), str)):
         raise RowError("one of its tool calls has no name")
-    return call | {"function": function | {"arguments": _parsed(function.get("arguments") or {}, "call's arguments")}}
+    arguments = _parsed(next(filter(None, map(function.get, _ARGUMENTS)), {}), "call's arguments")
+    checked_text(json.dumps(arguments, ensure_ascii=False, default=str), "tool call")
+    others = {key: item for key, item in function.items() if key not in _ARGUMENTS}
+    return call | {"function": others | {"arguments": arguments}}

@@ -19,7 +19,15 @@ from gaudi_core.data.tables import (
     require_file,
 )
 from gaudi_llm.arguments import FormName, LoraArguments
-from gaudi_llm.data.messages import RowError, checked_text, read_history, read_messages, read_objects, without_nulls
+from gaudi_llm.data.messages import (
+    RowError,
+    checked_text,
+    holds_messages,
+    read_history,
+    read_messages,
+    read_objects,
+    without_nulls,
+)
 
 _TEXT_FILES = (".txt", ".text")
 _EXTENSIONS = (*JSON, ".csv", ".tsv", PARQUET, *_TEXT_FILES)
@@ -29,6 +37,7 @@ _KNOWN_COLUMNS = """These are read:
   messages or conversations
   question, context and answer, with --sql_prompt
   text (--text_column_name names another)"""
+_MESSAGES = Column(("messages",), "its header")
 _OPTIONAL = ("input", "system", "history", "tools")
 _NESTED: dict[str, Callable[[Any], Any]] = {
     "messages": read_messages,
@@ -65,6 +74,8 @@ class TextReader:
 
     def _find_form(self, names: Sequence[str]) -> FormName | None:
         for form, columns in self._forms.items():
+            if form == "messages" and self._forms["text"]["text"].find(names) and not _MESSAGES.find(names):
+                continue  # beside a text, "conversation" may be an id, or the chat that the text was made from
             if all(column.find(names) for role, column in columns.items() if role not in _OPTIONAL):
                 return form
         return None
@@ -135,7 +146,7 @@ def _candidate_forms(args: LoraArguments) -> dict[FormName, dict[str, Column]]:
 
 def _cells(form: FormName, columns: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
     """Raises `RowError`."""
-    if form == "completion" and all(isinstance(values.get(name), list) for name in columns.values()):
+    if form == "completion" and all(holds_messages(values.get(name)) for name in columns.values()):
         prompt, answer = (read_messages(values[columns[role]]) for role in ("prompt", "answer"))
         return {"form": "messages", "messages": [each | {"is_prompt": True} for each in prompt] + answer}
     return {role: _cell(role, name, values.get(name)) for role, name in columns.items()}

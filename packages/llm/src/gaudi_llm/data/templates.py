@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
+from itertools import dropwhile, takewhile
 from os.path import commonprefix
 from typing import Any
 
@@ -47,7 +48,10 @@ class Template:
                 f"Chat needs a chat template, and the tokenizer of {self.tokenizer.name_or_path} has none. "
                 "Use the model's instruction-tuned version, or name a template with --chat_template."
             )
-        source = self.tokenizer.get_chat_template(tools=tools)
+        try:
+            source = self.tokenizer.get_chat_template(tools=tools)
+        except ValueError as error:
+            raise UserError("None of the tokenizer's chat templates is its default. Give --chat_template.") from error
         clock = {"chat_template": _CLOCK + source, "clock_codes": self._codes} if "strftime_now" in source else {}
         options = {"tools": tools, "add_generation_prompt": opens_answer, "tokenize": False, **clock}
         try:
@@ -57,7 +61,7 @@ class Template:
             return str(self.tokenizer.apply_chat_template(as_text, **options))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is faulty in line {error.lineno}: {first_line(error)}") from error
-        except (jinja2.TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and may fail in any way
             raise RowError(f"the chat template refuses it ({first_line(error)})") from error
 
     @cached_property
@@ -93,12 +97,17 @@ class Template:
         return "", ""
 
     def answer_spans(self, text: str, messages: Sequence[Message], tools: Any) -> Iterator[tuple[Message, Span]]:
-        """Each answer, from after its heading through the end of its turn."""
+        """Each answer, from after its heading through the end of its turn. A tool's result may cut it in two."""
         end = 0
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 span = self._as_last_turn(text, messages[: index + 1], tools)
                 start, end = span or self._by_change(text, messages, index, tools, end)
+                results = takewhile(lambda at: messages[at]["role"] == "tool", range(index + 1, len(messages)))
+                for first, last in sorted(self._place(text, messages, at, tools) for at in results):
+                    if start <= first < end:
+                        yield message, (start, first)
+                        start = min(last, end)
                 yield message, (start, end)
 
     def _as_last_turn(self, text: str, messages: Sequence[Message], tools: Any) -> Span | None:
@@ -106,7 +115,7 @@ class Template:
         with suppress(RowError):
             before = self.apply(messages[:-1], tools, opens_answer=True) if messages[:-1] else ""
             through = self.apply(messages, tools).rstrip()
-            if through.startswith(before.rstrip()) and text.startswith(through):
+            if before and through.startswith(before.rstrip()) and text.startswith(through):
                 return len(before), len(through)
         return None
 
@@ -116,15 +125,22 @@ class Template:
         if start == end or start < earliest:
             raise RowError(f"the chat template gives its message {index + 1} no place of its own")
         opening, closing = self._frame
+        limit = self._place(text, messages, index + 1, tools)[0] if messages[index + 1 :] else len(text)
         if opening and (found := text.rfind(opening, earliest, start)) >= 0:
             start = found + len(opening)
-        limit = self._place(text, messages, index + 1, tools)[0] if messages[index + 1 :] else len(text)
+        elif messages[index].get("tool_calls"):  # they begin where a plain answer would
+            later = dropwhile(lambda each: each["role"] != "user", messages[index:])
+            plain = self.apply([*messages[:index], _PROBE[1], *later], tools)
+            asked = self._place(text, messages, index - 1, tools)[1] if index else 0
+            if max(earliest, asked) <= (begins := len(_HALF_TAG.sub("", _common(text, plain)))):
+                start = min(start, begins)
         closers = filter(None, [closing, *map(self._text, self.turn_ends)])
         if ends := [at + len(each) for each in closers if (at := text.find(each, end, limit)) >= 0]:
             return start, min(ends)
         # Some turns have no end of their own, such as a call whose result follows in the same turn.
-        through = self.apply(messages[: index + 1], tools).rstrip()
-        return start, max(end, len(_common(text, through)))
+        through = self.apply(messages[: index + 1], tools)
+        tail = through[self._place(through, messages[: index + 1], index, tools)[1] :]
+        return start, end + len(_HALF_TAG.sub("", _common(text[end:], tail)).rstrip())
 
     def _place(self, text: str, messages: Sequence[Message], index: int, tools: Any) -> Span:
         other = self.apply([*messages[:index], _changed(messages[index]), *messages[index + 1 :]], tools)
@@ -142,6 +158,10 @@ class Template:
             for at in range(0, len(pieces), 2):
                 pieces[at], found = re.subn(r"(?=\w)", _LABEL.format(len(parts)), pieces[at], count=1)
                 parts.extend([(index, "the reasoning" if at < reasons_until else name)] * found)
+            answer = "".join(pieces[reasons_until + bool(reasons_until) :])
+            if answer.strip() and not re.search(_LABEL.format(r"\d+"), answer):  # only tags or symbols
+                pieces.append(_LABEL.format(len(parts)))
+                parts.append((index, name))
             return "".join(pieces)
 
         labelled = []

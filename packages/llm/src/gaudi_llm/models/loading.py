@@ -135,7 +135,8 @@ class Source:
 
 def _read_template(name: str, base: ModelArguments) -> Any:
     if Path(name).is_file() or Path(name).suffix in (".jinja", ".j2"):
-        template = read_text(Path(name))
+        file = Path(name)
+        template = read_json_object(file).get("chat_template") if file.suffix == ".json" else read_text(file)
     else:
         other = replace(base, model_name_or_path=name, model_revision="main")
         template = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, other).chat_template
