@@ -32,13 +32,16 @@ class Clips(NamedTuple):
     apart: tuple[int, ...] | None
     """The clips' lengths, where each attends on its own. That suits a CPU, where small ops are cheap."""
     runs: Runs | None
+    skips_layers: bool = False
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], dtype: torch.dtype) -> "Clips":
         grids = Grids.of(inputs)
         masks = grids.cut(torch.where(inputs["cell_mask"], 0, masked_score(dtype)).to(dtype))
         apart = inputs["lengths"] if inputs.get("attends_apart") else None
-        return cls(grids, [each[:, None, None, :] for each in masks], inputs["token_first"], apart, Runs.of(inputs))
+        skips = "layer_gates" in inputs and not isinstance(inputs["layer_gates"], Tensor)
+        key_masks = [each[:, None, None, :] for each in masks]
+        return cls(grids, key_masks, inputs["token_first"], apart, Runs.of(inputs), skips)
 
 
 def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tensor:
@@ -50,10 +53,11 @@ def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tenso
     return passing_over(functional.linear(relative, projection.weight), [projection.bias])
 
 
-def _queries_and_values(stock: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+def _queries_and_values(stock: Any, hidden: Tensor, clips: Clips) -> tuple[Tensor, ...]:
     """One product for both saves a card ops and a cast of `hidden`. A CPU would lose more by joining the weights."""
     query, value = stock.q_proj, stock.v_proj
-    if hidden.is_cpu:
+    # A joined gradient lies at another offset than a skipped layer's zeros, and each offset is compiled apart.
+    if hidden.is_cpu or clips.skips_layers:
         return query(hidden), value(hidden)
     weight, bias = torch.cat([query.weight, value.weight]), torch.cat([query.bias, value.bias])
     return functional.linear(hidden, weight, bias).chunk(2, dim=-1)
@@ -90,7 +94,7 @@ class Block(nn.Module):
     def _attend(self, hidden: Tensor, clips: Clips) -> Tensor:
         stock = self.layer.attention
         rate = stock.dropout if self.training else 0.0
-        queries, values = _queries_and_values(stock, hidden)
+        queries, values = _queries_and_values(stock, hidden, clips)
         projected = queries, _relative_keys(stock.k_proj, hidden, clips), values
         # Autocast does not reach fused kernels.
         packed = [each.to(self.dtype).unflatten(-1, (stock.num_heads, -1)) for each in projected]
