@@ -1,6 +1,6 @@
 """One job of `bench.sim` under optimum-habana's own trainer, set up as its examples are. It prints the losses.
 
-The model is built from the job's config, and the rows are random and of one size, as that trainer needs.
+The model is built from the job's config, and the rows are made up and of one size, as that trainer needs.
 """
 
 import json
@@ -29,7 +29,8 @@ def _audio(job: Job, transformers: Any, config: Any) -> tuple[Any, Rows]:
     model = kind.from_config(config, attn_implementation="gaudi_fused_sdpa")
     model.freeze_feature_encoder()
     labels = torch.randint(1, config.vocab_size, (job.batch_size, _LETTERS)) if is_ctc else torch.arange(64) % 2
-    return model, [{"input_values": torch.randn(_SAMPLES), "labels": labels[row]} for row in range(job.batch_size)]
+    tones = [torch.sin(torch.arange(_SAMPLES) * pitch) for pitch in (0.1, 1.0)]  # so that the classes can be told apart
+    return model, [{"input_values": tones[row % 2], "labels": labels[row]} for row in range(job.batch_size)]
 
 
 def _llm(job: Job, transformers: Any, config: Any) -> tuple[Any, Rows]:
