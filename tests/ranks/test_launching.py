@@ -216,6 +216,22 @@ def test_a_signal_to_the_launcher_saves_on_every_rank(job, two_machines, tmp_pat
     assert set(load_file(folder / "rng_state.safetensors")) >= {"cpu", "cpu.1"}
 
 
+LAST_THREADS = """import atexit, pathlib
+names = lambda: [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print("threads at exit:", *names()))
+"""
+
+
+@pytest.mark.slow
+def test_no_thread_of_gloo_outlives_a_rank(job, tmp_path):
+    """Now and then such a thread would abort a rank that had finished its work."""
+    (tmp_path / "sitecustomize.py").write_text(LAST_THREADS)
+    words = [*job, "--world_size=2", "--max_steps=1", "--output_dir=out"]
+    printed = run(words, tmp_path, PYTHONPATH=f"{tmp_path}:{environment()['PYTHONPATH']}").stdout
+    assert printed.count("threads at exit:") >= 3
+    assert "gloo" not in printed
+
+
 @pytest.mark.slow
 def test_one_ranks_mistake_gives_its_message_and_exit_code(job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('RANK') == '1': os.chdir('/')")

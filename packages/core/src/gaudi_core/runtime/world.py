@@ -138,6 +138,7 @@ class World:
 
     def _connect(self, backend: str, timeout: int) -> None:
         import torch.distributed as dist
+        import torch.distributed.nn  # noqa: F401 - imported later, its default arguments would hold the group for good
 
         try:
             if not dist.is_initialized():  # a user's script may have done it
@@ -146,7 +147,7 @@ class World:
         except dist.DistNetworkError as error:
             address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
             raise UserError(f"The ranks cannot meet at {address}: {first_line(error)}. Try --master_port.") from error
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order. All ranks wait here for each other, but not for their devices."""
@@ -176,6 +177,15 @@ class World:
             return totals.tolist()
 
         return result
+
+
+def _leave() -> None:
+    """gloo's threads end with the last reference to their group. One that frees a tensor after this aborts Python."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _host_groups.clear()
 
 
 def current_world() -> World:
