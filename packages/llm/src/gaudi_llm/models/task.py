@@ -10,20 +10,13 @@ import peft
 from torch import Tensor, nn
 
 from gaudi_core.data.splits import Purpose
-from gaudi_core.kernels.recompute import enable_recompute
-from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Batch, Task
 from gaudi_llm.arguments import FormName, LoraArguments
-from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.forms import save_form
-from gaudi_llm.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
 from gaudi_llm.models.adapters import adapter_settings, read_weights, save_adapter
-from gaudi_llm.models.loading import repeated_blocks
-from gaudi_llm.models.scoring import StaticScores, StockScores
-from gaudi_llm.models.selfcheck import build_static
+from gaudi_llm.models.paths import choose_path
 
 _PURPOSES: tuple[Purpose, Purpose] = ("train", "eval")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
@@ -54,25 +47,7 @@ class LanguageModelling(Task):
         self._args = args
         stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
-        llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
-        static = runtime.max_shapes is not None
-        if llama is None:
-            self.module, self.blocks = StockScores(stock), repeated_blocks(stock)
-            if args.gradient_checkpointing and not choose_strategy(runtime).shards_weights:
-                enable_recompute(stock)
-        else:
-            chunk = rows_per_chunk(stock.config.vocab_size, runtime.device)
-            self.module, self.blocks = StaticScores(llama, chunk), list(llama.blocks)
-        packs = llama is not None and not args.dataset_concatenation
-        varlen = packs and choose_varlen(runtime, stock.model.layers[0].self_attn.head_dim, causal=True)
-
-        def batched(examples: Sequence[Example]) -> PaddedExamples:
-            multiple = LEAST_ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
-            if not packs:
-                return PaddedExamples(examples, multiple)
-            ragged = runtime.device.type == "cpu" and not static
-            return PackedExamples(examples, multiple, args.share_prefixes, ragged, varlen)
-
+        self.module, self.blocks, batched = choose_path(stock, longest, args, runtime)
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
         self.flops_per_token = _flops(nn.ModuleList(self.blocks))
         self.flops_per_term = _flops(stock.get_output_embeddings())
