@@ -20,9 +20,9 @@ def after_start():
 """,
     "a copy in each block": """
 def after_start():
-    from gaudi_llm.models.llama import Block
-    forward = Block.forward
-    Block.forward = lambda *arguments: forward(*arguments).clone()
+    from gaudi_llm.models.attending import Rows
+    attend = Rows.attend
+    Rows.attend = lambda *arguments: attend(*arguments).clone()
 """,
     "a doubled width": """
 def after_start():

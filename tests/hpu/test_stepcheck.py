@@ -74,7 +74,7 @@ SLOW = pytest.mark.thorough
         pytest.param(RECOMPUTE_OUTSIDE, "asr", [], MASKS, id="recompute-asr", marks=SLOW),
         pytest.param(RECOMPUTE_OUTSIDE, "classify (Swin)", [], MASKS, id="recompute-swin", marks=SLOW),
         pytest.param(ATTENTION_RECOMPUTED, "lora (Llama)", [], MASKS, id="attention", marks=SLOW),
-        pytest.param(ROUNDED_ANGLES, "lora (Mistral)", LAZY, GRADIENT, id="rope-lora"),
+        pytest.param(ROUNDED_ANGLES, "lora (Falcon)", LAZY, GRADIENT, id="rope-lora"),
         pytest.param(ROUNDED_ANGLES, "a model's own", LAZY, GRADIENT, id="rope-trainer", marks=SLOW),
         pytest.param(VIEWED_AS_FP8, "lora (Llama, fp8)", LAZY, "the CPU's", id="fp8"),
         pytest.param(INDEX_SELECT, "lora (Llama)", LAZY, GRADIENT, id="index_select-lora"),
@@ -196,9 +196,9 @@ def test_a_block_that_does_not_compile_whole_is_announced(lora_on_hpu):
     broken = """
 def after_start():
     import torch
-    from gaudi_llm.models.llama import Block
-    attend = Block._attend
-    Block._attend = lambda *arguments: (torch._dynamo.graph_break(), attend(*arguments))[1]
+    from gaudi_llm.models.attending import Rule
+    attend = Rule.mix
+    Rule.mix = lambda *arguments: (torch._dynamo.graph_break(), attend(*arguments))[1]
 """
     output = lora_on_hpu("run", "--do_train", "--max_steps=1", "--gradient_checkpointing", patch=broken)()[1]
     assert [each["wanted"] for each in output.run["fallbacks"]] == ["one graph for each block"]

@@ -1,4 +1,7 @@
-"""The static forward pass and its kernels against the stock model run on each example alone."""
+"""The packed forward pass and its kernels against the stock model run on each example alone."""
+
+import copy
+from functools import cache
 
 import numpy as np
 import peft
@@ -10,13 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gaudi_core.kernels.attention import cpu_attention, plain_attention
 from gaudi_core.kernels.grids import Grids
+from gaudi_core.kernels.recompute import recompute_inside_hooks
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels import fp8
+from gaudi_llm.kernels.loss import Head, summed_scores, token_losses
 from gaudi_llm.kernels.pointwise import cpu_norm, plain_norm, torch_norm
-from gaudi_llm.models.decoding import CachedLlama
-from gaudi_llm.models.llama import Kernels, StaticLlama
-from gaudi_llm.models.scoring import StaticScores
+from gaudi_llm.models.decoding import CachedDecoder
+from gaudi_llm.models.packed import PackedDecoder
+from gaudi_llm.models.scoring import PackedScores
+from gaudi_llm.models.selfcheck import examine
+from gaudi_llm.models.swaps import Kernels
 from tests.llamas import VOCABULARY, make_llama
 from tests.support import CLOSE
 
@@ -34,6 +41,7 @@ VARIANTS = {
     "llama 3": ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "head_dim": 16}, {}),
     "adapted ends": ({}, {"target_modules": ["lm_head", "embed_tokens", "v_proj"]}),
     "dora": ({}, {"use_dora": True}),
+    "lora bias": ({"attention_bias": True, "mlp_bias": True}, {"lora_bias": True}),
 }
 LAYOUTS = {
     "ragged": lambda examples: PackedExamples(examples, 1, share_prefixes=True, ragged=True),
@@ -62,12 +70,22 @@ def collate(examples, layout="grid"):
     return data.collate(rows, tuple(size + 3 * (layout != "ragged") for size in data.needs(rows)), None)
 
 
+@cache
+def llama_anatomy():
+    return examine(make_llama(), 64)
+
+
 def static(model, recompute=False, **kernels):
-    return StaticScores(StaticLlama(model, Kernels(**kernels), 64, recompute), rows_per_chunk=16).train(model.training)
+    """Over a copy that shares the weights, so that `model` keeps its own forward pass."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    packed = PackedDecoder(twin, llama_anatomy(), Kernels(**kernels), 64)
+    for block in twin.model.layers if recompute else ():
+        recompute_inside_hooks(block)
+    return PackedScores(packed, rows_per_chunk=16).train(model.training)
 
 
 def scored_states(scores, batch):
-    return scores.llama.read_out(scores.hidden(batch.inputs), batch.inputs["scored_token"])
+    return scores.states(scores.hidden(batch.inputs), batch.inputs)
 
 
 def with_gradients(model, loss, count):
@@ -185,9 +203,51 @@ def test_only_one_chunks_logits_exist_and_none_is_kept(targets, trains):
     assert (16, VOCABULARY) not in kept
 
 
+def test_a_disabled_adapter_leaves_the_base_model():
+    model, batch = adapted(), collate(make_examples())
+    scores = static(model)
+    for layer in scores.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.enable_adapters(False)
+    torch.testing.assert_close(scored_states(scores, batch), scored_states(static(make_llama()), batch))
+
+
+@pytest.mark.parametrize("trained", [(), ("weight",), ("weight", "bias")])
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.7, 2.0)])
+def test_each_form_of_the_loss_is_its_twin(trained, scale, cap):
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 20), (3 * torch.randn(11, 8)).requires_grad_()
+    targets, is_scored, upstream = torch.randint(20, (11,)), torch.arange(11) % 4 > 0, torch.randn(11)
+    for name, weight in layer.named_parameters():
+        weight.requires_grad = name in trained
+    leaves, head = [hidden, *(getattr(layer, name) for name in trained)], Head(layer, scale, cap)
+    logits = layer(hidden) * scale
+    plain = torch.nn.functional.cross_entropy(cap * (logits / cap).tanh() if cap else logits, targets, reduction="none")
+    for found, expected in [
+        (summed_scores(head, hidden, targets, is_scored, 4)["loss"] * 0.7, plain[is_scored].sum() * 0.7),
+        (token_losses(head, hidden, targets, 4) @ upstream, plain @ upstream),
+    ]:
+        results = [(each, torch.autograd.grad(each, leaves, retain_graph=True)) for each in (found, expected)]
+        torch.testing.assert_close(*results, **CLOSE[torch.float32])
+
+
+def test_neftune_moves_each_row_by_its_own_length_and_only_in_training():
+    scores, examples, seen = static(adapted()), make_examples(), []
+    scores.neftune_alpha, data = 5.0, PackedExamples(examples, 1, share_prefixes=False, ragged=True, details=True)
+    inputs = data.collate(range(6), data.needs(range(6)), None).inputs
+    scores.packed.decoder.layers[0].register_forward_pre_hook(lambda _, given: seen.append(given[0][0]))
+    scores.eval()(inputs), scores.train()(inputs)
+    torch.testing.assert_close(seen[0], scores.packed.embedding(inputs["ids"]))
+    rows = (seen[1] - seen[0]).tensor_split((inputs["positions"] == 0).nonzero()[1:, 0])
+    assert sorted(map(len, rows)) == sorted(data.lengths)
+    for noise in rows:
+        unit = noise * noise.numel() ** 0.5 / 5
+        assert (unit.min().item(), unit.max().item()) == pytest.approx((-0.97, 0.97), abs=0.0301)
+
+
 def test_the_cache_gives_stocks_logits_also_after_a_longer_text():
     model = adapted(*VARIANTS["llama 3"])
-    cached = CachedLlama(StaticLlama(model, Kernels(cpu_attention), 64)).eval()
+    cached = CachedDecoder(static(model, attention=cpu_attention).packed).eval()
 
     @torch.no_grad()
     def step(ids, start, last):

@@ -66,6 +66,8 @@ def gaudi_attention(
 ) -> Tensor:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
+    if q.requires_grad and not causal:  # where the fast softmax is not valid
+        softmax = "None"
     # Positional only. The None is the default scale, and the True is recompute.
     return cast(Tensor, FusedSDPA.apply(q, k, v, mask, rate, causal, None, softmax, True))
 

@@ -1,19 +1,23 @@
 """This package's part of `gaudi-core doctor`."""
 
-from transformers import LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gaudi_core.kernels.attention import check_attention
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.training.memory import empty_model
 from gaudi_core.training.stepcheck import check_steps
-from gaudi_llm.commands.trial import trial
+from gaudi_llm.commands.trial import FAMILIES, trial
+from gaudi_llm.kernels.experts import check_experts
 from gaudi_llm.kernels.fp8 import check_product
 from gaudi_llm.kernels.pointwise import check_norm, check_rope
-from gaudi_llm.models.selfcheck import check_static_forward
+from gaudi_llm.models.selfcheck import check_packed_forward
 
 
 def check_all(runtime: Runtime) -> dict[str, str | None]:
     kernels = check_attention(runtime, causal=True) | check_norm(runtime) | check_rope(runtime) | check_product(runtime)
-    trials = [trial(), trial(is_static=False)]
+    kernels |= check_experts(runtime)
+    trials = [trial(family) for family in FAMILIES]
     if runtime.device.type != "hpu" or "fp8_gemm_v2" in kernels:  # a first Gaudi has no fp8
         trials.append(trial(fp8=True))
-    return kernels | {"static LlamaForCausalLM": check_static_forward(LlamaConfig())} | check_steps(runtime, *trials)
+    llama = empty_model(AutoModelForCausalLM, LlamaConfig(num_hidden_layers=2), trust_remote_code=False)
+    return kernels | {"packed LlamaForCausalLM": check_packed_forward(llama)} | check_steps(runtime, *trials)

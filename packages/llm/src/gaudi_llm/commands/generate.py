@@ -18,9 +18,10 @@ from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form
 from gaudi_llm.data.messages import RowError
 from gaudi_llm.models.adapters import load_adapter
-from gaudi_llm.models.decoding import PROMPT_PIECE, CachedLlama, Step, static_step, stock_step
+from gaudi_llm.models.decoding import PROMPT_PIECE, CachedDecoder, Step, static_step, stock_step
 from gaudi_llm.models.loading import Source
-from gaudi_llm.models.selfcheck import build_static
+from gaudi_llm.models.paths import text_blocks
+from gaudi_llm.models.selfcheck import build_packed
 
 
 def generate(args: GenerateArguments, runtime: Runtime) -> None:
@@ -74,12 +75,13 @@ def _load_step(args: GenerateArguments, runtime: Runtime, source: Source, positi
     stock = source.load_frozen(runtime, args.fp8)
     if source.adapter:
         load_adapter(stock, source)
-    llama = build_static(stock, -(-positions // PROMPT_PIECE) * PROMPT_PIECE, args, runtime)
-    if llama is None:
+    size = min(-(-positions // PROMPT_PIECE) * PROMPT_PIECE, source.positions)
+    packed = build_packed(stock, size, args, runtime, decodes=True)
+    if packed is None:
         place_module(stock, stock, (), runtime)
         return stock_step(stock, runtime)
-    module = CachedLlama(llama)
-    place_module(module, stock, llama.blocks, runtime)
+    module = CachedDecoder(packed)
+    place_module(module, stock, text_blocks(stock), runtime)
     return static_step(module, runtime)
 
 

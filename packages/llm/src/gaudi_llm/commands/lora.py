@@ -17,7 +17,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.memory import check_fit
 from gaudi_llm.arguments import FormName, LoraArguments
-from gaudi_llm.commands.trial import FLAGS, trial
+from gaudi_llm.commands.trial import trial_like
 from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form, read_time
 from gaudi_llm.data.preparation import prepare, read_rows
@@ -55,7 +55,7 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
         warn_of_untrained_tokens(model, source.tokenizer, splits["train"])
     is_dated = "strftime_now" in str(source.tokenizer.chat_template)
     task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime, now if is_dated else None)
-    tiny = trial(runtime.record.kernels["forward"] != "stock", **{name: getattr(args, name) for name in FLAGS})
+    tiny = trial_like(task, args)
     names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
 

@@ -3,7 +3,6 @@
 import tempfile
 from dataclasses import fields
 from functools import partial
-from typing import Any
 
 import numpy as np
 import transformers
@@ -16,28 +15,35 @@ from gaudi_core.training.stepcheck import ROWS, Trial
 from gaudi_core.training.task import Task
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Example
+from gaudi_llm.kernels.experts import expert_layers
 from gaudi_llm.models.adapters import add_adapter
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.task import LanguageModelling
 
 FLAGS = ("fp8", "use_fused_rope", "dataset_concatenation")
-_SIZES: dict[str, Any] = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-}
+_SIZES = {"vocab_size": 64, "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
+_GATED = {"intermediate_size": 48, "num_key_value_heads": 1}
+# Each token takes both experts, as rounding must not change a route.
+_MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 300}
+FAMILIES: dict[str, dict[str, int]] = {"Llama": _GATED, "Mixtral": _GATED | _MIXTURE, "Falcon": {}}
+"""The second stands for windows and experts, and the last for the models that run on padded rows."""
 
 
-def trial(is_static: bool = True, **flags: bool) -> Trial:
-    """`flags` are among `FLAGS`. A Mistral stands for the models that run their own forward pass."""
-    name = f"lora ({'Llama' if is_static else 'Mistral'}{', fp8' * flags.get('fp8', False)})"
-    return Trial(name, partial(_build, is_static), flags)
+def trial(family: str = "Llama", **flags: bool) -> Trial:
+    """`flags` are among `FLAGS`."""
+    return Trial(f"lora ({family}{', fp8' * flags.get('fp8', False)})", partial(_build, family), flags)
 
 
-def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
-    kind: Any = transformers.LlamaConfig if is_static else partial(transformers.MistralConfig, sliding_window=16)
-    config = kind(vocab_size=64, num_hidden_layers=2, initializer_range=0.15, attention_dropout=dropout, **_SIZES)
+def trial_like(task: Task, args: LoraArguments) -> Trial:
+    family = "Falcon"
+    if packed := getattr(task.module, "packed", None):
+        family = "Mixtral" if packed.anatomy.has_window or expert_layers(packed) else "Llama"
+    return trial(family, **{name: getattr(args, name) for name in FLAGS})
+
+
+def _build(family: str, runtime: Runtime, dropout: float) -> Task:
+    options = {**_SIZES, **FAMILIES[family], "initializer_range": 0.15, "attention_dropout": dropout}
+    config = transformers.AutoConfig.for_model(family.lower(), **options)
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     shared = {entry.name for entry in fields(LoraArguments)} & vars(runtime.args).keys()
     with tempfile.TemporaryDirectory() as folder, quiet_transformers():

@@ -22,8 +22,10 @@ SCORES_PER_CALL = 8192
 class PaddedExamples(Examples):
     """Each example in a row of its own, padded on the right. A shape is (tokens, examples, width, scored tokens)."""
 
-    def __init__(self, examples: Sequence[Example], scored_multiple: int = 1) -> None:
+    def __init__(self, examples: Sequence[Example], scored_multiple: int = 1, details: bool = False) -> None:
+        """With `details`, a batch also says of each place how many real tokens lie there, and how long their row is."""
         self.examples = examples
+        self._details = details
         self._scored_multiple = scored_multiple
         self.lengths = np.array([len(example.ids) for example in examples], np.int64)
         digest = hashlib.sha256(self.lengths.tobytes())
@@ -60,7 +62,14 @@ class PaddedExamples(Examples):
             sources.append(place[:-1][example.scored[1:]])
             targets.append(example.ids[example.scored])
         count = sum(map(len, targets))
-        return {
+        details = {}
+        if self._details:
+            token_count, row_length = np.zeros(tokens, np.float32), np.ones(tokens, np.float32)
+            for place in places:
+                token_count[place] += 1
+                row_length[place] = len(place)
+            details = {"token_count": token_count, "row_length": row_length}
+        return details | {
             "ids": ids,
             "positions": positions,
             "scored_token": np.pad(np.concatenate(sources), (0, scored - count)),
@@ -94,9 +103,10 @@ class PackedExamples(PaddedExamples):
         share_prefixes: bool,
         ragged: bool,
         varlen: bool = False,
+        details: bool = False,
     ) -> None:
         """`ragged` suits a device where small ops are cheap and shapes are free: it takes as many grids as pay."""
-        super().__init__(examples, scored_multiple)
+        super().__init__(examples, scored_multiple, details)
         self._share_prefixes = share_prefixes
         self._ragged = ragged
         self._varlen = varlen

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.inference import Inference
 from gaudi_core.training.task import Batch
-from gaudi_llm.models.llama import StaticLlama
+from gaudi_llm.models.attending import Rule
+from gaudi_llm.models.packed import PackedDecoder
 
 Step = Callable[[Sequence[int], int], Tensor]
 """Takes tokens and the position of the first, where 0 starts a new text. Returns the next logits, on the host."""
@@ -20,45 +20,47 @@ PROMPT_PIECE = 128
 
 
 class _Cache(NamedTuple):
-    keys: Tensor
-    values: Tensor
+    """Keys and values in buffers of one size. Each attention layer holds its own, so that blocks compile alike."""
+
     positions: Tensor
-    mask: Tensor
+    size: int
 
-    def attend(self, kernel: Attention, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
-        self.keys.index_copy_(2, self.positions, k.transpose(0, 1)[None])
-        self.values.index_copy_(2, self.positions, v.transpose(0, 1)[None])
-        return kernel(q.transpose(0, 1)[None], self.keys, self.values, self.mask, rate)[0].transpose(0, 1)
+    def attend(self, layer: Any, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
+        for name, new in (("cached_keys", k), ("cached_values", v)):
+            if not hasattr(layer, name):
+                layer.register_buffer(name, new.new_zeros(1, new.shape[1], self.size, new.shape[3]), persistent=False)
+            getattr(layer, name).index_copy_(2, self.positions, new)
+        # This also hides what a piece's padding or an earlier text left in later slots, until it is overwritten.
+        mask = rule.mask(self.positions, self.size, q.dtype)
+        return rule.mix(q, layer.cached_keys, layer.cached_values, mask)[0].transpose(0, 1)
 
 
-class CachedLlama(nn.Module):
-    """Keeps keys and values in buffers of one size, as long as the rotary tables."""
+class CachedDecoder(nn.Module):
+    """Maps some tokens of a text to the logits after one of them. Its first call makes the caches."""
 
-    def __init__(self, llama: StaticLlama) -> None:
+    def __init__(self, packed: PackedDecoder) -> None:
         super().__init__()
-        self.llama = llama
-        shape = 1, llama.stock.config.num_key_value_heads, *llama.cos.shape[2:]
-        self._names = [(f"keys_{index}", f"values_{index}") for index in range(len(llama.blocks))]
-        for name in (name for pair in self._names for name in pair):
-            self.register_buffer(name, llama.cos.new_zeros(shape), persistent=False)
+        self.packed = packed
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        positions, llama = inputs["positions"], self.llama
-        # This also hides what a piece's padding or an earlier text left in later slots, until it is overwritten.
-        visible = torch.arange(llama.cos.shape[2], device=positions.device) <= positions[:, None]
-        mask = torch.where(visible, 0, masked_score(llama.kernels.dtype)).to(llama.kernels.dtype)[None, None]
-        caches = [_Cache(getattr(self, keys), getattr(self, values), positions, mask) for keys, values in self._names]
-        hidden = llama.run_blocks(inputs["ids"], positions, caches)
-        return {"logits": llama.stock.lm_head(llama.read_out(hidden, inputs["last"]))[0].float()}
+        positions, packed = inputs["positions"], self.packed
+        hidden = packed.run_blocks(inputs["ids"], positions, _Cache(positions, packed.positions))
+        return {"logits": packed.head(packed.read_out(hidden, inputs["last"]))[0].float()}
 
 
-def static_step(module: CachedLlama, runtime: Runtime) -> Step:
+def static_step(module: CachedDecoder, runtime: Runtime) -> Step:
     """Decodes with a fixed cache, in two shapes: a piece of the prompt, and one token."""
+    # The caches must exist before anything is compiled or captured.
+    with torch.no_grad(), runtime.autocast(), torch.compiler.set_stance("force_eager"):
+        module.eval()(runtime.to_device({name: torch.tensor([0]) for name in ("ids", "positions", "last")}))
+    runtime.mark_step()
     infer = Inference(module, runtime)
 
     def step(tokens: Sequence[int], position: int) -> Tensor:
-        size = PROMPT_PIECE if position == 0 else 1
+        size = min(PROMPT_PIECE, module.packed.positions) if position == 0 else 1
         for start in range(0, len(tokens), size):
+            start = min(start, module.packed.positions - size)  # no padding may lie past the model's last position
             piece = list(tokens[start : start + size])
             inputs = {
                 "ids": torch.tensor(piece + [0] * (size - len(piece))),
@@ -72,7 +74,7 @@ def static_step(module: CachedLlama, runtime: Runtime) -> Step:
 
 
 def stock_step(stock: Any, runtime: Runtime) -> Step:
-    """For a model with no static forward pass. Its cache grows, so each token is a new shape."""
+    """For a model with no packed forward pass. Its cache grows, so each token is a new shape."""
     carried: dict[str, Any] = {}
 
     @torch.no_grad()

@@ -1,11 +1,12 @@
 """The forward pass that a model takes in training and evaluation, with the batches that it needs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from gaudi_core.kernels.recompute import enable_recompute
+from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hooks
 from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.strategies.choice import choose_strategy
@@ -13,33 +14,59 @@ from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
+from gaudi_llm.models.balancing import Balancing
 from gaudi_llm.models.loading import repeated_blocks
-from gaudi_llm.models.scoring import StaticScores, StockScores
-from gaudi_llm.models.selfcheck import build_static
+from gaudi_llm.models.packed import Anatomy
+from gaudi_llm.models.scoring import PackedScores, Scores, StockScores
+from gaudi_llm.models.selfcheck import build_packed
 
 
 class ForwardPath(NamedTuple):
-    module: nn.Module
+    module: Scores
     blocks: Sequence[nn.Module]
     batched: Callable[[Sequence[Example]], PaddedExamples]
 
 
+def text_blocks(stock: Any) -> list[nn.Module]:
+    inside = set(stock.get_decoder().modules())
+    return [block for block in repeated_blocks(stock) if block in inside]
+
+
 def choose_path(stock: Any, longest: int, args: LoraArguments, runtime: Runtime) -> ForwardPath:
-    llama = build_static(stock, longest, args, runtime, args.gradient_checkpointing)
-    static = runtime.max_shapes is not None
-    packs = llama is not None and not args.dataset_concatenation
-    varlen = packs and choose_varlen(runtime, stock.model.layers[0].self_attn.head_dim, causal=True)
-
-    def batched(examples: Sequence[Example]) -> PaddedExamples:
-        multiple = LEAST_ROWS_PER_CHUNK if static else 1  # whole chunks share their compiled ops
-        if not packs:
-            return PaddedExamples(examples, multiple)
-        ragged = runtime.device.type == "cpu" and not static
-        return PackedExamples(examples, multiple, args.share_prefixes, ragged, varlen)
-
-    if llama is None:
-        if args.gradient_checkpointing and not choose_strategy(runtime).shards_weights:
+    config, blocks = stock.config.get_text_config(), text_blocks(stock)
+    packed, chunk = build_packed(stock, longest, args, runtime), rows_per_chunk(config.vocab_size, runtime.device)
+    module = PackedScores(packed, chunk) if packed else StockScores(stock, chunk)
+    module.neftune_alpha = getattr(args, "neftune_noise_alpha", 0) or 0.0
+    if args.do_train and (coefficient := _router_coefficient(config, args)):
+        module.balancing = Balancing(stock, blocks, coefficient)
+    if args.gradient_checkpointing and not choose_strategy(runtime).shards_weights:
+        if blocks and (packed or module.balancing):
+            for block in blocks:
+                recompute_inside_hooks(block)
+        else:
             enable_recompute(stock)
-        return ForwardPath(StockScores(stock), repeated_blocks(stock), batched)
-    chunk = rows_per_chunk(stock.config.vocab_size, runtime.device)
-    return ForwardPath(StaticScores(llama, chunk), list(llama.blocks), batched)
+
+    is_static = runtime.max_shapes is not None
+    options: dict[str, Any] = {
+        "scored_multiple": LEAST_ROWS_PER_CHUNK if is_static else 1,  # whole chunks share their compiled ops
+        "details": bool(module.neftune_alpha or module.balancing),
+    }
+    if not packed or args.dataset_concatenation:
+        return ForwardPath(module, blocks, partial(PaddedExamples, **options))
+    options |= {
+        "share_prefixes": args.share_prefixes and not module.neftune_alpha,  # each row has noise of its own
+        "ragged": runtime.device.type == "cpu" and not is_static,
+        "varlen": _attends_plainly(packed.anatomy, config, longest)
+        and choose_varlen(runtime, packed.anatomy.head_size, causal=True),
+    }
+    return ForwardPath(module, blocks, partial(PackedExamples, **options))
+
+
+def _router_coefficient(config: Any, args: LoraArguments) -> float:
+    """Without the flag, as in transformers."""
+    own = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
+    return own if getattr(args, "router_aux_loss_coef", None) is None else args.router_aux_loss_coef
+
+
+def _attends_plainly(anatomy: Anatomy, config: Any, longest: int) -> bool:
+    return not (anatomy.needs_scores or (anatomy.has_window and (getattr(config, "sliding_window", 0) or 0) < longest))

@@ -1,71 +1,179 @@
-"""Whether a run may use the static forward pass, and with which kernels."""
+"""Whether a model may run on packed examples, found by trial on a small copy, and with which kernels."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import peft
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from transformers import LlamaForCausalLM
 
-from gaudi_core.kernels.attention import choose_attention
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import first_line
+from gaudi_core.kernels.attention import choose_attention, demanding_flag
 from gaudi_core.kernels.stock import prepare_stock
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.runtime.selfcheck import accept, find_mismatch, miniature, with_gradient
+from gaudi_core.runtime.selfcheck import accept, find_mismatch, with_gradient
+from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_llm.arguments import KernelArguments
 from gaudi_llm.data.batches import PackedExamples
 from gaudi_llm.data.encoding import Example
+from gaudi_llm.kernels.experts import choose_experts, use_static_experts
+from gaudi_llm.kernels.loss import Head, summed_scores
 from gaudi_llm.kernels.pointwise import choose_norm, choose_rope
-from gaudi_llm.models.llama import Kernels, StaticLlama
-from gaudi_llm.models.scoring import StaticScores
+from gaudi_llm.models.attending import Rows, Rule
+from gaudi_llm.models.decoding import CachedDecoder
+from gaudi_llm.models.miniature import VOCABULARY, build_miniature
+from gaudi_llm.models.packed import Anatomy, PackedDecoder
+from gaudi_llm.models.swaps import Kernels, find_rms_norms, rotary_tables
 
-_NARROW = {
-    "num_hidden_layers": 2,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 64,
-    "initializer_range": 0.2,  # large enough for every layer to matter
-    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
-}
+# The first two begin alike. The last shares no token with them, and is packed after them.
+_ROWS = [5, 9, 3, 60, 8, 21, 4], [5, 9, 30, 2], [11, 7, 7]
+_POSITIONS = 8
 
 
-def build_static(
-    stock: Any, positions: int, args: KernelArguments, runtime: Runtime, recompute: bool = False
-) -> StaticLlama | None:
+class Unpackable(Exception):
+    """Why a model must run on padded rows."""
+
+
+def build_packed(
+    stock: Any, positions: int, args: KernelArguments, runtime: Runtime, decodes: bool = False
+) -> PackedDecoder | None:
     """None, out loud, where the stock forward pass has to run."""
-    mismatch = StaticLlama.obstacle(stock, positions) or check_static_forward(stock.config)
-    if not accept(runtime, "a static forward pass", mismatch, fallback="the stock model"):
-        runtime.record.kernels["forward"] = "stock"
+    record, anatomy, obstacle = runtime.record, Anatomy(), None
+    try:
+        anatomy = examine(stock, positions, decodes)
+    except Unpackable as error:
+        obstacle = str(error)
+    choose_experts(stock, runtime)
+    if not accept(runtime, "a packed forward pass", obstacle, fallback="the stock model on padded rows"):
+        record.kernels["forward"] = "stock"
         prepare_stock(stock, runtime)
         return None
-    runtime.record.kernels["forward"] = "static Llama"
-    attention, norm = choose_attention(runtime, causal=True), choose_norm(runtime)
-    kernels = Kernels(attention, norm, choose_rope(runtime, args.use_fused_rope), runtime.dtype, runtime.linear_dtype())
-    return StaticLlama(stock, kernels, positions, recompute)
+    record.kernels["forward"] = "packed"
+    runtime.spare_fp32_from_autocast()
+    kernels = Kernels(dtype=runtime.dtype, adapter_dtype=runtime.linear_dtype())
+    if anatomy.needs_scores:
+        record.kernels["attention"] = "plain attention"
+        if flag := demanding_flag(runtime):
+            notice(f"With {flag} too this model runs plain attention, as no fused kernel caps scores or has sinks.")
+    else:
+        kernels = replace(kernels, attention=choose_attention(runtime, causal=True))
+    if anatomy.norms:
+        kernels = replace(kernels, norm=choose_norm(runtime))
+    if anatomy.has_usual_rope:
+        kernels = replace(kernels, rope=choose_rope(runtime, args.use_fused_rope))
+    return PackedDecoder(stock, anatomy, kernels, positions)
 
 
-def check_static_forward(config: Any) -> str | None:
-    """How the loss, logits or gradients differ on a small random copy, on the CPU in fp32."""
-    rows = [np.array(ids, np.int32) for ids in ([5, 9, 3, 60, 8, 21, 4], [5, 9, 30, 2], [11, 7, 7])]
-    data = PackedExamples([Example(ids, np.arange(len(ids)) > 0) for ids in rows], 1, True, ragged=False)
-    batch = data.collate(range(len(rows)), tuple(size + 2 for size in data.needs(range(len(rows)))), None)
-    with miniature(config, _NARROW) as narrow:
-        stock = LlamaForCausalLM(narrow)
-        adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
-        peft.inject_adapter_in_model(adapter, stock).eval()
+def check_packed_forward(stock: Any) -> str | None:
+    try:
+        examine(stock, _POSITIONS, decodes=True)
+    except Unpackable as error:
+        return str(error)
+    return None
 
-    def static() -> dict[str, Tensor]:
-        scores = StaticScores(StaticLlama(stock, Kernels(), int(data.lengths.max())), rows_per_chunk=4).eval()
-        loss = scores(batch.inputs)["loss"]
-        states = scores.llama.read_out(scores.hidden(batch.inputs), batch.inputs["scored_token"])
-        return with_gradient(stock, stock.lm_head(states)[: batch.count], loss)
 
-    def plain() -> dict[str, Tensor]:
-        logits = torch.cat([stock(torch.from_numpy(ids).long()[None]).logits[0, :-1] for ids in rows])
-        targets = torch.from_numpy(np.concatenate([ids[1:] for ids in rows])).long()
-        return with_gradient(stock, logits, functional.cross_entropy(logits, targets, reduction="sum"))
+def examine(stock: Any, positions: int, decodes: bool = False) -> Anatomy:
+    """Raises `Unpackable`. Of `stock` it needs only the class and the config."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), quiet_transformers():
+            torch.default_generator.manual_seed(0)
+            return _examine(build_miniature(stock), positions, decodes)
+    except Unpackable:
+        raise
+    except Exception as error:  # a model's code raises any kind
+        raise Unpackable(f"the self-check raised {type(error).__name__}: {first_line(error)}") from error
 
-    return find_mismatch(static, plain)
+
+def _examine(model: Any, positions: int, decodes: bool) -> Anatomy:
+    decoder = model.get_decoder()
+    if not decoder._can_set_attn_implementation():
+        raise Unpackable("the model does not take its attention from transformers' interface")
+    kinds = " ".join(str(each.rope_type) for each in decoder.modules() if hasattr(each, "rope_type"))
+    follows_length = "dynamic" in kinds or "longrope" in kinds
+    if follows_length and _is_stretched(decoder.rotary_emb, positions):
+        raise Unpackable(f"at {positions} tokens its RoPE depends on a batch's length")
+    inner = [name for name, each in decoder.named_modules() if type(each) is nn.Linear][:1]
+    if inner:
+        adapter = peft.LoraConfig(r=2, target_modules=inner[0], init_lora_weights=False)
+        peft.inject_adapter_in_model(adapter, decoder).requires_grad_(True).eval()
+    logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in _ROWS]
+    scored, targets = torch.cat([each[:-1] for each in logits]), torch.tensor([i for ids in _ROWS for i in ids[1:]])
+    expected = _results(model, scored, functional.cross_entropy(scored, targets, reduction="sum"))
+    expected |= {"decoding": logits[0][-1]} if decodes else {}
+
+    plain = _read_ending(model)
+    swapped = replace(plain, norms=find_rms_norms(decoder), has_usual_rope=hasattr(decoder, "rotary_emb"))
+    # Without the tables, such a RoPE would read the positions from the device.
+    choices = [swapped] if follows_length else [swapped, replace(swapped, has_usual_rope=False), plain]
+    for anatomy in choices:
+        trial = _Trial(copy.deepcopy(model), anatomy, decodes)
+        if (mismatch := find_mismatch(trial.run, lambda: expected)) is None:
+            return trial.anatomy
+    raise Unpackable(mismatch)
+
+
+def _results(model: Any, logits: Tensor, loss: Tensor) -> dict[str, Tensor]:
+    return with_gradient(nn.ModuleList([model.get_decoder(), model.get_output_embeddings()]), logits, loss)
+
+
+def _is_stretched(rotary: Any, positions: int) -> bool:
+    short, long = rotary_tables(rotary, 2), rotary_tables(rotary, max(2, positions))
+    return not all(short[kind].allclose(long[kind][..., :2, :], atol=0) for kind in short)
+
+
+@torch.no_grad()
+def _read_ending(model: Any) -> Anatomy:
+    """What follows the blocks. The head's output is replaced by a probe, to see what the model makes of it."""
+    probe, decoder = torch.linspace(-200, 200, VOCABULARY), model.get_decoder()
+    probe[:2] = torch.tensor([2.0**-20, 2.0**40])
+    outputs: dict[str, Any] = {}
+    hooks = [model.get_output_embeddings().register_forward_hook(lambda *call: probe.expand_as(call[2]).clone())]
+    for name, child in [*decoder.named_children(), ("", decoder)]:
+        hooks.append(child.register_forward_hook(lambda *call, name=name: outputs.update({name: call[2]})))
+    logits = model(torch.tensor(_ROWS[:1]), use_cache=False).logits[0, 0]
+    for hook in hooks:
+        hook.remove()
+    scale, largest = float(logits[0] / probe[0]), float(logits[1])
+    scale, cap = 1.0 if abs(scale - 1) < 1e-6 else scale, largest if largest < scale * 2.0**39 else None
+    if logits.shape != probe.shape or not Head(nn.Identity(), scale, cap)(probe).allclose(logits, rtol=1e-4):
+        raise Unpackable("it does more to its logits than to scale and cap them")
+    last = outputs.pop("")[0]
+    names = (name for name, each in outputs.items() if isinstance(each, Tensor) and each.data_ptr() == last.data_ptr())
+    return Anatomy(scale, cap, next((name for name in names if "norm" in name.lower() or "ln" in name), None))
+
+
+class _Trial:
+    """The packed pass over a small copy. It stands in as the context, to see how the model attends."""
+
+    def __init__(self, model: Any, anatomy: Anatomy, decodes: bool) -> None:
+        self.anatomy, self._model, self._decodes = anatomy, model, decodes
+        rows = [np.array(ids, np.int32) for ids in _ROWS]
+        data = PackedExamples([Example(ids, np.arange(len(ids)) > 0) for ids in rows], 1, True, ragged=False)
+        self._batch = data.collate(range(len(rows)), tuple(size + 2 for size in data.needs(range(len(rows)))), None)
+
+    def attend(self, layer: nn.Module, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        has_window = self.anatomy.has_window or rule.window is not None
+        needs_scores = self.anatomy.needs_scores or rule.needs_scores
+        self.anatomy = replace(self.anatomy, head_size=q.shape[-1], has_window=has_window, needs_scores=needs_scores)
+        return Rows.of(self._batch.inputs).attend(layer, rule, q, k, v)
+
+    def run(self) -> dict[str, Tensor]:
+        inputs, count = self._batch.inputs, self._batch.count
+        use_static_experts(self._model)
+        packed = PackedDecoder(self._model, self.anatomy, Kernels(), _POSITIONS)
+        states = packed.read_out(packed.run_blocks(inputs["ids"], inputs["positions"], self), inputs["scored_token"])
+        (reach,) = torch.autograd.grad(states[count - 1].square().sum(), packed.embedding.weight, retain_graph=True)
+        if reach[_ROWS[0] + _ROWS[1]].any():
+            raise Unpackable("its tokens mix outside attention, so that one example would see another")
+        loss = summed_scores(packed.head, states, inputs["targets"], inputs["is_scored"], rows=4)["loss"]
+        results = _results(self._model, packed.head(states)[:count], loss)
+        with torch.no_grad():
+            cached, ids = CachedDecoder(packed), torch.tensor(_ROWS[0])
+            for places in torch.arange(len(ids)).split(len(ids) - 1) if self._decodes else ():
+                piece = {"ids": ids[places], "positions": places, "last": torch.tensor([0])}
+                results["decoding"] = cached(piece)["logits"]
+        return results

@@ -1,0 +1,54 @@
+"""The auxiliary loss that spreads a mixture's tokens evenly over its experts."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_core.common.errors import UserError
+
+
+class Balancing:
+    """Collects the routers' logits. A block returns them, as nothing else leaves a compiled or recomputed one."""
+
+    def __init__(self, stock: Any, blocks: list[nn.Module], coefficient: float) -> None:
+        config, spec = stock.config.get_text_config(), stock.get_decoder().can_record_outputs.get("router_logits")
+        kind, index = getattr(spec, "target_class", spec), getattr(spec, "index", 0)
+        routed = {block: [each for each in block.modules() if type(each) is kind] for block in blocks}
+        if not (any(routed.values()) and getattr(config, "num_experts_per_tok", None)):
+            raise UserError(f"A {config.model_type} model has no routers to balance. Give --router_aux_loss_coef 0.")
+        self._coefficient, self._top_k = coefficient, config.num_experts_per_tok
+        self._logits: list[Tensor] = []
+        for block, routers in routed.items():
+            for router in routers:
+                vars(router).update(_route=router.forward, _index=index, forward=MethodType(_route, router))
+            if routers:
+                vars(block).update(_unrouted=block.forward, _routers=routers, forward=MethodType(_run_block, block))
+                block.register_forward_hook(self._collect)
+
+    def _collect(self, _: nn.Module, __: Any, outputs: tuple[Any, list[Tensor]]) -> Any:
+        self._logits += outputs[1]
+        return outputs[0]
+
+    def take_loss(self, weights: Tensor) -> Tensor:
+        """Of the last forward pass, pooled over its layers as in transformers. Each place counts `weights` times."""
+        logits, self._logits = torch.stack(self._logits), []
+        with torch.autocast(logits.device.type, enabled=False):
+            odds, shares = logits.float().softmax(dim=-1), weights[:, None] / weights.sum()
+            is_chosen = torch.zeros_like(odds).scatter(-1, odds.topk(self._top_k).indices, 1.0)
+            load, liking = ((each.mean(dim=0) * shares).sum(dim=0) for each in (is_chosen, odds))
+            return (load * liking).sum() * (odds.shape[-1] * self._coefficient)
+
+
+def _route(router: Any, *arguments: Any) -> Any:
+    outputs = router._route(*arguments)
+    router._logits = (outputs[router._index] if isinstance(outputs, tuple) else outputs).flatten(0, -2)
+    return outputs
+
+
+def _run_block(block: Any, *arguments: Any, **keywords: Any) -> tuple[Any, list[Tensor]]:
+    outputs, logits = block._unrouted(*arguments, **keywords), [router._logits for router in block._routers]
+    for router in block._routers:
+        router._logits = None
+    return outputs, logits

@@ -1,0 +1,87 @@
+"""A stock decoder, run on examples that lie end to end as if they were one row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_core.kernels.rows import take_rows
+from gaudi_llm.kernels.loss import Head
+from gaudi_llm.models.attending import IMPLEMENTATION, Context, Packing
+from gaudi_llm.models.swaps import Kernels, swap_lora, swap_norms, swap_rope
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """What trials on a small copy have shown of a model."""
+
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    last_norm: str | None = None
+    """The name of the decoder's child that gives its output."""
+    norms: Mapping[type, int] = field(default_factory=dict)
+    """See `find_rms_norms`."""
+    has_usual_rope: bool = False
+    head_size: int = 0
+    has_window: bool = False
+    needs_scores: bool = False
+
+
+def embed(embedding: nn.Module, ids: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
+    """`noise` is how far each token's values may move either way, over the root of their number, as in NEFTune."""
+    with torch.autocast(ids.device.type, enabled=False):  # Gaudi's would widen the whole table
+        hidden: Tensor = embedding(ids)
+        if noise is not None:
+            reach = noise.view(*ids.shape, 1) * hidden.shape[-1] ** -0.5
+            hidden = hidden + (2 * torch.rand_like(hidden, dtype=torch.float32) - 1) * reach
+        return hidden.to(dtype)
+
+
+def unrecorded(config: Any) -> dict[str, bool]:
+    """Arguments that keep a model from collecting what its config asks for, and no loss of ours reads."""
+    names = ("output_router_logits", "output_hidden_states", "output_attentions")
+    return {name: False for name in names if getattr(config.get_text_config(), name, False)}
+
+
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden
+
+
+class PackedDecoder(nn.Module):
+    def __init__(self, stock: Any, anatomy: Anatomy, kernels: Kernels, positions: int) -> None:
+        """Takes over `stock`, whose own forward pass no longer runs. `positions` is the longest example's length."""
+        super().__init__()
+        self.anatomy, self.kernels, self.positions = anatomy, kernels, positions
+        self.decoder, self.embedding = stock.get_decoder(), stock.get_input_embeddings()
+        self.head = Head(stock.get_output_embeddings(), anatomy.logit_scale, anatomy.logit_cap)
+        self._options = unrecorded(stock.config)
+        self.decoder.set_attn_implementation(IMPLEMENTATION)
+        swap_norms(self.decoder, anatomy.norms, kernels)
+        swap_lora(self, kernels)
+        if anatomy.has_usual_rope:
+            swap_rope(self.decoder, kernels, positions)
+        self._last_norm: Any = _unchanged
+        if anatomy.last_norm:  # put off, for the tokens that are read out
+            norm = getattr(self.decoder, anatomy.last_norm)
+            self._last_norm, norm.forward = norm.forward, _unchanged
+
+    def run_blocks(self, ids: Tensor, positions: Tensor, context: Context, noise: Tensor | None = None) -> Tensor:
+        """The last block's output, as `[tokens, hidden]`."""
+        kernels = self.kernels
+        outputs = self.decoder(
+            inputs_embeds=embed(self.embedding, ids.view(1, -1), kernels.dtype, noise),
+            position_ids=positions[None],
+            use_cache=False,
+            return_dict=True,
+            packing=Packing(context, kernels.attention, kernels.dtype),
+            **self._options,
+        )
+        hidden: Tensor = outputs.last_hidden_state.squeeze(0)
+        return hidden
+
+    def read_out(self, hidden: Tensor, wanted: Tensor) -> Tensor:
+        """What the head reads for the tokens at the indices `wanted`."""
+        states: Tensor = self._last_norm(take_rows(hidden, wanted)[None]).squeeze(0)
+        return states
