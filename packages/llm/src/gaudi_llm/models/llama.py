@@ -87,7 +87,9 @@ class Block(nn.Module):
     def _project(self, hidden: Tensor, *layers: Any) -> list[Tensor]:
         """Each of `layers` on `hidden`. A LoRA layer's own forward would widen its input, and scale its wide output."""
         dtype = self.kernels.dtype  # autocast does not reach fused kernels, so results are cast here
-        is_lora = [type(each) is lora.Linear and not each.lora_variant for each in layers]
+        is_lora = [
+            type(each) is lora.Linear and not each.lora_variant and not any(each.lora_bias.values()) for each in layers
+        ]
         bases = [each.base_layer if adapted else each for each, adapted in zip(layers, is_lora, strict=True)]
         outputs = call_together(bases, hidden.to(dtype))
         for index, layer in enumerate(layers):
