@@ -101,6 +101,8 @@ class Block(nn.Module):
 
 
 def _normalize(stock: Any, hidden: Tensor, kernels: Kernels) -> Tensor:
+    if any(stock.children()):  # PEFT has wrapped it, and trains a copy
+        return stock(hidden).to(kernels.dtype)  # type: ignore[no-any-return]
     return kernels.norm(hidden, stock.weight, stock.variance_epsilon)
 
 
