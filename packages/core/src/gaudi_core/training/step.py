@@ -64,6 +64,7 @@ class Step:
         if not self._task.module.training:
             self._task.module.train()
         self._strategy.optimization.follow_schedule(update.number - 1)
+        self._task.companion.before_update(update.number)
 
     def _run_forward(self, on_host: list[Any]) -> tuple[Tensor, Tensor]:
         """The summed loss, and the share of it that counts."""

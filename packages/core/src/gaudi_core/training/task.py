@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gaudi_core.storage.pretrained import cpu_state_dict
 
-__all__ = ["Batch", "Examples", "Shape", "StepSeed", "Task"]
+__all__ = ["Batch", "Companion", "Examples", "Shape", "StepSeed", "Task"]
 
 NO_LABEL = -100
 """A label that no loss counts, as in PyTorch and transformers."""
@@ -87,6 +88,22 @@ class Examples(ABC):
         """Build a batch, in a background thread. `visit` is None outside training."""
 
 
+class Companion:
+    """A task's own work in each update, with a state that checkpoints keep. This one has none."""
+
+    def start(self, optimizer: Optimizer, total_steps: int) -> None:
+        """Called once the task is placed, and before a checkpoint is read."""
+
+    def before_update(self, step: int) -> None:
+        """Steps count from 1. It must not wait for the device, and a replayed step sees only changes in place."""
+
+    def save_state(self, folder: Path) -> None:
+        """On the main rank, into a checkpoint that can be resumed."""
+
+    def load_state(self, folder: Path) -> None:
+        """On every rank."""
+
+
 class Task(ABC):
     """A model with its data, its loss and its metrics."""
 
@@ -104,6 +121,9 @@ class Task(ABC):
     """Forward and backward."""
     flops_per_term: float = 0.0
     """The same, of a head that runs only where the loss has a term."""
+    companion: Companion = Companion()
+    settings_if_unsaid: Mapping[str, Any] = {}
+    """Those of `settings` that older checkpoints lack, with the values that they were trained with."""
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
         """By their stock names."""

@@ -46,6 +46,7 @@ class Trainer:
         self._strategy = choose_strategy(runtime)
         self.checkpointer = Checkpointer(task, self._strategy, args, runtime)
         self._step = create_step(task, args, runtime, self._strategy, self._schedule)
+        task.companion.start(self._strategy.optimization.optimizer, total)
         state, self._totals = self.checkpointer.restore(checkpoint) if checkpoint else (TrainerState(), Totals())
         self.state = replace(
             state,
