@@ -87,6 +87,7 @@ class Checkpointer:
             if world.is_main:
                 write_json(staging / STATE_NAME, asdict(state))
                 if resumable:
+                    self._task.companion.save_state(staging)
                     save_file({key: value for each in generators for key, value in each.items()}, staging / RNG_NAME)
                 manifest = {"format_version": FORMAT_VERSION, "settings": self._settings, "totals": asdict(totals)}
                 manifest |= {"optimization": self._optimization, "checksums": tensor_checksums(staging)}
@@ -142,6 +143,7 @@ class Checkpointer:
             state = TrainerState(**read_json_object(folder / STATE_NAME))
             totals = Totals(**manifest["totals"])
             self._strategy.load_state(folder, state.global_step, lambda: self._read_weights(folder))
+            self._task.companion.load_state(folder)
             saved = load_file(folder / RNG_NAME)
             generators = {
                 name: saved[key]
@@ -175,7 +177,9 @@ class Checkpointer:
                 f"{folder} has checkpoint format {manifest.get('format_version')}, and this gaudi-core reads "
                 f"{FORMAT_VERSION}. Upgrade gaudi-core."
             )
-        changes = _changes(_IF_UNSAID | manifest.get("settings", {}), self._settings)
+        changes = _changes(
+            {**_IF_UNSAID, **self._task.settings_if_unsaid, **manifest.get("settings", {})}, self._settings
+        )
         saved = {} if (folder / ADAPTER_CONFIG_NAME).exists() else read_json_object(folder / "config.json")
         current = json.loads(self._task.model.config.to_json_string())
         changes += [
