@@ -31,6 +31,7 @@ class Setup:
     fp8: bool = False
     offloads_optimizer: bool = False
     offloads_weights: bool = False
+    nf4: bool = False
 
     def share(self, size: float, from_stage: int) -> float:
         return size / self.ranks if self.stage >= from_stage else size
@@ -64,6 +65,7 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         args.gradient_checkpointing,
         args.fp8,
         *(bool(zero and zero.offloads(what)) for what in ("optimizer", "param")),
+        nf4=getattr(args, "load_in_4bit", False),
     )
     on_host = runtime.device.type == "cpu"
     needed, available = estimate(setup), runtime.memory().total / (world.local_size if on_host else 1)
@@ -86,7 +88,11 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         steps = setup.batch_size * args.gradient_accumulation_steps
         smaller = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"
     changes[smaller] = {"batch_size": 1}
-    cure = _fewest_changes(estimate, setup, changes, available) or "No flag makes it fit: it needs more devices"
+    cure = _fewest_changes(estimate, setup, changes, available)
+    if cure is None and changes.pop("--fp8", None):  # the last resort, as it changes the model most
+        changes["--load_in_4bit" + " in place of --fp8" * args.fp8] = {"nf4": True}
+        cure = _fewest_changes(estimate, setup, changes, available)
+    cure = cure or "No flag makes it fit: it needs more devices"
     raise UserError(f"This job needs {sizes}. {cure}. --skip_memory_check tries it as it is.")
 
 
