@@ -11,8 +11,11 @@ import transformers
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.base import Memory
 from gaudi_core.runtime.cpu import CpuRuntime
+from gaudi_core.training.memory import Setup
 from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.models.adapters import add_adapter, plan_adapter
 from gaudi_llm.models.loading import Source
+from gaudi_llm.models.memory import estimate_memory
 from tests import warm
 from tests.launching import run
 from tests.llamas import LLAMA_2_70B, make_llama, make_tokenizer
@@ -48,7 +51,10 @@ def give_memory(monkeypatch, size):
     monkeypatch.setattr(CpuRuntime, "has_bf16", lambda _: True)
 
 
-@pytest.mark.parametrize(("gigabytes", "cure"), [(200, "With --bf16 it"), (96, "--fp8 it would"), (8, "No flag")])
+@pytest.mark.parametrize(
+    ("gigabytes", "cure"),
+    [(200, "With --bf16 it"), (96, "--fp8 it would"), (48, "With --bf16 --load_in_4bit it"), (8, "No flag")],
+)
 def test_the_flags_that_make_it_fit_are_named_before_any_weight_is_read(
     lora, tmp_path, monkeypatch, capsys, gigabytes, cure
 ):
@@ -62,6 +68,16 @@ def test_the_flags_that_make_it_fit_are_named_before_any_weight_is_read(
     assert cure in message
     lora(*flags, "--skip_memory_check", code=2)
     assert "Cannot load the weights" in capsys.readouterr().err
+
+
+def test_the_estimate_is_what_4_bits_store_and_counts_the_real_adapter(tmp_path):
+    folder = write_checkpoint(tmp_path, make_llama(hidden_size=64, intermediate_size=128), "float32")
+    flags = {"lora_target_modules": ["all-linear"], "modules_to_save": ["lm_head"], "load_in_4bit": True}
+    args = LoraArguments(model_name_or_path=str(folder), output_dir="out", do_train=True, **flags)
+    source = Source.open(args)
+    model = add_adapter(source.load_frozen(CpuRuntime(args, GaudiConfig()), False, True), source, args)
+    held = sum(each.nbytes * (4 if each.requires_grad else 1) for each in model.parameters())
+    assert estimate_memory(plan_adapter(source, args), args, tokens_per_row=0)(Setup(1, 4, nf4=True)) == held
 
 
 def test_full_training_counts_the_optimizer(classify_images, asr, classify, monkeypatch, capsys):

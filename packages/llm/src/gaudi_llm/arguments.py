@@ -1,25 +1,49 @@
 """The flags of the LLM commands."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-from gaudi_core.common.errors import UserError
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.config.flags import REQUIRED, flag, ignored, refused, with_default
+from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
 from gaudi_core.recipes.demo import DemoArguments
 
 FormName = Literal["alpaca", "chat", "sql", "completion", "messages", "text"]
+Method = Literal["lora", "adalora", "ia3", "vera", "ln_tuning"]
+
+_LORA_KEYS = {"lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "lora_target_modules": "target_modules"}
+METHOD_FLAGS: dict[str, dict[str, str]] = {
+    "lora": {"lora_rank": "r", "use_dora": "use_dora", "use_rslora": "use_rslora", **_LORA_KEYS},
+    "adalora": {f"adalora_{key}": key for key in ("init_r", "target_r", "tinit", "tfinal", "orth_reg_weight")}
+    | {"adalora_delta_t": "deltaT", **_LORA_KEYS},
+    "ia3": {"ia3_target_modules": "target_modules", "feedforward_modules": "feedforward_modules"},
+    "vera": {"vera_target_modules": "target_modules"},
+    "ln_tuning": {"ln_target_modules": "target_modules"},
+}
+"""Each method's flags, with their keys in PEFT's config."""
 
 _NO_FOLDERS = "text comes from --train_file, --validation_file or --dataset_name"
 _LOADING = "weights are mapped from disk and converted one by one"
 _IDLE = "it does nothing in optimum-habana either"
+_LLAMA_ADAPTER = "it belongs to --peft_type llama-adapter, which is not supported"
+_UNSUPPORTED = {
+    **dict.fromkeys(("prompt_tuning", "prefix_tuning", "p_tuning"), "it lengthens each row with virtual tokens"),
+    **dict.fromkeys(("llama_adapter", "adaption_prompt"), "it gives attention tokens that are not in the row"),
+}
+
+
+def check_method(name: str, subject: str) -> None:
+    if name not in METHOD_FLAGS:
+        cause = _UNSUPPORTED.get(name.replace("-", "_"), "gaudi-llm has no such method")
+        raise UserError(f"{subject} is not supported: {cause}. The methods are {', '.join(get_args(Method))}.")
 
 
 @dataclass(kw_only=True)
 class SourceArguments(ModelArguments):
     """Language model."""
 
-    model_name_or_path: str = flag(REQUIRED, "Hub id or folder of a model, or the folder of a LoRA adapter")
+    model_name_or_path: str = flag(REQUIRED, "Hub id or folder of a model, or the folder of an adapter")
     base_model: str | None = flag(None, "where an adapter's base model is, if not where the adapter says")
     tokenizer_name: str | None = flag(None, "another tokenizer than the model's own")
     chat_template: str | None = flag(None, "a Jinja file, or another model whose chat template to take")
@@ -31,11 +55,17 @@ class KernelArguments(DeviceArguments):
 
     bf16: bool = flag(False, "frozen weights and activations in bf16; adapters stay in fp32")
     fp8: bool = flag(False, "store the blocks' frozen linear weights in fp8; a Gaudi also multiplies in fp8")
+    load_in_4bit: bool = flag(False, "store the blocks' frozen linear weights in NF4, and widen them for each product")
     flash_attention_fast_softmax: bool = flag(False, "FusedSDPA's faster, less exact softmax", hpu_only=True)
     use_fused_rope: bool = flag(True, "Gaudi's fused rotary embedding", hpu_only=True)
 
     attn_softmax_bf16: bool | None = ignored("fused attention sets the softmax's precision itself")
     minimize_memory: bool | None = ignored("--fp8 keeps no second copy of the weights")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fp8 and self.load_in_4bit:
+            raise UserError("--fp8 and --load_in_4bit are two ways to store the same weights. Remove one.")
 
 
 @dataclass(kw_only=True)
@@ -70,18 +100,54 @@ class TextArguments(DataArguments):
 
 
 @dataclass(kw_only=True)
-class LoraArguments(SourceArguments, TextArguments, KernelArguments, TrainingArguments):
-    """LoRA."""
+class AdapterArguments(Arguments):
+    """Adapter."""
 
-    lora_rank: int = flag(8, "rank of each adapter", minimum=1)
+    peft_type: Method = flag("lora", "the method")
+    modules_to_save: list[str] | None = flag(None, "modules to train whole and save with the adapter, such as lm_head")
+    lora_rank: int = flag(8, "rank of each adapter", minimum=1, aliases=("lora_r",))
     lora_alpha: float = flag(16, "an adapter's output is scaled by alpha / rank", minimum=0)
     lora_dropout: float = flag(0.05, "on each adapter's input", minimum=0, maximum=1)
-    lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: q_proj v_proj)")
+    lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: queries and values)")
+    use_dora: bool = flag(False, "DoRA: also train the length of each row of an adapted weight")
+    use_rslora: bool = flag(False, "scale by alpha / sqrt(rank)")
+    adalora_init_r: int = flag(12, "AdaLoRA's rank of each layer at the start", minimum=1)
+    adalora_target_r: int = flag(4, "AdaLoRA's mean rank at the end", minimum=1)
+    adalora_tinit: int = flag(50, "first steps, in which AdaLoRA prunes nothing", minimum=0)
+    adalora_tfinal: int = flag(100, "last steps, in which AdaLoRA's ranks are fixed", minimum=0)
+    adalora_delta_t: int = flag(10, "steps between two of AdaLoRA's allocations", minimum=1)
+    adalora_orth_reg_weight: float = flag(0.5, "weight of AdaLoRA's orthogonality penalty", minimum=0)
+    ia3_target_modules: list[str] | None = flag(None, "layers that IA3 scales")
+    feedforward_modules: list[str] | None = flag(None, "those of IA3's layers whose input is scaled, not their output")
+    vera_target_modules: list[str] | None = flag(None, "layers that VeRA adapts")
+    ln_target_modules: list[str] | None = flag(None, "norms that LN tuning trains")
+
+    adapter_layers: int | None = ignored(_LLAMA_ADAPTER)
+    adapter_len: int | None = ignored(_LLAMA_ADAPTER)
+
+    def __post_init__(self) -> None:
+        check_method(self.peft_type, f"--peft_type {self.peft_type}")
+        super().__post_init__()
+        if self.peft_type == "adalora" and self.adalora_target_r > self.adalora_init_r:
+            raise UserError("AdaLoRA only prunes, so --adalora_target_r must be at most --adalora_init_r.")
+
+    def announce_idle(self, reason: str | None = None) -> None:
+        """Name the flags of other methods or, with a `reason` why no new adapter is made, all that were given."""
+        common = {"peft_type", "modules_to_save"}
+        used = set() if reason else common.union(METHOD_FLAGS[self.peft_type])
+        if idle := sorted(common.union(*METHOD_FLAGS.values()) & self.given_names() - used):
+            reason = reason or f"The method is --peft_type {self.peft_type}"
+            notice(f"{reason}, so these have no effect: {listing([f'--{name}' for name in idle], len(idle))}.")
+
+
+@dataclass(kw_only=True)
+class LoraArguments(SourceArguments, AdapterArguments, TextArguments, KernelArguments, TrainingArguments):
+    """LoRA."""
+
     fp16: bool = with_default(TrainingArguments, "fp16", False)
     save_last_ckpt: bool = with_default(TrainingArguments, "save_last_ckpt", True)
     include_tokens_per_second: bool = with_default(TrainingArguments, "include_tokens_per_second", True)
 
-    peft_type: str = refused("lora", "only LoRA adapters are trained")
     use_cache: bool | None = ignored("training keeps no key-value cache")
     use_fast_tokenizer: bool | None = ignored("transformers has one tokenizer for each model")
     low_cpu_mem_usage: bool | None = ignored(_LOADING)
@@ -116,6 +182,6 @@ class LlamaDemoArguments(KernelArguments, DemoArguments):
 class MergeArguments(SourceArguments):
     """Merging."""
 
-    model_name_or_path: str = flag(REQUIRED, "the folder of a LoRA adapter")
+    model_name_or_path: str = flag(REQUIRED, "the folder of an adapter")
     output_dir: str = flag(REQUIRED, "a new or empty folder for the merged model")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "auto keeps the base model's")

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import cast
 
+import peft
 from transformers import set_seed
 
 from gaudi_core.common.console import notice
@@ -21,7 +22,7 @@ from gaudi_llm.commands.trial import FLAGS, trial
 from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form, read_time
 from gaudi_llm.data.preparation import prepare, read_rows
-from gaudi_llm.models.adapters import add_adapter, load_adapter, warn_of_untrained_tokens
+from gaudi_llm.models.adapters import add_adapter, load_adapter, plan_adapter, warn_of_untrained_tokens
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.memory import estimate_memory
 from gaudi_llm.models.task import LanguageModelling
@@ -43,16 +44,20 @@ def fine_tune(args: LoraArguments, runtime: Runtime, checkpoint: Path | None = N
     del rows
     _check_tokens([example for examples in splits.values() for example in examples], source)
     lengths = [len(example.ids) for example in splits["train" if args.do_train else "eval"]]
-    check_fit(estimate_memory(source.load_empty(), args, fmean(lengths)), args, runtime, offers_fp8=True)
+    empty = plan_adapter(source, args) if args.do_train else source.load_empty().requires_grad_(False)
+    if args.do_train and runtime.record.zero and isinstance(empty.peft_config["default"], peft.AdaLoraConfig):
+        raise UserError("AdaLoRA scores its ranks by whole gradients, and so does not train under --deepspeed.")
+    estimate = estimate_memory(empty, args, fmean(lengths))
+    check_fit(estimate, args, runtime, offers_fp8=not (args.use_dora or args.load_in_4bit))
 
-    model = source.load_frozen(runtime, args.fp8)
+    model = source.load_frozen(runtime, args.fp8, args.load_in_4bit)
     set_seed(args.seed)
     if args.do_train:
         model = add_adapter(model, source, args)
-    elif source.adapter:
-        model = load_adapter(model, source)
-    if args.do_train:
         warn_of_untrained_tokens(model, source.tokenizer, splits["train"])
+    else:
+        args.announce_idle("Without --do_train no adapter is made")
+        model = load_adapter(model, source) if source.adapter else model
     is_dated = "strftime_now" in str(source.tokenizer.chat_template)
     task = LanguageModelling(model, source.tokenizer, form, splits, args, runtime, now if is_dated else None)
     tiny = trial(runtime.record.kernels["forward"] != "stock", **{name: getattr(args, name) for name in FLAGS})

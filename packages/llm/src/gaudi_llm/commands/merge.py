@@ -1,11 +1,11 @@
 """The `merge` command."""
 
 from pathlib import Path
-from typing import Any
 
+from peft.tuners import lora
 from torch import nn
 
-from gaudi_core.common.console import notice, say
+from gaudi_core.common.console import say
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import PARTIAL_PREFIX, replacing_files
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME, check_writable
@@ -16,6 +16,7 @@ from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form, save_form
 from gaudi_llm.models.adapters import load_adapter
 from gaudi_llm.models.loading import Source
+from gaudi_llm.models.tying import untie_for_merging
 
 
 def merge(args: MergeArguments) -> None:
@@ -29,7 +30,8 @@ def merge(args: MergeArguments) -> None:
     source, form = Source.open(args), read_form(folder)
     stock = source.load_stock(args.dtype)
     adapted = load_adapter(stock, source)
-    _untie_if_adapted(stock)
+    _check_biases(stock)
+    untie_for_merging(stock)
     try:
         merged = adapted.merge_and_unload(safe_merge=True)
     except ValueError as error:
@@ -46,11 +48,7 @@ def merge(args: MergeArguments) -> None:
     say(f"The merged model is in {output}, in {str(merged.dtype).removeprefix('torch.')}")
 
 
-def _untie_if_adapted(stock: Any) -> None:
-    """Merged into one tied weight, an adapter of the head or of the embedding would change both."""
-    ends = stock.get_input_embeddings(), stock.get_output_embeddings()
-    embedding, head = (getattr(each, "base_layer", each) for each in ends)
-    if embedding.weight is head.weight and (embedding, head) != ends:
-        notice("The adapter changes a tied embedding, so the merged model has a head of its own.")
-        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        stock.config.tie_word_embeddings = False
+def _check_biases(stock: nn.Module) -> None:
+    for name, layer in stock.named_modules():
+        if isinstance(layer, lora.Linear) and any(layer.lora_bias.values()) and layer.get_base_layer().bias is None:
+            raise UserError(f"The adapter has lora_bias, and {name} has no bias to merge it into. Use it unmerged.")

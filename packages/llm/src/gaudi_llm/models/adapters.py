@@ -1,8 +1,9 @@
-"""Adding, loading and saving a LoRA adapter through stock PEFT."""
+"""Putting an adapter on a model through stock PEFT: a new one, or one from a folder."""
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -10,65 +11,87 @@ from typing import Any
 import numpy as np
 import peft
 import torch
+from peft.tuners.ln_tuning.layer import LNTuningLayer
+from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError, first_line, listing, suggestion
-from gaudi_llm.arguments import LoraArguments
+from gaudi_core.common.errors import UserError, first_line, listing
+from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
 from gaudi_llm.data.encoding import Example
+from gaudi_llm.kernels.storage import narrowing_flag
+from gaudi_llm.models.adapter_files import WEIGHTS_NAME, read_weights
+from gaudi_llm.models.anatomy import repeated_blocks
 from gaudi_llm.models.loading import Source
+from gaudi_llm.models.targets import choose_targets
+from gaudi_llm.models.tying import tie_head_adapter
 
-_WEIGHTS_NAME = "adapter_model.safetensors"
-_CARRIED = "_carried_weights"
-"""Those of the base model that an adapter came with, and that it must keep."""
-_ALL_LINEAR = "all-linear"
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_CONFIG_KEYS = {
-    "lora_rank": "r",
-    "lora_alpha": "lora_alpha",
-    "lora_dropout": "lora_dropout",
-    "lora_target_modules": "target_modules",
-}
+SETTINGS_IF_UNSAID = {"--peft_type": "lora", "--use_dora": False, "--use_rslora": False, "--modules_to_save": None}
+"""What a checkpoint from before these flags was trained with."""
 
 
-def add_adapter(stock: Any, source: Source, args: LoraArguments) -> Any:
+def add_adapter(stock: Any, source: Source, args: AdapterArguments) -> Any:
     """A `PeftModel` to train: with the source's adapter if it has one, else with a new one."""
     if source.adapter:
-        if idle := [f"--{entry.name}" for entry in args.changed_flags() if entry.name in _CONFIG_KEYS]:
-            notice(f"The adapter in {source.adapter} keeps its own settings, so these have no effect: {listing(idle)}.")
+        args.announce_idle(f"The adapter in {source.adapter} keeps its own settings")
         return load_adapter(stock, source, trains=True)
-    targets = [name for item in args.lora_target_modules or () for name in item.replace(",", " ").split()]
-    if targets != [_ALL_LINEAR]:
-        _check_targets(stock, targets)
-    options = {key: getattr(args, name) for name, key in _CONFIG_KEYS.items()}
-    options["target_modules"] = _ALL_LINEAR if targets == [_ALL_LINEAR] else targets or None
+    args.announce_idle()
+    flags = METHOD_FLAGS[args.peft_type]
+    options = {key: getattr(args, name) for name, key in flags.items()} | choose_targets(stock, args)
+    if args.peft_type == "adalora":  # PEFT wants a number now, and the run's own is known when training starts
+        options["total_step"] = args.adalora_tinit + args.adalora_tfinal + 1
     try:
-        return _wrap(stock, peft.LoraConfig(task_type="CAUSAL_LM", **options), source)
-    except ValueError as error:
-        raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check --lora_target_modules.") from error
+        config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[args.peft_type.upper()](task_type="CAUSAL_LM", **options)
+        return _wrap(stock, config, source)
+    except (ValueError, TypeError) as error:
+        flag = next(name for name, key in flags.items() if key == "target_modules")
+        raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check --{flag}.") from error
 
 
 def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
-    assert source.adapter is not None
-    try:
-        config = peft.LoraConfig.from_pretrained(str(source.adapter))
-        config.inference_mode = not trains
+    with _explaining(source):
+        model = _wrap(stock, _read_config(source, trains), source)
+        read_weights(model, Path(str(source.adapter)))
+    return model
+
+
+def plan_adapter(source: Source, args: AdapterArguments) -> Any:
+    """The model to train, without values. So its size and most mistakes show before any weight is downloaded."""
+    empty = source.load_empty().requires_grad_(False)
+    with torch.device("meta"), torch.random.fork_rng(devices=[]), redirect_stderr(StringIO()):
+        if not source.adapter:
+            return add_adapter(empty, source, args).get_base_model()
+        with _explaining(source):
+            return _wrap(empty, _read_config(source, trains=True), source).get_base_model()
+
+
+def _read_config(source: Source, trains: bool) -> Any:
+    with _quiet_peft():
+        config: Any = peft.PeftConfig.from_pretrained(str(source.adapter))
+    config.inference_mode = not trains
+    if isinstance(config, peft.LoraConfig):
         if str(config.init_lora_weights).lower().startswith(_CHANGE_THE_BASE):
             raise ValueError(f"its initialisation, {config.init_lora_weights}, changes the base weights")
+        if config.alora_invocation_tokens:
+            raise UserError(f"{source.adapter} holds an aLoRA adapter, which only PEFT's own forward pass activates.")
         config.init_lora_weights, config.eva_config = True, None  # the saved weights replace the first ones
-        if config.use_dora and any(each.itemsize == 1 or hasattr(each, "ds_id") for each in stock.parameters()):
-            raise UserError(f"{source.adapter} holds a DoRA adapter, which works with neither --fp8 nor ZeRO-3.")
-        model = _wrap(stock, config, source)
-        read_weights(model, source.adapter)
+    if isinstance(config, peft.AdaLoraConfig):
+        config.rank_pattern = None  # `read_weights` fills the pruned ranks with zeros
+    return config
+
+
+@contextmanager
+def _explaining(source: Source) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(
             f"Cannot load the adapter in {source.adapter}: {first_line(error)}.\n"
-            f"It needs a whole {_WEIGHTS_NAME}, and the base model that it was trained on."
+            f"It needs a whole {WEIGHTS_NAME}, and the base model that it was trained on."
         ) from error
-    return model
 
 
 @torch.no_grad()
@@ -95,20 +118,6 @@ def warn_of_untrained_tokens(model: Any, tokenizer: Any, examples: Sequence[Exam
         )
 
 
-def _check_targets(stock: Any, targets: Sequence[str]) -> None:
-    """PEFT says nothing of a misspelt name as long as another one matches."""
-    layers = [name for name, module in stock.named_modules() if getattr(module, "weight", None) is not None]
-    weights = {name: stock.get_submodule(name).weight for name in layers}
-    layers = [name for name, weight in weights.items() if len(getattr(weight, "ds_shape", weight.shape)) == 2]
-    known = sorted({name.rpartition(".")[2] for name in layers})
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            raise UserError(
-                f"--lora_target_modules names {target!r}, which is no layer of this model.{suggestion(target, known)} "
-                f"It has {listing(known, 20)}; {_ALL_LINEAR}, given alone, takes all in the blocks."
-            )
-
-
 @contextmanager
 def _quiet_peft() -> Iterator[None]:
     """Its warnings are about merging into tied weights and about transposed layers, which are both handled."""
@@ -118,53 +127,55 @@ def _quiet_peft() -> Iterator[None]:
 
 
 def _wrap(stock: Any, config: Any, source: Source) -> Any:
-    config.base_model_name_or_path = None
+    _check_weights_are_whole(stock, config)
+    config.base_model_name_or_path, targets = None, config.target_modules
     with _quiet_peft():
         model = peft.get_peft_model(stock, config)
+    if isinstance(targets, set) and not source.adapter:  # PEFT shortens a long list, to names that may mean experts
+        config.target_modules = targets
+    _check_copies(stock)
+    tie_head_adapter(model)
+    text = stock.config.get_text_config()
+    if (spans := getattr(config, "layer_replication", None)) and getattr(text, "layer_types", None):
+        text.layer_types = [kind for start, end in spans for kind in text.layer_types[start:end]]  # PEFT leaves these
     name, revision = source.base.model_name_or_path, source.base.model_revision
     # Absolute, so that the adapter finds a local base model from any working directory.
     config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
     config.revision = None if revision == "main" else revision
+    if config.inference_mode:  # PEFT leaves some kinds trainable
+        model.requires_grad_(False)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
     return model
 
 
-def adapter_settings(model: Any) -> dict[str, Any]:
+def _is_sharded(module: Any) -> bool:
+    return any(hasattr(each, "ds_id") for each in module.parameters())
+
+
+def _check_weights_are_whole(stock: Any, config: Any) -> None:
+    sharding = "ZeRO-3" if _is_sharded(stock) else None
+    if getattr(config, "use_dora", False) and (obstacle := narrowing_flag(stock) or sharding):
+        raise UserError(f"A DoRA adapter reads the frozen weights themselves, and so does not work with {obstacle}.")
+    if getattr(config, "layer_replication", None) and sharding:
+        raise UserError("An adapter with layer_replication does not work with ZeRO-3. Use --deepspeed zero2.")
+
+
+def _check_copies(stock: Any) -> None:
+    """A module that is trained whole starts as a copy, which needs wide weights that are all there."""
+    for module in (each for block in repeated_blocks(stock) for each in block.modules()):
+        if isinstance(module, ModulesToSaveWrapper | LNTuningLayer):
+            kind = "LN tuning" if isinstance(module, LNTuningLayer) else "--modules_to_save"
+            if obstacle := narrowing_flag(module) or ("ZeRO-3" if _is_sharded(module) else None):
+                raise UserError(f"{kind} trains a copy of a block's layer, and so does not work with {obstacle}.")
+
+
+def adapter_settings(model: Any, args: AdapterArguments) -> dict[str, Any]:
     """By their flags, as JSON holds them."""
-    settings = {f"--{name}": getattr(model.active_peft_config, key) for name, key in _CONFIG_KEYS.items()}
+    config = model.active_peft_config
+    settings = {f"--{name}": getattr(config, key) for name, key in METHOD_FLAGS[config.peft_type.lower()].items()}
+    settings |= {flag: getattr(args, flag.removeprefix("--")) for flag in SETTINGS_IF_UNSAID}
     return {
         name: " ".join(sorted(value)) if isinstance(value, set | list) else value for name, value in settings.items()
     }
-
-
-def read_weights(model: Any, folder: Path) -> None:
-    """Raises KeyError unless the file has each weight of the adapter."""
-    if not any(folder.glob("adapter_model.*")):  # PEFT would take the folder's name for a Hub id
-        raise KeyError(_WEIGHTS_NAME)
-    weights = peft.load_peft_weights(str(folder), device="cpu")
-    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    if missing := sorted(wanted.keys() - weights.keys()):
-        raise KeyError(missing[0])
-    # PEFT may store copies of the embedding and the head beside the adapter.
-    base = {name: weight.shape for name, weight in model.named_parameters()}
-    for name in sorted(weights.keys() - wanted.keys()):
-        if not name.endswith(("embed_tokens.weight", "lm_head.weight", "base_layer.weight", "base_layer.bias")):
-            raise UserError(f"{folder} has {name}, which is no weight of this model. Check --base_model.")
-        if base.get(name, weights[name].shape) != weights[name].shape:
-            raise UserError(
-                f"{folder} was trained with a vocabulary of {len(weights[name])} tokens, and its base model has "
-                f"{base[name][0]}. Resize and save the base model, and give it as --base_model."
-            )
-    peft.set_peft_model_state_dict(model, weights)
-    vars(model)[_CARRIED] = {name: weights[name] for name in weights.keys() - wanted.keys()}
-
-
-def save_adapter(model: Any, folder: Path) -> None:
-    trained = {name: weight.detach().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
-    model.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
-    if carried := vars(model).get(_CARRIED):
-        weights = load_file(folder / _WEIGHTS_NAME) | {name: each.clone() for name, each in carried.items()}
-        save_file(weights, folder / _WEIGHTS_NAME, metadata={"format": "pt"})
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form of a model card

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from gaudi_core.common.console import say
+from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.config.arguments import ModelArguments
@@ -22,8 +22,10 @@ from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
 from gaudi_core.storage.pretrained import load_pretrained
 from gaudi_core.training.memory import empty_model
 from gaudi_core.training.strategies.choice import choose_strategy
-from gaudi_llm.arguments import SourceArguments
-from gaudi_llm.kernels.fp8 import Fp8Linear, Product, choose_product
+from gaudi_llm.arguments import SourceArguments, check_method
+from gaudi_llm.kernels.storage import Storage, choose_storage
+from gaudi_llm.models.anatomy import features, narrowable_layers
+from gaudi_llm.models.anatomy import repeated_blocks as repeated_blocks
 
 _Dtypes = dict[torch.Tensor, torch.dtype]
 
@@ -63,7 +65,9 @@ class Source:
                 raise
             raise UserError(f"{error}\nIt is the base model of {adapter}. --base_model says where it is now.") from None
         if getattr(config, "quantization_config", None):
-            raise UserError(f"{base.model_name_or_path} is quantised. Give the original model; --fp8 saves memory.")
+            raise UserError(
+                f"{base.model_name_or_path} is quantised. Give the original model; --fp8 or --load_in_4bit saves memory."
+            )
         has_own = adapter and (adapter / "tokenizer_config.json").is_file()
         name = args.tokenizer_name or (str(adapter) if has_own else base.model_name_or_path)
         tokenizer = load_pretrained(transformers.AutoTokenizer, "tokenizer", name, base)
@@ -75,12 +79,20 @@ class Source:
 
     @property
     def positions(self) -> int:
-        """How long a text may be. Dynamic RoPE stretches to any length, and linear RoPE by its factor."""
+        """How long a text may be. Dynamic RoPE stretches to any length, and linear RoPE and YaRN by their factor."""
         config = self.config.get_text_config()
         rope, declared = getattr(config, "rope_parameters", None) or {}, getattr(config, "max_position_embeddings", 0)
         if not declared or "dynamic" in rope.get("rope_type", ""):
             return sys.maxsize
-        return int(declared * (rope.get("factor", 1) if rope.get("rope_type") == "linear" else 1))
+        if rope.get("rope_type") == "linear":
+            return int(declared * rope.get("factor", 1))
+        # Some configs declare the stretched length and some the original one. Some have a RoPE for each kind of layer.
+        stretched = [
+            (each.get("factor") or 1) * (each.get("original_max_position_embeddings") or declared)
+            for each in (rope, *rope.values())
+            if isinstance(each, dict) and each.get("rope_type") == "yarn"
+        ]
+        return int(max([declared, *stretched]))
 
     def generation_config(self) -> Any:
         try:
@@ -94,23 +106,21 @@ class Source:
     def load_empty(self) -> Any:
         return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
 
-    def load_frozen(self, runtime: Runtime, fp8: bool) -> Any:
+    def load_frozen(self, runtime: Runtime, fp8: bool, load_in_4bit: bool = False) -> Any:
         """The base model with its blocks on the device, and under ZeRO-3 sharded.
 
         Each block is read, converted and moved before the next one, so the host never holds a copy of them all.
         """
-        if fp8 and runtime.precision == "fp16":
-            raise UserError("--fp8 has scales that fp16 cannot hold. Use --bf16 with it.")
         strategy = choose_strategy(runtime)
         if strategy.shards_weights and not repeated_blocks(self.load_empty()):
             raise UserError(f"A {self.config.model_type} model names no blocks to shard. Use --deepspeed zero2.")
-        product = choose_product(runtime) if fp8 else None
+        storage = choose_storage(runtime, fp8, load_in_4bit, strategy.needs_fp8_as_bytes)
         stock, dtypes = load_mapped(self.base, self.config, _LANGUAGE_MODEL, runtime.dtype)
         stock.requires_grad_(False)
         sizes = Counter[str]()
         for block in repeated_blocks(stock):
-            if product:
-                sizes += _narrow_linear_layers(block, product, runtime.dtype, strategy.needs_fp8_as_bytes, dtypes)
+            if storage:
+                sizes += _narrow_linear_layers(block, storage, dtypes)
             # Copied for sharding, which writes to each weight. Written pages of the mapped file would stay for good.
             _cast(block, dtypes, copy=strategy.shards_weights)
             block.to(runtime.device)
@@ -118,11 +128,8 @@ class Source:
             runtime.mark_step()
             release_freed_memory()
         _cast(stock, dtypes)
-        if fp8 and not sizes:
-            raise UserError(f"--fp8 finds no linear layers in the blocks of {type(stock).__name__}. Remove the flag.")
-        if fp8:
-            stored, share = sizes["stored"] / 2**20, sizes["stored"] / 2 / sizes["weights"]
-            say(f"In fp8 the blocks' weights take {stored:.1f} MB, {share:.3f} of their size in bf16")
+        if storage:
+            _report(storage, sizes, type(stock).__name__)
         return stock
 
     def check_ids(self, largest: int) -> None:
@@ -147,8 +154,7 @@ def _read_template(name: str, base: ModelArguments) -> Any:
 
 def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | None) -> None:
     saved = read_json_object(adapter / ADAPTER_CONFIG_NAME)
-    if saved.get("peft_type") != "LORA":
-        raise UserError(f"{adapter} holds an adapter of type {saved.get('peft_type')}. Only LoRA is supported.")
+    check_method(str(saved.get("peft_type")).lower(), f"The adapter in {adapter}, of type {saved.get('peft_type')},")
     name = override or saved.get("base_model_name_or_path")
     if not (name and isinstance(name, str)):
         raise UserError(f"{adapter} does not name its base model. Give --base_model.")
@@ -157,21 +163,35 @@ def _point_at_base_model(base: ModelArguments, adapter: Path, override: str | No
         base.model_revision = saved.get("revision") or "main"
 
 
-def repeated_blocks(stock: Any) -> list[nn.Module]:
-    return [module for module in stock.modules() if type(module).__name__ in (stock._no_split_modules or ())]
-
-
-def _narrow_linear_layers(
-    block: nn.Module, product: Product, dtype: torch.dtype, as_bytes: bool, dtypes: _Dtypes
-) -> Counter[str]:
-    """To fp8. Counts their weights, and the bytes that these then take."""
+def _narrow_linear_layers(block: nn.Module, storage: Storage, dtypes: _Dtypes) -> Counter[str]:
+    """Counts their weights, the bytes that these then take, and the layers that do not fit the format."""
     sizes = Counter[str]()
-    for parent, name, stock in [(owner, *child) for owner in block.modules() for child in owner.named_children()]:
-        if type(stock) is nn.Linear:
-            setattr(parent, name, layer := Fp8Linear(stock, product, dtype, as_bytes))
-            sizes.update(weights=layer.weight.numel(), stored=layer.weight.nbytes + layer.scale.nbytes)
-            dtypes.pop(stock.weight, None)
+    for name, stock in narrowable_layers(block).items():
+        if features(stock)[0] % storage.row_multiple:
+            sizes.update(unfit=1)
+            continue
+        block.set_submodule(name, layer := storage.linear(_as_linear(stock)))
+        sizes.update(weights=stock.weight.numel(), stored=layer.weight.nbytes + layer.get_parameter("scale").nbytes)
+        dtypes.pop(stock.weight, None)
     return sizes
+
+
+def _as_linear(stock: Any) -> nn.Linear:
+    """GPT-2's Conv1D is a linear layer with its weight transposed."""
+    if isinstance(stock, nn.Linear):
+        return stock
+    layer = nn.Linear(*features(stock), device="meta")
+    layer.weight, layer.bias = nn.Parameter(stock.weight.T.contiguous(), requires_grad=False), stock.bias
+    return layer
+
+
+def _report(storage: Storage, sizes: Counter[str], model: str) -> None:
+    if not sizes["weights"]:
+        raise UserError(f"{storage.flag} finds no linear layers to store in the blocks of {model}. Remove the flag.")
+    if sizes["unfit"]:
+        notice(f"{storage.flag} leaves {sizes['unfit']} layers wide, as their rows have an odd length.")
+    stored, share = sizes["stored"] / 2**20, sizes["stored"] / 2 / sizes["weights"]
+    say(f"In {storage.name} the blocks' linear weights take {stored:.1f} MB, {share:.3f} of their size in bf16")
 
 
 def _cast(module: nn.Module, dtypes: _Dtypes, copy: bool = False) -> None:

@@ -2,28 +2,34 @@
 
 from typing import Any
 
-from torch import nn
-
 from gaudi_core.training.memory import Estimate, Setup
 from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.models.loading import repeated_blocks
+from gaudi_llm.kernels.nf4 import GROUP
+from gaudi_llm.models.anatomy import features, narrowable_layers, repeated_blocks
+
+_NF4_BYTES = 1 / 2 + 2 / GROUP
 
 
 def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> Estimate:
-    """`empty` is the base model without values. Logits are left out, as only one chunk of them ever exists."""
+    """`empty` is the model without values, in which only an adapter is trained.
+
+    Logits are left out, as only one chunk of them ever exists.
+    """
     blocks = repeated_blocks(empty)
-    block_weights = sum(weight.numel() for block in blocks for weight in block.parameters())
-    other_weights: int = empty.num_parameters() - block_weights
-    layers = {name: each for name, each in blocks[0].named_modules() if type(each) is nn.Linear} if blocks else {}
-    targets = ",".join(args.lora_target_modules or ["q_proj", "v_proj"])
-    adapted = [each for name, each in layers.items() if "all-linear" in targets or name.rpartition(".")[2] in targets]
-    trained = len(blocks) * args.lora_rank * sum(each.in_features + each.out_features for each in adapted)
-    hidden: int = empty.get_input_embeddings().embedding_dim
+    trained = sum(weight.numel() for weight in empty.parameters() if weight.requires_grad)
+    frozen = {weight for block in blocks for weight in block.parameters() if not weight.requires_grad}
+    block_weights = sum(weight.numel() for weight in frozen)
+    other_weights: int = empty.num_parameters() - trained - block_weights
+    layers = [[each for each in narrowable_layers(b).values() if not each.weight.requires_grad] for b in blocks]
+    narrowable = sum(weight.numel() for weight in {each.weight for block in layers for each in block})
+    hidden: int = empty.get_input_embeddings().weight.shape[1]
     # What a block keeps of each token for its backward pass: about each projection's result and its input.
-    kept = sum(each.out_features for each in layers.values()) + max([0, *(e.in_features for e in layers.values())])
+    sizes = [features(each) for block in layers[:1] for each in block]
+    kept = sum(outputs for _, outputs in sizes) + max([0, *(inputs for inputs, _ in sizes)])
 
     def estimate(setup: Setup) -> float:
-        stored: float = block_weights * (1 if setup.fp8 else setup.value_bytes)
+        narrow_bytes = _NF4_BYTES if setup.nf4 else 1 if setup.fp8 else setup.value_bytes
+        stored = narrowable * narrow_bytes + (block_weights - narrowable) * setup.value_bytes
         if setup.stage == 3 and blocks:  # a block in use and the next one are whole
             stored = min(stored, (0 if setup.offloads_weights else stored / setup.ranks) + 2 * stored / len(blocks))
         if not args.do_train:
@@ -31,6 +37,6 @@ def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> E
         else:
             values = len(blocks) * hidden + 2 * kept if setup.recomputes else (len(blocks) + 1) * kept
         activations = values * setup.batch_size * tokens_per_row
-        return stored + (other_weights + activations) * setup.value_bytes + setup.trained_bytes(trained) * args.do_train
+        return stored + (other_weights + activations) * setup.value_bytes + setup.trained_bytes(trained)
 
     return estimate
