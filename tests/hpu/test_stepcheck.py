@@ -39,9 +39,8 @@ ROUNDED_ANGLES = """
     type(runtime).spare_fp32_from_autocast = lambda self: None
 """
 VIEWED_AS_FP8 = """
-    from gaudi_llm import kernels
     from gaudi_llm.models import loading
-    loading.Fp8Linear = lambda *arguments: kernels.fp8.Fp8Linear(*arguments[:3], as_bytes=True)
+    loading.choose_storage = lambda *arguments, choose=loading.choose_storage: choose(*arguments[:3], True)
 """
 INDEX_SELECT = """
     from types import SimpleNamespace

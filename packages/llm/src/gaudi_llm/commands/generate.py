@@ -71,7 +71,7 @@ def _encode_prompts(args: GenerateArguments, form: FormName, encoder: Encoder, s
 
 
 def _load_step(args: GenerateArguments, runtime: Runtime, source: Source, positions: int) -> Step:
-    stock = source.load_frozen(runtime, args.fp8)
+    stock = source.load_frozen(runtime, args.fp8, args.load_in_4bit)
     if source.adapter:
         load_adapter(stock, source)
     llama = build_static(stock, -(-positions // PROMPT_PIECE) * PROMPT_PIECE, args, runtime)

@@ -20,7 +20,7 @@ from gaudi_llm.models.adapters import add_adapter
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.task import LanguageModelling
 
-FLAGS = ("fp8", "use_fused_rope", "dataset_concatenation")
+FLAGS = ("fp8", "load_in_4bit", "use_fused_rope", "dataset_concatenation")
 _SIZES: dict[str, Any] = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -51,7 +51,7 @@ def _build(is_static: bool, runtime: Runtime, dropout: float) -> Task:
         save_model(transformers.AutoModelForCausalLM.from_config(config).bfloat16(), f"{folder}/model.safetensors")
         config.save_pretrained(folder)
         source = Source(ModelArguments(model_name_or_path=folder), config, None, None)
-        model = add_adapter(source.load_frozen(runtime, args.fp8), source, args)
+        model = add_adapter(source.load_frozen(runtime, args.fp8, args.load_in_4bit), source, args)
     # Scored are a start that all rows share, so that indices repeat, and an end past bf16's exact integers.
     rng, examples = np.random.default_rng(0), []
     start = rng.integers(64, size=40)
