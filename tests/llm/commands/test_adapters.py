@@ -129,6 +129,16 @@ def test_stock_pefts_adapters_train_on_and_merge(lora, tmp_path, kind, family, c
         assert torch.equal(weights["lm_head.lora_A.weight"], weights["model.embed_tokens.lora_embedding_B"].T)
 
 
+@pytest.mark.thorough
+def test_a_stock_adapter_on_stacked_experts_trains_on_and_merges(lora, tmp_path, capsys):
+    base = write_llama(tmp_path / "base", make_decoder("qwen3_moe"))
+    theirs = write_stock(base, tmp_path / "theirs", LORA(target_modules="all-linear"))
+    output = lora(*TRAIN, "--model_name_or_path", theirs)
+    assert any(".experts." in name for name in output.weights)
+    assert_scores(output, load_stock(base, output.path))
+    assert_merges(output.path, base, capsys)
+
+
 def kept_ranks(weights):
     return [(weight != 0).flatten().tolist() for name, weight in sorted(weights.items()) if name.endswith("lora_E")]
 

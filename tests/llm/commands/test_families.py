@@ -44,12 +44,14 @@ def test_a_router_that_is_a_linear_layer_is_left_alone(family, router):
 @pytest.mark.parametrize("family", [each if each in ("gemma3", "qwen3_moe") else thorough(each) for each in FAMILIES])
 def test_all_linear_takes_the_text_model_and_merges(lora, tmp_path, family, capsys):
     base = write_llama(tmp_path / "base", make_decoder(family))
+    (base / "preprocessor_config.json").write_text("{}")
     output = lora(*TRAIN, "--model_name_or_path", base, "--lora_target_modules=all-linear")
     assert all(".layers." in name or ".h." in name for name in output.weights)
     assert not any(part in name for name in output.weights for part in ("vision", "experts", "mlp.gate."))
     assert len(adapted(output)) >= 3
     assert_scores(output, load_stock(base, output.path))
     assert_merges(output.path, base, capsys)
+    assert (tmp_path / "merged" / "preprocessor_config.json").exists() == (family == "gemma3")
 
 
 @pytest.mark.parametrize(
@@ -98,5 +100,6 @@ def test_yarn_stretches_the_positions(lora, tmp_path, family, declared, capsys):
     assert_scores(output, load_stock(base, output.path))
     assert_merges(output.path, base, capsys)
     (tmp_path / "long.txt").write_text(" red" * 300)
-    lora("--do_eval", "--model_name_or_path", base, "--validation_file", tmp_path / "long.txt", data=False, code=2)
+    flags = ["--do_eval", "--model_name_or_path", base, "--validation_file", tmp_path / "long.txt"]
+    lora(*flags, data=False, out="long", code=2)
     assert "the model has 256 positions" in capsys.readouterr().err

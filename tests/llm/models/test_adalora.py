@@ -17,7 +17,7 @@ STEPS = 12
 def train(is_ours):
     """The loss and the trained weights after each step."""
     schedule = {"init_r": 5, "target_r": 2, "tinit": 2, "tfinal": 3, "deltaT": 2, "total_step": STEPS}
-    config = peft.AdaLoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], **schedule)
+    config = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj", "down_proj"], **schedule)
     model = peft.get_peft_model(make_llama(), config)
     weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
     optimizer = torch.optim.SGD(weights.values(), lr=0.3)

@@ -155,6 +155,9 @@ class LoraArguments(SourceArguments, AdapterArguments, TextArguments, KernelArgu
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.do_train and self.peft_type == "lora" and self.use_dora and (self.fp8 or self.load_in_4bit):
+            narrow = "--fp8" if self.fp8 else "--load_in_4bit"
+            raise UserError(f"--use_dora reads the frozen weights themselves, and so does not work with {narrow}.")
         if self.text_column_name and (self.chat_prompt or self.sql_prompt or self.instruction_column_name):
             raise UserError("--text_column_name means plain text, which has no prompt. Remove it or the prompt's flag.")
 

@@ -21,7 +21,7 @@ from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.storage import narrowing_flag
 from gaudi_llm.models.adapter_files import WEIGHTS_NAME, read_weights
-from gaudi_llm.models.anatomy import repeated_blocks
+from gaudi_llm.models.anatomy import has_stacked_experts, repeated_blocks
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.targets import choose_targets
 from gaudi_llm.models.tying import tie_head_adapter
@@ -131,7 +131,7 @@ def _wrap(stock: Any, config: Any, source: Source) -> Any:
     config.base_model_name_or_path, targets = None, config.target_modules
     with _quiet_peft():
         model = peft.get_peft_model(stock, config)
-    if isinstance(targets, set) and not source.adapter:  # PEFT shortens a long list, to names that may mean experts
+    if not source.adapter and has_stacked_experts(stock):  # PEFT shortens a long list, to names that may mean experts
         config.target_modules = targets
     _check_copies(stock)
     tie_head_adapter(model)

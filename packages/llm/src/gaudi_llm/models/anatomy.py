@@ -42,6 +42,10 @@ def narrowable_layers(block: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in linear_layers(block).items() if type(each) in (nn.Linear, Conv1D)}
 
 
+def has_stacked_experts(stock: nn.Module) -> bool:
+    return any("expert" in name and dimensions(each) == 3 for name, each in stock.named_parameters())
+
+
 def features(layer: Any) -> tuple[int, int]:
     """Of a linear layer's input and output."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)

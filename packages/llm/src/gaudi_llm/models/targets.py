@@ -8,7 +8,14 @@ from peft.utils import constants
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing, suggestion
 from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
-from gaudi_llm.models.anatomy import dimensions, features, linear_layers, repeated_blocks, text_modules
+from gaudi_llm.models.anatomy import (
+    dimensions,
+    features,
+    has_stacked_experts,
+    linear_layers,
+    repeated_blocks,
+    text_modules,
+)
 
 _ALL_LINEAR = "all-linear"
 # The words in a projection's name that say what it computes.
@@ -56,7 +63,7 @@ class _Layers:
         self.linear = [name for name, each in linear_layers(stock).items() if name in self.text and each is not head]
         blocks = {each for block in repeated_blocks(stock) for each in block.modules()}
         self._inner = [name for name in self.linear if not blocks or self.text[name] in blocks]
-        self.has_experts = any("expert" in name and dimensions(each) == 3 for name, each in stock.named_parameters())
+        self.has_experts = has_stacked_experts(stock)
 
     def usual(self, kind: str) -> Any:
         """The family's entry in one of PEFT's tables."""
