@@ -1,7 +1,7 @@
 """Whether a job can fit its device, judged from the model's config before any weight is downloaded."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -31,7 +31,7 @@ class Setup:
     fp8: bool = False
     offloads_optimizer: bool = False
     offloads_weights: bool = False
-    nf4: bool = False
+    nf4: bool = field(default=False, kw_only=True)
 
     def share(self, size: float, from_stage: int) -> float:
         return size / self.ranks if self.stage >= from_stage else size
@@ -89,7 +89,8 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         smaller = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"
     changes[smaller] = {"batch_size": 1}
     cure = _fewest_changes(estimate, setup, changes, available)
-    if cure is None and changes.pop("--fp8", None):  # the last resort, as it changes the model most
+    if cure is None and offers_fp8:  # the last resort, as it changes the model most
+        del changes["--fp8"]
         changes["--load_in_4bit" + " in place of --fp8" * args.fp8] = {"nf4": True}
         cure = _fewest_changes(estimate, setup, changes, available)
     cure = cure or "No flag makes it fit: it needs more devices"
