@@ -194,7 +194,7 @@ MISTAKES = {
     "--peft_type=vera --vera_target_modules=embed_tokens": "Check --vera_target_modules",
     "--peft_type=ln_tuning --ln_target_modules=nrom": "Did you mean norm?",
     "--modules_to_save=lm_haed": "Did you mean lm_head?",
-    "--modules_to_save=mlp --fp8": "--modules_to_save trains a copy of a block's layer, and so does not work with --fp8",
+    "--modules_to_save=mlp --fp8": "trains a copy of a block's layer, and so does not work with --fp8",
     "--use_dora --load_in_4bit": "does not work with --load_in_4bit",
     "--fp8 --load_in_4bit": "Remove one",
 }

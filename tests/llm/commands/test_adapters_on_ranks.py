@@ -1,8 +1,11 @@
 """PEFT's other methods and 4-bit weights on two ranks."""
 
+import sys
+
 import pytest
 
-from tests.launching import run_here, run_ranks, write_json
+from tests import warm
+from tests.launching import run, run_here, run_ranks, write_json
 from tests.support import Output, assert_same_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -46,5 +49,5 @@ def test_two_ranks_end_where_one_does(command, tmp_path):
     ],
 )
 def test_what_cannot_be_sharded_is_refused(command, tmp_path, flags, cause):
-    result = run_ranks(tmp_path, {"out": [*command, *flags, "--deepspeed=zero3"]}, code=2)
-    assert cause in result.stderr
+    words = [sys.executable, "-m", "gaudi_llm", *command[1:], *flags, "--deepspeed=zero3", "--output_dir=out"]
+    assert cause in run(warm.command(words), tmp_path, code=2).stderr

@@ -25,8 +25,7 @@ def test_the_levels_are_those_that_gaudis_op_decodes():
     assert nf4.plain_widen(codes, torch.ones(1, 1), torch.float32)[0].tolist() == pytest.approx(published, abs=1e-6)
 
 
-# 0.092 is NF4's error on normal weights with each group's largest magnitude as its scale, which ours must beat.
-@pytest.mark.parametrize(("name", "error", "share"), [("nf4", 0.092, 0.27), ("fp8", 0.03, 0.52), ("bytes", 0.03, 0.52)])
+@pytest.mark.parametrize(("name", "error", "share"), [("nf4", 0.085, 0.3), ("fp8", 0.03, 0.52), ("bytes", 0.03, 0.52)])
 def test_a_stack_of_weights_comes_back_whole_or_one_at_a_time(name, error, share):
     form = storage(name)
     weight = torch.randn(3, 400, 128) * torch.logspace(-4, 1, 400).unsqueeze(-1)

@@ -1,4 +1,4 @@
-"""Frozen linear layers whose weights are stored in NF4: four bits each, with a scale for each 64 of a row."""
+"""Frozen linear layers whose weights are stored in NF4: four bits each, with a scale for each 32 of a row."""
 
 import math
 from collections.abc import Callable
@@ -17,9 +17,12 @@ from gaudi_core.runtime.selfcheck import accept, find_mismatch
 Widen = Callable[[Tensor, Tensor, torch.dtype], Tensor]
 """Takes the codes `[..., out, in / 2]` and the scales `[..., out, groups]`. Returns the weight `[..., out, in]`."""
 
-GROUP = 64
+GROUP = 32  # the usual 64 costs a small model over a tenth in perplexity
 _GAUDI_OP = "dequantize_nf4"
-_ROWS_AT_ONCE = 1024  # bounds the fp32 copies, also of a stack of experts
+_VALUES_AT_ONCE = 2**18  # bounds the fp32 copies, also of a stack of experts
+_STRETCHES = (1.0, 0.92, 1.08, -1.0, 0.85)
+"""The scales that a group tries, in units of its peak. The sign decides which side of zero gets eight levels."""
+_CELLS = 1024  # of a table that finds the nearest level, for each side of zero. A search takes far longer.
 
 
 def _levels() -> Tensor:
@@ -31,21 +34,35 @@ def _levels() -> Tensor:
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, two in a byte with the first in its high half, and the scales in bf16. Rows have an even length."""
-    parts = [_quantize_rows(rows) for rows in weight.detach().flatten(0, -2).split(_ROWS_AT_ONCE)]
+    chunks = weight.detach().flatten(0, -2).split(max(1, _VALUES_AT_ONCE // weight.shape[-1]))
+    parts = [_quantize_rows(rows) for rows in chunks]
     codes, scale = (torch.cat(each).unflatten(0, weight.shape[:-1]) for each in zip(*parts, strict=True))
     return codes, scale
 
 
 def _quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    groups, levels = rows.float().contiguous().unflatten(1, (-1, math.gcd(rows.shape[1], GROUP))), _levels()
-    # The peak keeps its sign, so that its side of zero gets the eight levels.
-    peak = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))
-    codes = torch.bucketize(groups / peak.masked_fill(peak == 0, 1), (levels[1:] + levels[:-1]) / 2, out_int32=True)
-    chosen = levels[codes]
-    # The least-squares scale for these codes. The divisor is under 1 only for a group of zeros.
-    scale = (groups * chosen).sum(dim=2) / chosen.square().sum(dim=2).clamp(min=1)
-    codes = codes.flatten(1).to(torch.uint8)
-    return codes[:, 0::2] * 16 + codes[:, 1::2], scale.bfloat16()
+    """Each group takes the scale with the least squared error. Large weights count more, as they matter more."""
+    groups, levels = rows.float().reshape(-1, math.gcd(rows.shape[1], GROUP)), _levels()
+    nearest = torch.bucketize(torch.linspace(-1, 1, 2 * _CELLS + 1), (levels[1:] + levels[:-1]) / 2)
+    sizes, rounded = groups.abs(), levels[nearest]
+    peak = groups.gather(1, sizes.argmax(dim=1, keepdim=True))
+    shares = (groups / peak).nan_to_num_(0)
+
+    def look_up(table: Tensor, stretch: Tensor | float) -> Tensor:
+        cells = (shares * (_CELLS / stretch)).clamp_(-_CELLS, _CELLS).add_(_CELLS + 0.5).int()
+        return table.index_select(0, cells.flatten()).view_as(cells)
+
+    scales, gains = [], []
+    for stretch in _STRETCHES:
+        chosen = look_up(rounded, stretch)
+        weighted = chosen * sizes
+        overlap = (weighted * shares).sum(dim=1)
+        scales.append((overlap / (weighted * chosen).sum(dim=1)).nan_to_num_(0))  # least squares, for these codes
+        gains.append(overlap * scales[-1])  # by which the error is less than that of zeros
+    best = torch.stack(gains, dim=1).argmax(dim=1, keepdim=True)
+    codes = look_up(nearest.to(torch.uint8), torch.tensor(_STRETCHES)[best]).view(rows.shape)
+    scale = torch.stack(scales, dim=1).gather(1, best) * peak
+    return codes[:, 0::2] * 16 + codes[:, 1::2], scale.view(len(rows), -1).bfloat16()
 
 
 def plain_widen(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,7 +80,7 @@ def _looked_up(pairs: Tensor, codes: Tensor, scale: Tensor, dtype: torch.dtype) 
 
 def _on_gaudi(otherwise: Widen, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     size = 2 * codes.numel()
-    if size != GROUP * scale.numel():  # Intel tests no smaller group
+    if size != GROUP * scale.numel():  # the self-check covers no other group
         return otherwise(codes, scale, dtype)
     flat = torch.ops.hpu.dequantize_nf4(codes.flatten(), scale.to(dtype).flatten(), GROUP, [size], dtype)
     return cast(Tensor, flat.view(*codes.shape[:-1], -1))

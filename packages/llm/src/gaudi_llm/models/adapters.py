@@ -42,7 +42,9 @@ def add_adapter(stock: Any, source: Source, args: AdapterArguments) -> Any:
     if args.peft_type == "adalora":  # PEFT wants a number now, and the run's own is known when training starts
         options["total_step"] = args.adalora_tinit + args.adalora_tfinal + 1
     try:
-        config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[args.peft_type.upper()](task_type="CAUSAL_LM", **options)
+        config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(args.peft_type.upper())](
+            task_type="CAUSAL_LM", **options
+        )
         return _wrap(stock, config, source)
     except (ValueError, TypeError) as error:
         flag = next(name for name, key in flags.items() if key == "target_modules")

@@ -66,7 +66,7 @@ class Source:
             raise UserError(f"{error}\nIt is the base model of {adapter}. --base_model says where it is now.") from None
         if getattr(config, "quantization_config", None):
             raise UserError(
-                f"{base.model_name_or_path} is quantised. Give the original model; --fp8 or --load_in_4bit saves memory."
+                f"{base.model_name_or_path} is quantised. Give the original model; --load_in_4bit saves memory."
             )
         has_own = adapter and (adapter / "tokenizer_config.json").is_file()
         name = args.tokenizer_name or (str(adapter) if has_own else base.model_name_or_path)
