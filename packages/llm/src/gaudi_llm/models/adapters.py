@@ -22,6 +22,7 @@ from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.storage import narrowing_flag
 from gaudi_llm.models.adapter_files import WEIGHTS_NAME, read_weights
 from gaudi_llm.models.anatomy import has_stacked_experts, repeated_blocks
+from gaudi_llm.models.dora import use_static_dora
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.targets import choose_targets
 from gaudi_llm.models.tying import tie_head_adapter
@@ -137,6 +138,7 @@ def _wrap(stock: Any, config: Any, source: Source) -> Any:
         config.target_modules = targets
     _check_copies(stock)
     tie_head_adapter(model)
+    use_static_dora(model)
     text = stock.config.get_text_config()
     if (spans := getattr(config, "layer_replication", None)) and getattr(text, "layer_types", None):
         text.layer_types = [kind for start, end in spans for kind in text.layer_types[start:end]]  # PEFT leaves these
