@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from tests.families import make_decoder
 from tests.llamas import make_llama, write_llama
 from tests.simulation import MODES, SIXTY_STEPS, WHOLE, simulated, static_faults
 from tests.support import assert_identical, thorough
@@ -77,3 +78,12 @@ def test_the_bridges_op_widens_where_it_agrees_with_its_twin(lora_on_hpu, lora, 
     assert [each["wanted"] for each in old.run["fallbacks"]] == ["dequantize_nf4"]
     expected = pytest.approx(lora(*flags).logged("loss"), abs=1e-4)
     assert (new.logged("loss"), old.logged("loss")) == (expected, expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "flag"), [("gemma3", "--load_in_4bit"), ("gpt2", "--fp8")])
+def test_other_families_are_static_over_narrow_weights(lora_on_hpu, tmp_path, family, flag):
+    base = write_llama(tmp_path / "base", make_decoder(family))
+    simulation, output = lora_on_hpu(family, *SIXTY_STEPS, "--bf16", flag, "--model_name", base, *MODES["lazy"])()
+    assert static_faults(simulation) == []
+    assert output.logged("loss")[-1] < output.logged("loss")[0]
