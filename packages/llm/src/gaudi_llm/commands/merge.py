@@ -1,21 +1,27 @@
 """The `merge` command."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
+from peft.tuners import lora
 from torch import nn
+from transformers.utils.hub import cached_file
 
-from gaudi_core.common.console import notice, say
+from gaudi_core.common.console import say
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import PARTIAL_PREFIX, replacing_files
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME, check_writable
 from gaudi_core.storage.portable import make_portable
-from gaudi_core.storage.pretrained import quiet_transformers
+from gaudi_core.storage.pretrained import load_pretrained, quiet_transformers
 from gaudi_llm.arguments import MergeArguments
 from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form, save_form
 from gaudi_llm.models.adapters import load_adapter
 from gaudi_llm.models.loading import Source
+from gaudi_llm.models.tying import untie_for_merging
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def merge(args: MergeArguments) -> None:
@@ -29,7 +35,8 @@ def merge(args: MergeArguments) -> None:
     source, form = Source.open(args), read_form(folder)
     stock = source.load_stock(args.dtype)
     adapted = load_adapter(stock, source)
-    _untie_if_adapted(stock)
+    _check_biases(stock)
+    untie_for_merging(stock)
     try:
         merged = adapted.merge_and_unload(safe_merge=True)
     except ValueError as error:
@@ -40,17 +47,26 @@ def merge(args: MergeArguments) -> None:
     with replacing_files(output) as staging, quiet_transformers():
         merged.save_pretrained(staging)
         source.tokenizer.save_pretrained(staging)
+        _copy_processor(source, staging)
         make_portable(staging)
         if form:
             save_form(staging, form)
     say(f"The merged model is in {output}, in {str(merged.dtype).removeprefix('torch.')}")
 
 
-def _untie_if_adapted(stock: Any) -> None:
-    """Merged into one tied weight, an adapter of the head or of the embedding would change both."""
-    ends = stock.get_input_embeddings(), stock.get_output_embeddings()
-    embedding, head = (getattr(each, "base_layer", each) for each in ends)
-    if embedding.weight is head.weight and (embedding, head) != ends:
-        notice("The adapter changes a tied embedding, so the merged model has a head of its own.")
-        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        stock.config.tie_word_embeddings = False
+def _copy_processor(source: Source, folder: Path) -> None:
+    """A multimodal model keeps its towers, and needs these files to read an image or a sound."""
+    for name in _PROCESSOR_FILES if source.config.get_text_config() is not source.config else ():
+        if path := load_pretrained(_OptionalFile(name), "processor", source.base.model_name_or_path, source.base):
+            shutil.copyfile(path, folder / name)
+
+
+class _OptionalFile(str):
+    def from_pretrained(self, model: str, trust_remote_code: bool, **options: Any) -> str | None:
+        return cached_file(model, str(self), _raise_exceptions_for_missing_entries=False, **options)
+
+
+def _check_biases(stock: nn.Module) -> None:
+    for name, layer in stock.named_modules():
+        if isinstance(layer, lora.Linear) and any(layer.lora_bias.values()) and layer.get_base_layer().bias is None:
+            raise UserError(f"The adapter has lora_bias, and {name} has no bias to merge it into. Use it unmerged.")
