@@ -105,6 +105,17 @@ def zero_file(kind):
     }
 
 
+def fsdp_file(**changes):
+    """The settings that optimum-habana's FSDP commands use."""
+    settings = dict.fromkeys(["forward_prefetch", "offload_params", "activation_checkpointing"], False)
+    settings |= dict.fromkeys(["sync_module_states", "use_orig_params", "cpu_ram_efficient_loading"], True)
+    settings |= {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "backward_prefetch": "BACKWARD_PRE"}
+    settings |= {"sharding_strategy": 1, "state_dict_type": "FULL_STATE_DICT"} | changes
+    return {f"fsdp_{key}": value for key, value in settings.items()} | {
+        "transformer_layer_cls_to_wrap": "GaudiLlamaDecoderLayer"
+    }
+
+
 def write_json(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content))

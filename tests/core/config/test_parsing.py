@@ -52,7 +52,7 @@ def test_syntax(line, name, value):
         ("--learning_rate nan", "finite"),
         ("--logging_steps 2.5", "whole number"),
         ("--optim sgd", "one of adamw_torch"),
-        ("--fsdp auto_wrap", "--fsdp is not supported"),
+        ("--context_parallel_size 2", "--context_parallel_size is not supported"),
         ("--flash_attention_fp8", "not supported"),
         ("--use_lazy_mode --torch_compile", "does not work in lazy mode"),
         ("--use_hpu_graphs_for_training --use_lazy_mode False", "need lazy mode"),

@@ -14,7 +14,7 @@ from torch.utils import backend_registration
 from gaudi_sim import doubts, op_table, recurrent
 from gaudi_sim.execution import DeviceOp
 from gaudi_sim.native import native
-from gaudi_sim.storage import CPU_KEYS, rebind, to_host
+from gaudi_sim.storage import CPU_KEYS, rebind, resize_storage, to_host
 
 KEY = "PrivateUse1"
 _aten = torch.ops.aten
@@ -92,7 +92,7 @@ def _resize(tensor: Tensor, size: list[int], memory_format: torch.memory_format 
 def _replace_allocator_calls() -> None:
     """A device defined in Python has no allocator, so whatever asks for one goes through tensors."""
     clone: Any = torch.UntypedStorage.clone
-    to = torch.UntypedStorage.to
+    to, resize = torch.UntypedStorage.to, torch.UntypedStorage.resize_
 
     def as_bytes(storage: torch.UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -105,8 +105,11 @@ def _replace_allocator_calls() -> None:
             return as_bytes(storage).to(device).untyped_storage()
         return to(storage, device=device, non_blocking=non_blocking)
 
+    def resize_any(storage: torch.UntypedStorage, size: int) -> Any:
+        return resize_storage(storage, size) if storage.device.type == "hpu" else resize(storage, size)
+
     replacements: dict[type, dict[str, Any]] = {
-        torch.UntypedStorage: {"clone": clone_storage, "to": move_storage},
+        torch.UntypedStorage: {"clone": clone_storage, "to": move_storage, "resize_": resize_any},
         Tensor: {
             "is_hpu": property(lambda tensor: tensor.device.type == "hpu"),
             "pin_memory": lambda tensor, device=None: tensor.clone(),

@@ -45,17 +45,35 @@ def allocation(tensor: Tensor) -> Allocation:
     return found
 
 
+def _labelled(host: torch.UntypedStorage) -> Any:
+    return torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device("hpu", 0), host.nbytes())
+
+
+@native
+def resize_storage(storage: Any, size: int) -> Any:
+    """All its tensors follow, which is how FSDP frees a block's weights and brings them back. New bytes are NaN."""
+    old, host = storage._allocation.host, torch.full((size,), 255, dtype=torch.uint8)
+    kept = min(size, old.nbytes())
+    host[:kept] = host.new_empty(0).set_(old)[:kept]
+    for each in (torch.UntypedStorage(0), host.untyped_storage()):  # torch swaps only with an empty one
+        storage._swap_data_ptr_(_labelled(each))
+    storage._allocation = Allocation(host.untyped_storage())
+    return storage
+
+
 def to_device(tensor: Tensor) -> Tensor:
     """The same bytes, labelled as the device's."""
-    host = tensor.untyped_storage()
-    storage: Any = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device("hpu", 0), host.nbytes())
+    storage = _labelled(host := tensor.untyped_storage())
     storage._allocation = Allocation(host)
     return _view(torch._C._acc.create_empty_tensor((0,), tensor.dtype), storage, tensor)
 
 
 def to_host(tensor: Tensor) -> Tensor:
     """The same bytes, labelled as the host's."""
-    return _view(_empty(CPU_KEYS, (0,), dtype=tensor.dtype), allocation(tensor).host, tensor)
+    found = allocation(tensor)
+    if not found.size and tensor.numel():
+        raise RuntimeError("This hpu tensor's storage was resized to nothing, so a card would read freed memory")
+    return _view(_empty(CPU_KEYS, (0,), dtype=tensor.dtype), found.host, tensor)
 
 
 def rebind(tensor: Tensor, host: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from gaudi_core.config.flags import flag, refused
 from gaudi_core.runtime.world import World
 
 _OWN_ATTENTION = "the model's own attention runs; choose it with from_pretrained(attn_implementation=...)"
+_NO_SHARDS = "only the commands shard"
 _START_RANKS = "start the script with torchrun or mpirun"
 
 
@@ -27,7 +28,9 @@ class GaudiTrainingArguments(TrainingArguments):
     do_predict: bool = flag(False, "for the script's own use")
     attn_implementation: str | None = refused(None, _OWN_ATTENTION)  # type: ignore[assignment]
     use_flash_attention: bool = refused(False, _OWN_ATTENTION)
-    deepspeed: str | None = refused(None, "only the commands shard")
+    deepspeed: str | None = refused(None, _NO_SHARDS)
+    fsdp: list[str] | None = refused(None, _NO_SHARDS)
+    fsdp_config: str | None = refused(None, _NO_SHARDS)
     use_deepspeed: bool = refused(False, _START_RANKS)
     use_mpi: bool = refused(False, _START_RANKS)
     hostfile: str | None = refused(None, _START_RANKS)

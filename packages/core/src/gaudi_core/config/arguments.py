@@ -13,7 +13,6 @@ SchedulerType = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 
-_NO_FSDP = "--deepspeed zero3 shards the weights"
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
 
@@ -152,6 +151,10 @@ class LaunchArguments(Arguments):
     use_mpi: bool = flag(False, "start them with mpirun, each bound to its share of the cores")
     use_deepspeed: bool = flag(False, "goes with --deepspeed, and adds nothing to it")
     deepspeed: str | None = flag(None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3")
+    fsdp: list[str] | None = flag(
+        None, "shard with torch's FSDP: full_shard or auto_wrap, shard_grad_op, hybrid_shard or hybrid_shard_zero2"
+    )
+    fsdp_config: str | None = flag(None, "FSDP's settings, as a JSON file or as JSON")
     ddp_timeout: int = flag(1800, "seconds that a process waits for the others", minimum=1)
     local_rank: int | None = flag(None, "added by some launchers; the environment decides")
     ddp_bucket_cap_mb: int | None = flag(
@@ -162,8 +165,6 @@ class LaunchArguments(Arguments):
     ddp_find_unused_parameters: bool | None = ignored("an unused weight always gets a zero gradient")
     use_zero3_leaf_promotion: bool | None = ignored("ZeRO-3 always gathers a block as one")
 
-    fsdp: list[str] | None = refused(None, _NO_FSDP)
-    fsdp_config: str | None = refused(None, _NO_FSDP)
     context_parallel_size: int = refused(1, "an example stays on one device")
 
     def __post_init__(self) -> None:

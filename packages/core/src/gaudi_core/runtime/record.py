@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gaudi_core.common.console import notice
+from gaudi_core.config.fsdp_config import FsdpConfig
 from gaudi_core.config.zero_config import ZeroConfig
 
 __all__ = ["RunRecord"]
@@ -20,6 +21,8 @@ class RunRecord:
     """The part of `Runtime.bridge_counts` that came after warm-up."""
     zero: ZeroConfig | None = None
     """The file that DeepSpeed was started with, if it was."""
+    fsdp: FsdpConfig | None = None
+    """How FSDP shards the run, if it does."""
 
     def fall_back(self, wanted: str, used: str, reason: str) -> None:
         """Announce a fallback, once, and keep it."""

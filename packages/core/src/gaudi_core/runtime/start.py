@@ -8,6 +8,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.environment import bridge_is_installed, configure
+from gaudi_core.config.fsdp_config import FsdpConfig
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.world import World
@@ -22,15 +23,22 @@ _ELSEWHERE = "Add --device cpu or --device cuda to run the same command without 
 
 def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "Runtime":
     """Set the process environment, import torch and open the device, in that order."""
-    world, zero = World.from_environment(), None
+    world, zero, fsdp = World.from_environment(), None, None
     config = config or _load_config(args)
     if isinstance(args, TrainingArguments):
+        fsdp = FsdpConfig.read(args, world.size)
         zero = _prepare_ranks(args, world, config)
     elif world.size > 1:
         raise UserError("A launcher started several ranks, but this command runs in one process. Run it directly.")
     wanted = args.device if args.device != "auto" else "hpu" if args.use_habana else "cpu" if args.use_cpu else "auto"
     world.make_current()
     runtime = _open(wanted, args, config)
+    if fsdp and runtime.mode == "lazy":
+        raise UserError(
+            "--fsdp does not work in lazy mode, where a Gaudi has no sharded tensors. Remove the flags for lazy mode "
+            "and HPU graphs, and unset PT_HPU_LAZY_MODE. Or shard with --deepspeed zero3."
+        )
+    runtime.record.fsdp = fsdp
     runtime.announce()
     if isinstance(args, TrainingArguments) and (world.size > 1 or zero):
         world.join(runtime.backend, args.ddp_timeout, f"{runtime.device.type} in {runtime.precision}")

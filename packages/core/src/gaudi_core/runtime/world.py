@@ -159,6 +159,17 @@ class World:
         dist.all_gather_object(values, value, group=_host_groups[0])
         return values
 
+    def machine_groups(self) -> tuple[Any, Any]:
+        """The device's groups of this machine's ranks, and of those with this local rank. All ranks must call."""
+        import torch.distributed as dist
+
+        count = self.local_size
+        if self.gather((self.local_rank, count)) != [(rank % count, count) for rank in range(self.size)]:
+            raise UserError("Hybrid sharding needs as many processes on each machine. Use --fsdp full_shard.")
+        within = [list(range(first, first + count)) for first in range(0, self.size, count)]
+        across = [list(range(first, self.size, count)) for first in range(count)]
+        return dist.new_subgroups_by_enumeration(within)[0], dist.new_subgroups_by_enumeration(across)[0]
+
     def barrier(self) -> None:
         self.gather(None)
 

@@ -1,6 +1,7 @@
 """What a run reports when it ends: metric blocks, results files, `run.json` and the model card."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ def describe_run(args: TrainingArguments, runtime: Runtime, package: str) -> dic
         "precision": runtime.precision,
         "world_size": current_world().size,
         "deepspeed": zero.content if zero else None,
+        "fsdp": asdict(record.fsdp) if record.fsdp else None,
         "kernels": record.kernels,
         "fallbacks": record.fallbacks,
         "bridge": counts and counts | record.late_counts,

@@ -29,12 +29,39 @@ def create_clipper(optimizer: Optimizer, max_norm: float, runtime: Runtime) -> C
     return partial(runtime.as_one_launch(_clip), max_norm)
 
 
+def create_shard_clipper(max_norm: float, add_up: Callable[[Tensor], None], copies: int, runtime: Runtime) -> Clipper:
+    """For a rank's part of the gradient, which `copies` ranks hold. One exchange sums its norm and, in place, the loss."""
+    measure, scale = runtime.as_one_launch(_measure_shard), runtime.as_one_launch(_scale_shard)
+
+    def clip(gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
+        add_up(sums := measure(gradients, loss, copies))
+        return scale(max_norm, gradients, loss, sums)
+
+    return clip
+
+
+def _measure_shard(gradients: list[Tensor], loss: Tensor, copies: int) -> Tensor:
+    return torch.stack([_norm(gradients).square() / copies, loss])
+
+
+def _scale_shard(max_norm: float, gradients: list[Tensor], loss: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    return _scale(max_norm, gradients, loss.copy_(sums[1]), sums[0].sqrt())
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(each) for each in gradients]))
+    return norm
+
+
 def _is_bad(norm: Tensor, loss: Tensor) -> Tensor:
     return ~((norm + loss).abs() < math.inf)
 
 
 def _clip(max_norm: float, gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
-    norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(each) for each in gradients]))
+    return _scale(max_norm, gradients, loss, _norm(gradients))
+
+
+def _scale(max_norm: float, gradients: list[Tensor], loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
     is_bad, factor = _is_bad(norm, loss), (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for gradient in gradients:
         gradient.mul_(factor).masked_fill_(is_bad, 0)

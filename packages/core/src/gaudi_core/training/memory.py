@@ -31,6 +31,8 @@ class Setup:
     fp8: bool = False
     offloads_optimizer: bool = False
     offloads_weights: bool = False
+    fsdp: bool = False
+    """If so, `stage` is 3, or 2 where the blocks stay whole between their two passes."""
 
     def share(self, size: float, from_stage: int) -> float:
         return size / self.ranks if self.stage >= from_stage else size
@@ -39,6 +41,8 @@ class Setup:
         """The weights, their gradients and AdamW's moments."""
         if not self.stage:
             return 16.0 * weights
+        if self.fsdp:  # all in fp32
+            return weights * (16 / self.ranks + 4 * (self.stage < 3))
         state = 0 if self.offloads_optimizer else self.share(12, 1)
         return weights * (self.share(self.value_bytes, 3) + self.share(self.value_bytes, 2) + state)
 
@@ -55,7 +59,7 @@ def empty_model(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
 def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, offers_fp8: bool = False) -> None:
     """Refuse a job that cannot fit, and name the fewest flags with which it would."""
-    zero, world = runtime.record.zero, current_world()
+    zero, fsdp, world = runtime.record.zero, runtime.record.fsdp, current_world()
     setup = Setup(
         args.per_device_train_batch_size if args.do_train else args.per_device_eval_batch_size,
         runtime.dtype.itemsize,
@@ -65,6 +69,9 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         args.fp8,
         *(bool(zero and zero.offloads(what)) for what in ("optimizer", "param")),
     )
+    if fsdp:
+        ranks = world.local_size if fsdp.is_hybrid else world.size
+        setup = replace(setup, fsdp=True, ranks=ranks, stage=3 if fsdp.reshards_after_forward else 2)
     on_host = runtime.device.type == "cpu"
     needed, available = estimate(setup), runtime.memory().total / (world.local_size if on_host else 1)
     sizes = f"at least {needed / 2**30:.1f} GB for each process, of the {available / 2**30:.1f} GB that it has"
@@ -78,7 +85,8 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
     changes["--gradient_checkpointing"] = {"recomputes": True}
     if not on_host:  # where more ranks would only share the same memory
         more = f" --world_size {_CARDS_IN_A_SERVER}" * (world.size < _CARDS_IN_A_SERVER)
-        changes[f"--deepspeed zero3{more}"] = {"stage": 3, "ranks": max(world.size, _CARDS_IN_A_SERVER)}
+        way = "--fsdp full_shard" if fsdp else "--deepspeed zero3"
+        changes[way + more] = {"stage": 3, "ranks": max(world.size, _CARDS_IN_A_SERVER)}
     if offers_fp8:
         changes["--fp8"] = {"fp8": True}
     smaller = "--per_device_eval_batch_size 1"

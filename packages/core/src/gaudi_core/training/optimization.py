@@ -17,7 +17,7 @@ from gaudi_core.training.schedulers import Schedule
 
 Groups = list[dict[str, Any]]
 ADAMW_FLAGS = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimization:
@@ -48,13 +48,11 @@ class Optimization:
     def state(self, named: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
         """AdamW's moments, on the host."""
         state = self.optimizer.state
-        return {
-            f"{name}.{key}": state[each][key].cpu().contiguous() for name, each in named.items() for key in _MOMENTS
-        }
+        return {f"{name}.{key}": state[each][key].cpu().contiguous() for name, each in named.items() for key in MOMENTS}
 
     def load_state(self, named: Mapping[str, nn.Parameter], state: Mapping[str, Tensor], steps_done: int) -> None:
         for name, weight in named.items():
-            moments = {key: state[f"{name}.{key}"].to(weight.device, copy=True) for key in _MOMENTS}
+            moments = {key: state[f"{name}.{key}"].to(weight.device, copy=True) for key in MOMENTS}
             self.optimizer.state[weight] = moments
         self._set_count(steps_done)
 

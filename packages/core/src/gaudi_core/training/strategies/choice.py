@@ -14,4 +14,8 @@ def choose_strategy(runtime: Runtime) -> Strategy:
         from gaudi_core.training.strategies.zero import Zero  # DeepSpeed is optional
 
         return Zero(runtime, config)
+    if settings := runtime.record.fsdp:
+        from gaudi_core.training.strategies.fsdp import Fsdp  # torch's part takes a second to import
+
+        return Fsdp(runtime, settings)
     return Replicated(runtime) if current_world().size > 1 else Strategy(runtime)
