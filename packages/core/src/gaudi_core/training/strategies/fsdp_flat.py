@@ -84,9 +84,11 @@ class Flat(nn.Module):
         spare = -sum(sizes) % (_ALIGNMENT * mesh.size())
         self._sizes = sizes + [spare] * bool(spare)
         parts = [slot.weight.flatten() for slot in self.slots] + [first.new_zeros(spare)] * bool(spare)
-        self.values = nn.Parameter(torch.cat(parts), first.requires_grad)
+        values = torch.cat(parts)
+        # torch 2.7 shards only floats, so the bytes of fp8 weights travel as such. That never happens on a Gaudi.
+        self.values = nn.Parameter(values if values.is_floating_point() else values.view(torch.float32), self.trains)
 
-        self._length = len(self.values) // mesh.size()
+        self._length, self._dtype = len(values) // mesh.size(), values.dtype
         start, self._overlaps = self._length * mesh.get_local_rank(), {}
         for slot, begin, size in zip(self.slots, accumulate(sizes, initial=0), sizes, strict=False):
             low, high = max(begin, start), min(begin + size, start + self._length)
@@ -105,12 +107,15 @@ class Flat(nn.Module):
 
     def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         # The backward pass of `split` gives an unused weight zeros, so all ranks always exchange the same sizes.
-        for slot, value in self._unpack(self.values):
+        for slot, value in self._unpack(self._typed(self.values)):
             slot.put(value.detach() if value.requires_grad and not slot.weight.requires_grad else value)
         result = function(*arguments, **keywords)
         if not torch.is_grad_enabled():  # else a recomputed block reads them again
             self.stand_in()
         return result
+
+    def _typed(self, values: Tensor) -> Tensor:
+        return values if values.dtype == self._dtype else values.view(self._dtype)
 
     def _unpack(self, values: Tensor) -> Iterator[tuple[Slot, Tensor]]:
         for slot, part in zip(self.slots, values.split_with_sizes(self._sizes), strict=False):
@@ -124,7 +129,7 @@ class Flat(nn.Module):
         """This rank's part of the values themselves, as a plain tensor."""
         self.reshard()  # a pass without gradients may have left them whole
         with torch.no_grad():
-            return Tensor.detach(self.values.to_local())
+            return self._typed(self.values.to_local().detach())
 
     def take_gradient(self) -> Tensor:
         """This rank's part of the sum over the ranks."""
@@ -141,7 +146,7 @@ class Flat(nn.Module):
 
     def join(self, pieces: Mapping[Slot, Tensor]) -> Tensor:
         """The shard that has these pieces, on the host."""
-        shard = torch.zeros(self._length, dtype=self.values.dtype)
+        shard = torch.zeros(self._length, dtype=self._dtype)
         for slot, piece in pieces.items():
             shard[self._overlaps[slot][1]] = piece
         return shard
