@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
-import torch
 import transformers
 
 from gaudi_core.runtime.world import World, free_port
@@ -111,5 +110,6 @@ def test_a_frozen_model_is_never_whole_on_a_card(recipes, tmp_path):  # noqa: F8
 
 
 def test_lazy_mode_is_refused(lora_on_hpu):
-    simulation, _ = lora_on_hpu("lazy", "--do_train", "--fsdp=auto_wrap", "--use_lazy_mode", WORLD_SIZE="2", RANK="0")(2)
+    running = lora_on_hpu("lazy", "--do_train", "--fsdp=auto_wrap", "--use_lazy_mode", WORLD_SIZE="2", RANK="0")
+    simulation, _ = running(code=2)
     assert "--fsdp does not work in lazy mode" in simulation.stderr

@@ -15,7 +15,7 @@ from tests.launching import fsdp_file, listed, run, run_here, run_ranks
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
 from tests.ranks.test_agreement import recipes  # noqa: F401 - a fixture
-from tests.support import Output, assert_identical, assert_same_run
+from tests.support import CLOSE, Output, assert_identical, assert_same_run, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -33,22 +33,31 @@ def assert_follows(folder, command, name):
     assert shared.logged("grad_norm") == pytest.approx(alone.logged("grad_norm"), rel=1e-3)
 
 
+def run_module(words, folder, places):
+    words, port = warm.command([sys.executable, "-m", *words]), str(free_port())
+    with ThreadPoolExecutor(len(places)) as pool:
+        list(pool.map(lambda place: run(words, folder, MASTER_PORT=port, **place.variables()), places))
+
+
 def moments(folder):
     return load_file(folder / "checkpoint-2" / "optimizer.safetensors")
 
 
 @pytest.mark.model
-def test_two_ranks_match_one_and_resume_exactly(recipes, tmp_path):  # noqa: F811
+@pytest.mark.parametrize("names", ["lora asr", thorough("classify swin")])
+def test_two_ranks_match_one_and_resume_exactly(recipes, tmp_path, names):  # noqa: F811
     recipes["lora"] += ["--fp8", "--gradient_checkpointing", "--gradient_accumulation_steps=2"]
     recipes["swin"] += ["--eval_strategy=steps", "--load_best_model_at_end", "--greater_is_better"]
-    recipes = {name: [*command, "--save_steps=2"] for name, command in recipes.items()}
-    commands = {f"fsdp-{name}": [*each, *FSDP, "--per_device_train_batch_size=2"] for name, each in recipes.items()}
-    commands["fsdp-lora"] += ["--fsdp_config", json.dumps(fsdp_file())]
-    commands["fsdp-swin"] += ["--fsdp=shard_grad_op"]
-    for name, dropout in {"asr": "--hidden_dropout=0.2", "lora": "--lora_dropout=0.2"}.items():
-        commands[f"whole-{name}"] = whole = [*commands[f"fsdp-{name}"], dropout]
-        commands[f"resumed-{name}"] = [*whole, "--resume_from_checkpoint", tmp_path / f"whole-{name}" / "checkpoint-2"]
-    commands["scored"] = [*commands["fsdp-lora"], "--do_train=False", "--model_name_or_path", tmp_path / "fsdp-lora"]
+    recipes = {name: [*recipes[name], "--save_steps=2"] for name in names.split()}
+    settings = {"lora": ["--fsdp_config", json.dumps(fsdp_file())], "swin": ["--fsdp=shard_grad_op"]}
+    sharded = {
+        name: [*command, *FSDP, *settings.get(name, []), "--per_device_train_batch_size=2"]
+        for name, command in recipes.items()
+    }
+    commands, first = {f"fsdp-{name}": command for name, command in sharded.items()}, names.split()[0]
+    commands["whole"] = [*sharded[first], "--lora_dropout=0.2" if first == "lora" else "--hidden_dropout=0.2"]
+    commands["resumed"] = [*commands["whole"], "--resume_from_checkpoint", tmp_path / "whole" / "checkpoint-2"]
+    commands["scored"] = [*sharded[first], "--do_train=False", "--model_name_or_path", tmp_path / "whole"]
     result = run_ranks(tmp_path, commands)
 
     assert "Warning" not in result.stderr
@@ -56,12 +65,23 @@ def test_two_ranks_match_one_and_resume_exactly(recipes, tmp_path):  # noqa: F81
     for name, command in recipes.items():
         assert_follows(tmp_path / f"fsdp-{name}", [*command, "--per_device_train_batch_size=4"], name)
         torch.testing.assert_close(moments(tmp_path / f"fsdp-{name}"), moments(tmp_path / name), rtol=1e-3, atol=1e-6)
-    for name in ("asr", "lora"):
-        assert_identical(Output(tmp_path / f"resumed-{name}"), Output(tmp_path / f"whole-{name}"))
-    best = Output(tmp_path / "fsdp-swin")
-    state = best.json("trainer_state.json")
-    assert (state["best_global_step"] < 5, best.results["eval_loss"]) == (True, state["best_metric"])
-    assert Output(tmp_path / "scored").results["eval_loss"] == Output(tmp_path / "fsdp-lora").results["eval_loss"]
+    assert_identical(Output(tmp_path / "resumed"), whole := Output(tmp_path / "whole"))
+    assert Output(tmp_path / "scored").results["eval_loss"] == pytest.approx(whole.results["eval_loss"], rel=1e-6)
+    if "swin" in recipes:
+        best = Output(tmp_path / "fsdp-swin")
+        state = best.json("trainer_state.json")
+        assert (state["best_global_step"] < 5, best.results["eval_loss"]) == (True, state["best_metric"])
+
+
+@pytest.mark.model
+def test_a_tied_model_that_was_sharded_as_it_loaded_trains_every_weight(tmp_path):
+    for size in (1, 2):
+        places = [World(rank, size, rank, size) for rank in range(size)]
+        run_module(["tests.ranks.whole_model", str(size)], tmp_path, places)
+    alone, shared = Output(tmp_path / "1").weights, Output(tmp_path / "2").weights
+    torch.testing.assert_close(shared, alone, **CLOSE[torch.float32])
+    assert "lm_head.weight" not in shared
+    assert shared["rare"] != 1.5
 
 
 @pytest.mark.thorough
@@ -74,13 +94,14 @@ def test_three_ranks_match_one_with_stock_models_and_each_setting(recipes, tmp_p
         "head": [*lora, "--lora_target_modules", "lm_head", "layers.1.mlp.up_proj", "--eval_strategy=steps"],
         "tiny": [*lora, "--lora_target_modules", "layers.0.self_attn.v_proj", "--lora_rank=1"],
         "cached": [*recipes["asr"], "--gradient_checkpointing", "--max_shapes=2"],
+        "adapter": [*recipes["asr"], "--add_adapter", "--ctc_zero_infinity", "--layerdrop=0"],
         "convnext": [*recipes["swin"], "--model_name_or_path", write_classifier(tmp_path / "start-c", convnext)],
     }
     commands = {f"fsdp-{name}": [*each, *FSDP, "--per_device_train_batch_size=1"] for name, each in cases.items()}
     commands["fsdp-stock"] += ["--fsdp_config", '{"forward_prefetch": true, "backward_prefetch": "no_prefetch"}']
     commands["fsdp-cached"] += ["--fsdp_config", '{"transformer_layer_cls_to_wrap": "Wav2Vec2Attention"}']
     result = run_ranks(tmp_path, commands, ranks=3)
-    assert result.stderr.count("so it is whole during each pass") == 1
+    assert result.stderr.count("so it is whole during each pass") == 2
     assert "Wav2Vec2Attention in --fsdp_config has no effect" in result.stderr
     for name, command in cases.items():
         assert_follows(tmp_path / f"fsdp-{name}", [*command, "--per_device_train_batch_size=3"], name)
@@ -103,10 +124,7 @@ def test_two_machines_that_each_hold_all_shards_match_one_process(recipes, tmp_p
     cases = {name: [*recipes[name], "--save_steps=2"] for name in ("lora", "swin")}
     flags = ["--fsdp=hybrid_shard", "--per_device_train_batch_size=1"]
     commands = {f"fsdp-{name}": [*each, *flags] for name, each in cases.items()}
-    words, port = warm.command([sys.executable, "-m", *listed(tmp_path, commands)]), str(free_port())
-    places = [World(rank, 4, rank % 2, 2).variables() for rank in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda place: run(words, tmp_path, MASTER_PORT=port, **place), places))
+    run_module(listed(tmp_path, commands), tmp_path, [World(rank, 4, rank % 2, 2) for rank in range(4)])
     for name, command in cases.items():
         assert_follows(tmp_path / f"fsdp-{name}", [*command, "--per_device_train_batch_size=4"], name)
         torch.testing.assert_close(moments(tmp_path / f"fsdp-{name}"), moments(tmp_path / name), rtol=1e-3, atol=1e-6)

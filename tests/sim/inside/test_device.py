@@ -215,3 +215,16 @@ def test_a_saved_state_dict_loads_whole(tmp_path):
     loaded = torch.load(tmp_path / "a.pt", weights_only=False)["model"]
     assert loaded._metadata == state._metadata
     assert loaded["weight"].is_cpu == LAZY
+
+
+def test_a_resized_storage_frees_the_memory_of_all_its_views():
+    whole = ones(256)
+    view, before = whole[128:], torch.hpu.memory_allocated()
+    whole.untyped_storage().resize_(0)
+    assert (torch.hpu.memory_allocated(), view.untyped_storage().size()) == (before - 1024, 0)
+    with pytest.raises(RuntimeError, match="freed memory"):
+        view.sum()
+    whole.untyped_storage().resize_(1024)
+    assert view.cpu().isnan().all()
+    whole.fill_(2)
+    assert view.sum().item() == 256

@@ -30,7 +30,7 @@ def create_clipper(optimizer: Optimizer, max_norm: float, runtime: Runtime) -> C
 
 
 def create_shard_clipper(max_norm: float, add_up: Callable[[Tensor], None], copies: int, runtime: Runtime) -> Clipper:
-    """For a rank's part of the gradient, which `copies` ranks hold. One exchange sums its norm and, in place, the loss."""
+    """For a part of the gradient that `copies` ranks hold. One exchange sums the norm and, in place, the loss."""
     measure, scale = runtime.as_one_launch(_measure_shard), runtime.as_one_launch(_scale_shard)
 
     def clip(gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:

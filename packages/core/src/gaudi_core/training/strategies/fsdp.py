@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
@@ -27,12 +27,9 @@ from gaudi_core.training.optimization import MOMENTS, create_adamw, decay_groups
 from gaudi_core.training.placement import Forward
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Outcome
-from gaudi_core.training.strategies.fsdp_flat import Flat, Slot, is_sharded, shard_slots, whole_slots
+from gaudi_core.training.strategies.fsdp_flat import Flat, Slot, is_sharded, loaded_flats, shard_slots, whole_slots
 from gaudi_core.training.strategies.replicated import Replicated
 from gaudi_core.training.task import Task
-
-_LOADED = "_flats"
-"""On a block that was sharded as it loaded."""
 
 
 class Fsdp(Replicated):
@@ -56,7 +53,7 @@ class Fsdp(Replicated):
         return DeviceMesh.from_group(self._groups[0], self._runtime.device.type)
 
     def shard(self, block: nn.Module, model_config: Any) -> None:
-        vars(block)[_LOADED] = shard_slots(whole_slots(block), self._mesh, self._config.reshards_after_forward)
+        shard_slots(whole_slots(block), self._mesh, self._config.reshards_after_forward)
 
     def set_up_evaluation(self, task: Task) -> None:
         self._shard_task(task)
@@ -96,10 +93,7 @@ class Fsdp(Replicated):
         _check_classes(self._config.layer_classes, task.model, blocks)
         if not blocks:
             notice("This model has no blocks for FSDP to gather one by one, so it is whole during each pass.")
-        flats: list[Flat] = [flat for each in task.module.modules() for flat in vars(each).get(_LOADED, ())]
-        for flat in flats:  # since they were loaded
-            flat.values.requires_grad_(flat.trains)
-        members = [set(block.modules()) for block in blocks]
+        flats, members = loaded_flats(task.module), [set(block.modules()) for block in blocks]
         calls = Counter(owner for each in members for owner in each)
         slots = whole_slots(task.module)
         for inside in members:
@@ -111,7 +105,7 @@ class Fsdp(Replicated):
         rest = [slot for slot in slots if slot.weight.requires_grad and not is_sharded(slot.weight)]
         self._flats = flats + (others := shard_slots(rest, self._mesh, reshards=False))
 
-        root = fully_shard(_Root(self._flats), mesh=self._mesh)
+        root: Any = fully_shard(_Root(self._flats), mesh=self._mesh)
         with torch.no_grad():
             root(lambda: None)  # torch finishes its set-up in the first call, and may move the shards in it
         for block, own_flats in zip(blocks, by_block, strict=True):
@@ -152,7 +146,7 @@ class Fsdp(Replicated):
         self.optimization.optimizer.zero_grad()
         return Outcome(norm, is_bad, is_bad)
 
-    def _copy_from_main_rank(self, tensors: Any) -> None:
+    def _copy_from_main_rank(self, tensors: Iterable[Tensor]) -> None:
         super()._copy_from_main_rank(each for each in tensors if not is_sharded(each))  # which came from the files
 
     @contextmanager
@@ -175,7 +169,7 @@ class Fsdp(Replicated):
 
     def save_state(self, folder: Path) -> None:
         """Whole and by name, as without FSDP."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for flat in self._trained:
             own = {slot: self._names[slot] for slot in flat.slots if slot in self._pieces}
             moments = self.optimization.state({name: self._pieces[slot] for slot, name in own.items()})

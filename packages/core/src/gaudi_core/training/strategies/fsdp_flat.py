@@ -33,17 +33,31 @@ class Slot:
 
 
 def is_sharded(weight: Tensor) -> bool:
-    return hasattr(weight, "_stands_in")
+    return hasattr(weight, "_flat")
+
+
+def _slots(module: nn.Module) -> dict[Tensor, Slot]:
+    slots: dict[Tensor, Slot] = {}
+    for owner in module.modules():
+        for name, weight in owner.named_parameters(recurse=False, remove_duplicate=False):
+            slots.setdefault(weight, Slot(weight, [])).places.append((owner, name))
+    return slots
 
 
 def whole_slots(module: nn.Module) -> list[Slot]:
     """Those that are not sharded yet."""
-    slots: dict[int, Slot] = {}
-    for owner in module.modules():
-        for name, weight in owner.named_parameters(recurse=False, remove_duplicate=False):
-            if not is_sharded(weight):
-                slots.setdefault(id(weight), Slot(weight, [])).places.append((owner, name))
-    return list(slots.values())
+    return [slot for slot in _slots(module).values() if not is_sharded(slot.weight)]
+
+
+def loaded_flats(module: nn.Module) -> list["Flat"]:
+    """Those made as the model loaded. Since then, a weight may have moved to another layer, or begun to train."""
+    now = _slots(module)
+    flats: list[Flat] = list(dict.fromkeys(vars(weight)["_flat"] for weight in now if is_sharded(weight)))
+    for flat in flats:
+        flat.values.requires_grad_(flat.trains)
+        for slot in flat.slots:
+            slot.places = now.get(slot.weight, slot).places
+    return flats
 
 
 def shard_slots(slots: Iterable[Slot], mesh: DeviceMesh, reshards: bool) -> list["Flat"]:
@@ -98,7 +112,7 @@ class Flat(nn.Module):
         blank = torch.tensor(torch.nan if first.is_floating_point() else 255).to(first.dtype).to(first.device)
         for slot in self.slots:
             slot.weight = nn.Parameter(blank.expand(slot.weight.shape), slot.weight.requires_grad)
-            vars(slot.weight)["_stands_in"] = True
+            vars(slot.weight)["_flat"] = self
         self.stand_in()
 
     @property
