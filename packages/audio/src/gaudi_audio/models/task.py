@@ -101,7 +101,7 @@ class AudioTask(Task):
             fit_minimum_masks(self.model.config, int(data.lengths.min()))
             if self._runs_every_layer and vars(self.model.config).get("layerdrop"):
                 self.runtime.record.fall_back(
-                    "LayerDrop", "every layer", "in the stock model it would make DeepSpeed hang"
+                    "LayerDrop", "every layer", "in the stock model it would make sharded ranks hang"
                 )
                 for owner in (self.model.config, *self.model.modules()):  # some modules keep a copy
                     if "layerdrop" in vars(owner):
