@@ -15,7 +15,7 @@ from tests.launching import fsdp_file, listed, run, run_here, run_ranks
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
 from tests.ranks.test_agreement import recipes  # noqa: F401 - a fixture
-from tests.support import CLOSE, Output, assert_identical, assert_same_run, thorough
+from tests.support import CLOSE, Output, assert_identical, assert_same_run, thorough, tiny_config, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ def assert_follows(folder, command, name):
         run_here(command, folder.parent / name)
     shared, alone = Output(folder), Output(folder.parent / name)
     assert (shared.run["fsdp"] is None, alone.run["fsdp"] is None) == (False, True)
+    assert min(alone.logged("grad_norm")) > 0
     assert_same_run(shared, alone)
     assert shared.logged("grad_norm") == pytest.approx(alone.logged("grad_norm"), rel=1e-3)
 
@@ -89,12 +90,15 @@ def test_three_ranks_match_one_with_stock_models_and_each_setting(recipes, tmp_p
     qwen = write_llama(tmp_path / "qwen", make_llama(transformers.Qwen2Config, tie_word_embeddings=True))
     lora, tokenizer = recipes["lora"], write_llama(tmp_path / "tokenizer")
     convnext = make_classifier("convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2)
+    # With a group norm, the stock model's result would depend on each batch's padding.
+    config = tiny_config(transformers.WavLMConfig, mask_time_prob=0.0, feat_extract_norm="layer")
+    wavlm = write_model(tmp_path / "start-w", config)
     cases = {
         "stock": [*lora, "--model_name_or_path", qwen, "--tokenizer_name", tokenizer, "--gradient_checkpointing"],
         "head": [*lora, "--lora_target_modules", "lm_head", "layers.1.mlp.up_proj", "--eval_strategy=steps"],
         "tiny": [*lora, "--lora_target_modules", "layers.0.self_attn.v_proj", "--lora_rank=1"],
         "cached": [*recipes["asr"], "--gradient_checkpointing", "--max_shapes=2"],
-        "adapter": [*recipes["asr"], "--add_adapter", "--ctc_zero_infinity", "--layerdrop=0"],
+        "wavlm": [*recipes["classify"], "--model_name_or_path", wavlm, "--layerdrop=0"],
         "convnext": [*recipes["swin"], "--model_name_or_path", write_classifier(tmp_path / "start-c", convnext)],
     }
     commands = {f"fsdp-{name}": [*each, *FSDP, "--per_device_train_batch_size=1"] for name, each in cases.items()}
