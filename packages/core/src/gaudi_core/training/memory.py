@@ -1,7 +1,7 @@
 """Whether a job can fit its device, judged from the model's config before any weight is downloaded."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -31,7 +31,9 @@ class Setup:
     fp8: bool = False
     offloads_optimizer: bool = False
     offloads_weights: bool = False
-    nf4: bool = field(default=False, kw_only=True)
+    fsdp: bool = False
+    """If so, `stage` is 3, or 2 where the blocks stay whole between their two passes."""
+    nf4: bool = False
 
     def share(self, size: float, from_stage: int) -> float:
         return size / self.ranks if self.stage >= from_stage else size
@@ -40,6 +42,8 @@ class Setup:
         """The weights, their gradients and AdamW's moments."""
         if not self.stage:
             return 16.0 * weights
+        if self.fsdp:  # all in fp32
+            return weights * (16 / self.ranks + 4 * (self.stage < 3))
         state = 0 if self.offloads_optimizer else self.share(12, 1)
         return weights * (self.share(self.value_bytes, 3) + self.share(self.value_bytes, 2) + state)
 
@@ -56,7 +60,7 @@ def empty_model(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
 def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, offers_fp8: bool = False) -> None:
     """Refuse a job that cannot fit, and name the fewest flags with which it would."""
-    zero, world = runtime.record.zero, current_world()
+    zero, fsdp, world = runtime.record.zero, runtime.record.fsdp, current_world()
     setup = Setup(
         args.per_device_train_batch_size if args.do_train else args.per_device_eval_batch_size,
         runtime.dtype.itemsize,
@@ -67,6 +71,9 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         *(bool(zero and zero.offloads(what)) for what in ("optimizer", "param")),
         nf4=getattr(args, "load_in_4bit", False),
     )
+    if fsdp:
+        ranks = world.local_size if fsdp.is_hybrid else world.size
+        setup = replace(setup, fsdp=True, ranks=ranks, stage=3 if fsdp.reshards_after_forward else 2)
     on_host = runtime.device.type == "cpu"
     needed, available = estimate(setup), runtime.memory().total / (world.local_size if on_host else 1)
     sizes = f"at least {needed / 2**30:.1f} GB for each process, of the {available / 2**30:.1f} GB that it has"
@@ -80,7 +87,8 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
     changes["--gradient_checkpointing"] = {"recomputes": True}
     if not on_host:  # where more ranks would only share the same memory
         more = f" --world_size {_CARDS_IN_A_SERVER}" * (world.size < _CARDS_IN_A_SERVER)
-        changes[f"--deepspeed zero3{more}"] = {"stage": 3, "ranks": max(world.size, _CARDS_IN_A_SERVER)}
+        way = "--fsdp full_shard" if fsdp else "--deepspeed zero3"
+        changes[way + more] = {"stage": 3, "ranks": max(world.size, _CARDS_IN_A_SERVER)}
     if offers_fp8:
         changes["--fp8"] = {"fp8": True}
     smaller = "--per_device_eval_batch_size 1"
