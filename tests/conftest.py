@@ -108,6 +108,27 @@ def lora(tiny_llama, instructions, tmp_path):
     return _runner("llm", ["lora", "--model_name_or_path", tiny_llama, "--learning_rate=1e-2"], sources, tmp_path)
 
 
+@pytest.fixture
+def sft(tiny_llama, instructions, tmp_path):
+    sources = ["--train_file", instructions / "train.json", "--validation_file", instructions / "test.json"]
+    return _runner("llm", ["sft", "--model_name_or_path", tiny_llama, "--learning_rate=1e-3"], sources, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """`train.json` with 32 preference pairs, and `test.json` with 9."""
+    folder = tmp_path_factory.mktemp("pairs")
+    llamas.write_rows(folder / "train.json", llamas.make_pairs(32, seed=0))
+    llamas.write_rows(folder / "test.json", llamas.make_pairs(9, seed=1))
+    return folder
+
+
+@pytest.fixture
+def dpo(tiny_llama, pairs, tmp_path):
+    sources = ["--train_file", pairs / "train.json", "--validation_file", pairs / "test.json"]
+    return _runner("llm", ["dpo", "--model_name_or_path", tiny_llama, "--learning_rate=1e-3"], sources, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """`train/<class>/` with 24 JPEGs of many sizes, and `test/<class>/` with 9."""

@@ -94,6 +94,14 @@ def make_rows(count, seed, sizes=range(1, 12)):
     ]
 
 
+def make_pairs(count, seed):
+    """The chosen answer repeats the prompt, and the rejected one stammers."""
+    return [
+        {"prompt": f"{row['instruction']}:", "chosen": row["output"], "rejected": " task" * (1 + number % 5)}
+        for number, row in enumerate(make_rows(count, seed))
+    ]
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(rows) if path.suffix == ".json" else "".join(json.dumps(row) + "\n" for row in rows))

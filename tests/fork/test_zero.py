@@ -43,7 +43,7 @@ def recipes(tiny_model, tiny_vit, tiny_llama, speech, images, instructions, tmp_
     commands = {
         "lora": lora,
         "fp8": [*lora, "--fp8", "--gradient_checkpointing"],
-        "stock": [*lora, "--fp8", "--gradient_checkpointing", "--model_name", qwen, "--tokenizer_name", tiny_llama],
+        "qwen3": [*lora, "--fp8", "--gradient_checkpointing", "--model_name", qwen, "--tokenizer_name", tiny_llama],
         "asr": ["gaudi-audio", "asr", "--model_name", tiny_model, "--train_dir", speech / "train", *NO_DROPOUT],
         "vit": ["gaudi-vision", "classify", "--model_name", tiny_vit, "--train_dir", images / "train"],
     }
@@ -86,7 +86,7 @@ def test_on_the_cpu_each_stage_ends_where_ddp_does_and_resumes(recipes, tmp_path
 @pytest.mark.parametrize("mode", ["lazy", "compile"])
 def test_on_the_simulator_each_stage_follows_ddp_and_stays_on_the_card(recipes, tmp_path, mode):
     flags = ["--use_habana", "--bf16", "--max_shapes=1", *MODES[mode]]
-    chosen = {name: recipes[name] for name in (("fp8", "stock") if mode == "compile" else recipes)}
+    chosen = {name: recipes[name] for name in (("fp8", "qwen3") if mode == "compile" else recipes)}
     commands = under_each({"zero2": "zero2", "zero3": "zero3"}, chosen, *flags)
     for kind in ("W2", "W3") if mode == "lazy" else ():  # with offload, the norm is taken in the backward pass
         offloaded = write_json(tmp_path / f"{kind}.json", zero_file(kind) | {"scheduler": {}})
@@ -99,7 +99,7 @@ def test_on_the_simulator_each_stage_follows_ddp_and_stays_on_the_card(recipes, 
         assert sharded.logged("loss") == pytest.approx(plain.logged("loss"), rel=0.02)
         assert sharded.logged("grad_norm") == pytest.approx(plain.logged("grad_norm"), rel=0.1)
     traced = set(map(Path, re.findall(r"TRACE starts_line (\S+\.py):", simulation.stderr)))
-    assert {each.name for each in traced} >= ({"llama.py", "modeling_qwen3.py"} if mode == "compile" else set())
+    assert {each.name for each in traced} >= ({"modeling_llama.py", "modeling_qwen3.py"} if mode == "compile" else set())
     assert [each for each in traced if "deepspeed" in each.parts] == []
 
 

@@ -12,6 +12,7 @@ STEPS = [
     "gaudi-llm: the step of lora (Llama)",
     "gaudi-llm: the step of lora (Mixtral)",
     "gaudi-llm: the step of lora (Falcon)",
+    "gaudi-llm: the step of sft (Llama)",
     "gaudi-llm: the step of lora (Llama, fp8)",
     "gaudi-vision: the step of classify (ViT)",
     "gaudi-vision: the step of classify (Swin)",

@@ -61,9 +61,15 @@ EACH_WAY = pytest.mark.parametrize("ways", ["ddp zero2 zero3", thorough("zero1")
 @EACH_WAY
 def test_two_ranks_at_half_the_batch_end_with_the_same_weights(recipes, strategies, tmp_path, ways):
     strategies = {way: strategies[way] for way in ways.split()}
-    qwen = write_llama(tmp_path / "qwen", make_llama(transformers.Qwen2Config))
+    bloom = write_llama(tmp_path / "bloom", make_llama(transformers.BloomConfig))
     recipes["recomputed"] = [*recipes["lora"], "--gradient_checkpointing", "--fp8", "--gradient_accumulation_steps=2"]
-    recipes["stock"] = [*recipes["lora"], "--model_name_or_path", qwen, "--tokenizer_name", write_llama(tmp_path / "t")]
+    recipes["stock"] = [
+        *recipes["lora"],
+        "--model_name_or_path",
+        bloom,
+        "--tokenizer_name",
+        write_llama(tmp_path / "t"),
+    ]
     commands = {
         f"{strategy}-{name}": [*command, *flags, "--per_device_train_batch_size=2"]
         for strategy, flags in strategies.items()

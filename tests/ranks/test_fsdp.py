@@ -87,14 +87,14 @@ def test_a_tied_model_that_was_sharded_as_it_loaded_trains_every_weight(tmp_path
 
 @pytest.mark.thorough
 def test_three_ranks_match_one_with_stock_models_and_each_setting(recipes, tmp_path):  # noqa: F811
-    qwen = write_llama(tmp_path / "qwen", make_llama(transformers.Qwen2Config, tie_word_embeddings=True))
+    bloom = write_llama(tmp_path / "bloom", make_llama(transformers.BloomConfig, tie_word_embeddings=True))
     lora, tokenizer = recipes["lora"], write_llama(tmp_path / "tokenizer")
     convnext = make_classifier("convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2)
     # With a group norm, the stock model's result would depend on each batch's padding.
     config = tiny_config(transformers.WavLMConfig, mask_time_prob=0.0, feat_extract_norm="layer")
     wavlm = write_model(tmp_path / "start-w", config)
     cases = {
-        "stock": [*lora, "--model_name_or_path", qwen, "--tokenizer_name", tokenizer, "--gradient_checkpointing"],
+        "stock": [*lora, "--model_name_or_path", bloom, "--tokenizer_name", tokenizer, "--gradient_checkpointing"],
         "head": [*lora, "--lora_target_modules", "lm_head", "layers.1.mlp.up_proj", "--eval_strategy=steps"],
         "tiny": [*lora, "--lora_target_modules", "layers.0.self_attn.v_proj", "--lora_rank=1"],
         "cached": [*recipes["asr"], "--gradient_checkpointing", "--max_shapes=2"],

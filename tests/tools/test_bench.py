@@ -27,7 +27,7 @@ def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
     write_rows(tmp_path / "code-alpaca-2k.json", make_rows(100, seed=0))
 
     def for_job(job):
-        model = {"vit": tiny_vit, "lora": tiny_llama}.get(job, tmp_path / "model")
+        model = {"vit": tiny_vit, **dict.fromkeys(["lora", "sft", "dpo"], tiny_llama)}.get(job, tmp_path / "model")
         if job == "bert":
             parts = text_models.job("bert")
             parts["processing_class"].model_max_length = 15
@@ -42,7 +42,7 @@ def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
 
 def qualities(table):
     assert re.search(r"Speed: [\d.]+x stock, [\d.]+x tuned", table)
-    return [float(each) for each in re.findall(r"^(?:\w+ Trainer|gaudi-\w+) .* GB +([\d.]+)$", table, re.MULTILINE)]
+    return [float(each) for each in re.findall(r"^(?:\w+ T[Rr]\w+|gaudi-\w+) .* GB +([\d.]+)$", table, re.MULTILINE)]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,15 @@ def test_all_sides_run_and_the_ratios_are_printed(words, job, monkeypatch, capsy
     stock, tuned, ours = qualities(capsys.readouterr().out)
     if job == "lora":  # all have hardly trained, so they must score the same tokens
         assert [stock, tuned] == pytest.approx([ours, ours], rel=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("job", "peers"), [("sft", 3), ("dpo", 2)])
+def test_trl_is_the_peer_of_sft_and_dpo(words, job, peers, monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", TOOLS)
+    main(words(job))
+    *theirs, ours = qualities(capsys.readouterr().out)
+    assert theirs == pytest.approx([ours] * peers, rel=0.03)
 
 
 @pytest.mark.thorough

@@ -8,12 +8,14 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from bench.jobs import RANDOM_SWIN, Job
+from gaudi_llm.data.forms import prompt_text
 
 OURS, STOCK, TUNED = "ours", "stock", "tuned"
 _POLL_SECONDS = 0.1
@@ -82,6 +84,10 @@ class Contest:
             compiled = self._attempt(TUNED, words, limit=plain.process_seconds + plain.other_seconds)
             if compiled is not None and compiled.seconds < plain.seconds:
                 tuning, commands[TUNED], sides[TUNED] = compiling, words, [compiled]
+        for side, changes in self._job.variants.items():
+            options = {key: each for key, each in tuning.items() if key != "train_sampling_strategy"} | changes
+            commands[side] = self._script("stock", precision, side, json.dumps(options))
+            sides[side] = [self._measure(side, commands[side])]
 
         order = list(commands)
         for index in range(1, rounds):
@@ -131,9 +137,24 @@ def kill_with_children(pid: int) -> None:
                 process.kill()
 
 
+def _as_pairs(rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Each row's own answer is chosen over that of the row before it."""
+    return [
+        {
+            "prompt": prompt_text({"form": "alpaca", "prompt": row["instruction"], "input": row.get("input")}) + "\n",
+            "chosen": row["output"].strip(),
+            "rejected": other["output"].strip(),
+        }
+        for other, row in pairwise(rows)
+        if len({row["output"].strip(), other["output"].strip(), ""}) == 3
+    ]
+
+
 def _cut_rows(job: Job, folder: Path) -> Job:
     """Only the rows that the run gets through. Else length grouping would hand one side the longest."""
     rows = json.loads(Path(job.data["train_file"]).read_text(encoding="utf-8"))
+    if job.command == "dpo":
+        rows = _as_pairs(rows)
     training = rows[: -job.held_out]
     if 0 < job.steps * job.batch_size < len(training):
         training = random.Random(0).sample(training, job.steps * job.batch_size)

@@ -26,6 +26,10 @@ class Job:
     adam_epsilon: float = 1e-6
     flags: dict[str, Any] = field(default_factory=dict)
     """The recipe's own settings, which its peer reads too."""
+    peer: str | None = None
+    """Another module than the package's own."""
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """More sides by their names: the tuned peer with these training arguments."""
 
     def trainer_flags(self) -> dict[str, Any]:
         """Those that have the same name here and in transformers."""
@@ -58,6 +62,22 @@ _VIT = Job(
     lengths_vary=False,
     flags={"augmentation": "none"},
 )
+_CODE_ALPACA: dict[str, Any] = {
+    "package": "llm",
+    "model": "HuggingFaceTB/SmolLM2-135M",
+    "data": {"train_file": "code-alpaca-2k.json"},
+    "held_out": 80,
+    "quality": "eval_loss",
+    "steps": 20,
+}
+_LORA: dict[str, Any] = {
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lora_dropout": 0.05,
+    "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+    "max_seq_length": 512,
+    "save_last_ckpt": False,
+}
 
 JOBS = {
     "classify": Job(
@@ -84,24 +104,25 @@ JOBS = {
     "vit": _VIT,
     "swin": replace(_VIT, model=RANDOM_SWIN),
     "lora": Job(
-        package="llm",
-        command="lora",
-        model="HuggingFaceTB/SmolLM2-135M",
-        data={"train_file": "code-alpaca-2k.json"},
-        held_out=80,
-        quality="eval_loss",
-        steps=20,
+        **_CODE_ALPACA, command="lora", batch_size=8, learning_rate=1e-3, flags=_LORA | {"train_on_inputs": False}
+    ),
+    "sft": Job(
+        **_CODE_ALPACA,
+        command="sft",
+        peer="trl",
         batch_size=8,
-        learning_rate=1e-3,
-        flags={
-            "lora_rank": 8,
-            "lora_alpha": 16,
-            "lora_dropout": 0.05,
-            "lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
-            "max_seq_length": 512,
-            "train_on_inputs": False,
-            "save_last_ckpt": False,
-        },
+        learning_rate=1e-4,
+        flags={"max_seq_length": 512, "train_on_inputs": False, "save_last_ckpt": False},
+        # Two packed rows hold about as many tokens as eight examples. It makes one pass over the same examples.
+        variants={"packed": {"packing": True, "max_steps": -1, "per_device_train_batch_size": 2}},
+    ),
+    "dpo": Job(
+        **_CODE_ALPACA,
+        command="dpo",
+        peer="trl",
+        batch_size=8,
+        learning_rate=2e-4,
+        flags=_LORA | {"lora_dropout": 0.0, "beta": 0.1},
     ),
     "bert": Job(
         package="core",

@@ -39,6 +39,10 @@ def tuning(trainer: Any, job: Job) -> dict[str, Any]:
     model, on_cpu = trainer.accelerator.prepare(trainer.model).train(), trainer.args.device.type == "cpu"
     batch = {name: value[:2] if on_cpu else value for name, value in next(iter(trainer.get_train_dataloader())).items()}
 
+    if job.peer == "trl":  # which recomputes every block by default, and takes its loss itself
+        found["gradient_checkpointing"] = False
+        batch = {name: batch[name] for name in ("input_ids", "attention_mask")} | {"labels": batch["input_ids"]}
+
     def step() -> torch.Tensor:
         torch.manual_seed(0)  # the same layers are dropped each time
         model(**batch).loss.backward()

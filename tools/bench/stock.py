@@ -22,14 +22,15 @@ def build_trainer(job: Job, device: str, precision: str, output_dir: Path, tunin
     stock = parts["model"].get_base_model() if hasattr(parts["model"], "peft_config") else parts["model"]
     if device == "hpu" and getattr(stock, "use_kernels", False):
         stock.use_kernels = False  # the Hub's kernels have no Gaudi build, and make train() raise
-    args = transformers.TrainingArguments(str(output_dir), use_cpu=device == "cpu", bf16=precision == "bf16", **options)
+    kind, arguments = parts.pop("kinds", (transformers.Trainer, transformers.TrainingArguments))
+    args = arguments(str(output_dir), use_cpu=device == "cpu", bf16=precision == "bf16", **options)
     if args.device.type != device:
         sys.exit(f"The stock Trainer chose {args.device.type} and not {device}.")
-    return transformers.Trainer(args=args, **parts)
+    return kind(args=args, **parts)
 
 
 def _peer(job: Job) -> Any:
-    return importlib.import_module(f"bench.stock_{job.package}")
+    return importlib.import_module(f"bench.stock_{job.peer or job.package}")
 
 
 def main(job: Job, device: str, precision: str, output_dir: Path, tuning: dict[str, Any]) -> None:

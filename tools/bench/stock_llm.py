@@ -26,20 +26,28 @@ def read_rows(path: str, tokenizer: Any, window: int) -> list[dict[str, list[int
     return rows
 
 
-def trainer_parts(job: Job, precision: str) -> dict[str, Any]:
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.model)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    adapter = peft.LoraConfig(
+def lora_config(job: Job) -> Any:
+    return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=job.flags["lora_rank"],
         lora_alpha=job.flags["lora_alpha"],
         lora_dropout=job.flags["lora_dropout"],
         target_modules=job.flags["lora_target_modules"],
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, use_cache=False)
+
+
+def load(job: Job, precision: str) -> tuple[Any, Any]:
+    """The model, with its weights in `precision`, and its tokenizer."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    return transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, use_cache=False), tokenizer
+
+
+def trainer_parts(job: Job, precision: str) -> dict[str, Any]:
+    model, tokenizer = load(job, precision)
     return {
-        "model": peft.get_peft_model(model, adapter),
+        "model": peft.get_peft_model(model, lora_config(job)),
         "train_dataset": read_rows(job.data["train_file"], tokenizer, job.flags["max_seq_length"]),
         "eval_dataset": read_rows(job.data["validation_file"], tokenizer, job.flags["max_seq_length"]),
         "data_collator": transformers.DataCollatorForSeq2Seq(tokenizer),

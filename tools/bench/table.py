@@ -20,7 +20,9 @@ def print_table(name: str, job: Job, outcome: Outcome) -> None:
     memory = {side: median(each.peak_gb for each in runs) for side, runs in sides.items()}
     heading = f"median of {len(sides[OURS])}"
     print(f"{heading:<14}{'train_runtime':>14}{'spread':>8}{'other time':>12}{'peak memory':>13}{job.quality:>15}")
-    for side, title in ((STOCK, "stock Trainer"), (TUNED, "tuned Trainer"), (OURS, f"gaudi-{job.package}")):
+    peers = [STOCK, TUNED, *job.variants]
+    titles = {side: f"{side} {'TRL' if job.peer == 'trl' else 'Trainer'}" for side in peers}
+    for side, title in (titles | {OURS: f"gaudi-{job.package}"}).items():
         times = [each.seconds for each in sides[side]]
         spread = f"{(max(times) - min(times)) / seconds[side]:.0%}" if len(times) > 1 else "-"
         other = median(each.other_seconds for each in sides[side])
@@ -29,7 +31,7 @@ def print_table(name: str, job: Job, outcome: Outcome) -> None:
 
     least_seconds = sides[OURS][0].results["total_flos"] / outcome.matrix_flops
     print(
-        f"Speed: {seconds[STOCK] / seconds[OURS]:.2f}x stock, {seconds[TUNED] / seconds[OURS]:.2f}x tuned. "
+        f"Speed: {', '.join(f'{seconds[side] / seconds[OURS]:.2f}x {side}' for side in peers)}. "
         f"Peak memory: {memory[OURS] / memory[STOCK]:.2f}x stock.\n"
         f"Limit: {seconds[STOCK] / least_seconds:.2f}x stock at {outcome.matrix_flops / 1e9:,.0f} GFLOP/s, "
         f"of which ours reaches {least_seconds / seconds[OURS]:.0%}.",

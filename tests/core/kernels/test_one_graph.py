@@ -6,13 +6,12 @@ Older torch gives up on more than the newest, and the simulator needs that one.
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers import Qwen3Config
 
 from gaudi_audio.models import recognition
 from gaudi_core.kernels.recompute import keep_attention_dropout
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_core.training import placement
-from tests import llamas, support
+from tests import decoders, llamas, support
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
 
@@ -21,9 +20,9 @@ FLAGS += ["--torch_compile", "--torch_compile_backend=aot_eager", "--save_strate
 # Beside FusedSDPA, a block recomputes selectively. Each model has one of the ways in every run of the tests.
 WAYS = ("kept", "recomputed", "selective")
 USUAL = {"group-norm": "recomputed", "layer-norm": "selective", "llama": "selective", "llama in fp8": "recomputed"}
-USUAL |= {"vit": "selective", "swin": "recomputed", "stock qwen3": "recomputed"}
+USUAL |= {"vit": "selective", "swin": "recomputed", "stock bloom": "recomputed", "qwen3_moe": "recomputed"}
 USUAL_NAMES = {"vit"} if torch.__version__ >= "2.13" else set(USUAL)  # `make test-oldest` is the harder test
-REGIONAL = {"layer-norm", "llama", "swin", "stock qwen3"}
+REGIONAL = {"layer-norm", "llama", "swin", "stock bloom"}
 CASES = [
     pytest.param(name, way, regional, marks=[] if is_usual else pytest.mark.thorough)
     for name, usual in USUAL.items()
@@ -62,7 +61,8 @@ def test_each_is_one_graph(request, monkeypatch, tmp_path, name, way, regional):
     elif name in ("vit", "swin"):
         recipe, model, flags = "classify_images", request.getfixturevalue(f"tiny_{name}"), []
     else:
-        model = llamas.write_llama(tmp_path / "model", llamas.make_llama(Qwen3Config if "qwen" in name else None))
+        family = name.removeprefix("stock ").removesuffix(" in fp8")
+        model = llamas.write_llama(tmp_path / "model", decoders.make_decoder(family))
         recipe, flags = "lora", ["--lora_dropout=0.1", f"--fp8={'fp8' in name}"]
     flags += ["--model_name_or_path", model, f"--gradient_checkpointing={way != 'kept'}"]
     flags += [f"--use_regional_compilation={regional}"]

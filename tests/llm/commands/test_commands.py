@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from gaudi_llm.cli import main
 from gaudi_llm.commands.generate import _Streamer
-from gaudi_llm.models import llama
+from gaudi_llm.models.attending import Rule
 from tests.llamas import (
     EOS,
     alpaca_prompt,
@@ -147,12 +147,12 @@ def test_merged_and_unmerged_models_agree(lora, tiny_llama, tmp_path, targets, c
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("kind", ["LlamaConfig", "Qwen2Config"])
-def test_training_and_greedy_answers_are_stocks_also_without_a_static_forward(lora, tmp_path, kind, capsys):
+@pytest.mark.parametrize("kind", ["LlamaConfig", "BloomConfig"])
+def test_training_and_greedy_answers_are_stocks_also_on_padded_rows(lora, tmp_path, kind, capsys):
     base = write_llama(tmp_path / "base", make_llama(getattr(transformers, kind)))
     flags = ["--model_name_or_path", base, "--tokenizer_name", write_llama(tmp_path / "tokenizer")]
     output = lora(*TRAIN, *flags, "--max_steps=40", "--gradient_checkpointing", "--lora_target_modules=all-linear")
-    assert output.run["kernels"]["forward"] == ("stock" if kind == "Qwen2Config" else "static Llama")
+    assert output.run["kernels"]["forward"] == ("stock" if kind == "BloomConfig" else "packed")
     model, tokenizer = load_stock(base, output.path), make_tokenizer()
     assert_scores(output, model)
     prompts, expected = ["Say" + " red dog" * 70, "Say blue", "Say cat sings"], []
@@ -175,11 +175,11 @@ def test_sampling_follows_its_seed(tiny_llama, capsys):
     assert text("--temperature=1", "--top_p=0") == text() != text("--temperature=1")
 
 
-def test_a_wrong_static_forward_falls_back(lora, monkeypatch):
+def test_a_wrong_packed_forward_falls_back(lora, monkeypatch):
     right = lora(*EXACT)
-    monkeypatch.setattr(llama, "_normalize", lambda stock, hidden, kernels: 1.1 * stock(hidden))
+    monkeypatch.setattr(Rule, "mix", lambda *arguments, mix=Rule.mix: 1.1 * mix(*arguments))
     fallen = lora(*EXACT, out="fallen")
-    assert [each["wanted"] for each in fallen.run["fallbacks"]] == ["a static forward pass"]
+    assert [each["wanted"] for each in fallen.run["fallbacks"]] == ["a packed forward pass"]
     assert_same_run(fallen, right)
 
 

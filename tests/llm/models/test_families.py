@@ -50,7 +50,7 @@ def run_path(twin, examples, **flags):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_loss_and_all_gradients_are_stocks(family):
     (model, twin), examples = with_twin(family), make_examples()
-    loss, count, record = run_path(twin, examples)
+    loss, count, record = run_path(twin, examples, router_aux_loss_coef=0)
     assert (record.kernels["forward"], record.fallbacks) == ("packed", [])
     assert ("norm" in record.kernels, "rope" in record.kernels) == (family not in PLAIN_NORMS, family not in PLAIN_ROPE)
     assert ("experts" in record.kernels) == ("num_experts_per_tok" in FAMILIES[family])
@@ -71,7 +71,7 @@ def test_the_cache_gives_stocks_logits(family):
 @pytest.mark.parametrize("family", LEAKY)
 def test_a_model_that_mixes_tokens_elsewhere_is_found_out_and_gets_padded_rows(family):
     (model, twin), examples = with_twin(family), make_examples()
-    loss, count, record = run_path(twin, examples)
+    loss, count, record = run_path(twin, examples, router_aux_loss_coef=0)
     assert record.kernels["forward"] == "stock"
     assert "its tokens mix outside attention" in str(record.fallbacks)
     expected = stock_results(model, examples)[1]
@@ -87,8 +87,8 @@ def test_it_is_the_trial_and_not_the_name_that_decides():
 @pytest.mark.parametrize(
     ("family", "changes", "flags", "coefficient"),
     [
-        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.7}, {}, 0.7),
-        ("qwen3_moe", {}, {"router_aux_loss_coef": 0.4, "gradient_checkpointing": True}, 0.4),
+        ("mixtral", {"output_router_logits": True}, {"router_aux_loss_coef": 0.7}, 0.7),
+        ("qwen3_moe", {"router_aux_loss_coef": 0.4}, {"gradient_checkpointing": True}, 0.4),
         ("jamba", {}, {"router_aux_loss_coef": 0.4, "gradient_checkpointing": True}, 0.4),
     ],
 )

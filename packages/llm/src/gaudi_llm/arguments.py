@@ -22,9 +22,12 @@ METHOD_FLAGS: dict[str, dict[str, str]] = {
     "ln_tuning": {"ln_target_modules": "target_modules"},
 }
 """Each method's flags, with their keys in PEFT's config."""
+_OF_EVERY_METHOD = {"peft_type", "modules_to_save"}
+ADAPTER_FLAGS = _OF_EVERY_METHOD.union(*METHOD_FLAGS.values())
 
 _NO_FOLDERS = "text comes from --train_file, --validation_file or --dataset_name"
 _LOADING = "weights are mapped from disk and converted one by one"
+_RUN_CLM = "it belongs to run_clm.py, whose command is `gaudi-llm sft`, which trains all weights"
 _IDLE = "it does nothing in optimum-habana either"
 _LLAMA_ADAPTER = "it belongs to --peft_type llama-adapter, which is not supported"
 _UNSUPPORTED = {
@@ -133,17 +136,22 @@ class AdapterArguments(Arguments):
 
     def announce_idle(self, reason: str | None = None) -> None:
         """Name the flags of other methods or, with a `reason` why no new adapter is made, all that were given."""
-        common = {"peft_type", "modules_to_save"}
-        used = set() if reason else common.union(METHOD_FLAGS[self.peft_type])
-        if idle := sorted(common.union(*METHOD_FLAGS.values()) & self.given_names() - used):
+        used = set() if reason else _OF_EVERY_METHOD.union(METHOD_FLAGS[self.peft_type])
+        if idle := sorted(ADAPTER_FLAGS & self.given_names() - used):
             reason = reason or f"The method is --peft_type {self.peft_type}"
             notice(f"{reason}, so these have no effect: {listing([f'--{name}' for name in idle], len(idle))}.")
 
 
 @dataclass(kw_only=True)
-class LoraArguments(SourceArguments, AdapterArguments, TextArguments, KernelArguments, TrainingArguments):
-    """LoRA."""
+class TuningArguments(SourceArguments, AdapterArguments, TextArguments, KernelArguments, TrainingArguments):
+    """Training a language model."""
 
+    neftune_noise_alpha: float = flag(0, "noise on the embeddings in training; 5 to 15 is usual", minimum=0)
+    router_aux_loss_coef: float | None = flag(
+        None,
+        "weight of the loss that balances experts (default: the config's, if the routers train)",
+        minimum=0,
+    )
     fp16: bool = with_default(TrainingArguments, "fp16", False)
     save_last_ckpt: bool = with_default(TrainingArguments, "save_last_ckpt", True)
     include_tokens_per_second: bool = with_default(TrainingArguments, "include_tokens_per_second", True)
@@ -160,6 +168,32 @@ class LoraArguments(SourceArguments, AdapterArguments, TextArguments, KernelArgu
             raise UserError(f"--use_dora reads the frozen weights themselves, and so does not work with {narrow}.")
         if self.text_column_name and (self.chat_prompt or self.sql_prompt or self.instruction_column_name):
             raise UserError("--text_column_name means plain text, which has no prompt. Remove it or the prompt's flag.")
+
+    @property
+    def uses_adapter(self) -> bool:
+        return True
+
+    @property
+    def cuts_rows(self) -> bool:
+        """Whether a row is cut to the window, also before it goes into a block."""
+        return True
+
+    @property
+    def runs_text_on(self) -> bool:
+        """Whether rows of plain text are parts of one text, with no EOS between them and their blank lines kept."""
+        return False
+
+
+@dataclass(kw_only=True)
+class LoraArguments(TuningArguments):
+    """LoRA."""
+
+    block_size: int | None = refused(None, _RUN_CLM)
+    model_type: str | None = refused(None, _RUN_CLM)
+    config_overrides: str | None = refused(None, _RUN_CLM)
+    torch_dtype: str | None = refused(None, _RUN_CLM)
+    streaming: bool = refused(False, _RUN_CLM)
+    preprocessing_num_workers: int | None = refused(None, _RUN_CLM)
 
 
 @dataclass(kw_only=True)

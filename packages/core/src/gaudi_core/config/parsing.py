@@ -119,6 +119,8 @@ def _full_name(typed: str, known: dict[str, Flag], program: str) -> str:
     if typed in known:
         return typed
     matches = {known[name].name: name for name in known if name.startswith(typed)}
+    # A flag that is known only to be refused does not take a prefix away.
+    matches = {own: name for own, name in matches.items() if known[name].info.kind != "refused"} or matches
     if len(matches) == 1:
         return next(iter(matches.values()))
     if matches:

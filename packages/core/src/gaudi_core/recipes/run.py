@@ -58,6 +58,7 @@ def run_task(
     evaluator = Evaluator(task, args, runtime)
     if not args.do_train:
         choose_strategy(runtime).set_up_evaluation(task)
+        task.note_first_weights()
     preparation_seconds = time.perf_counter() - started
     trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None

@@ -1,7 +1,7 @@
 """Whether a job can fit its device, judged from the model's config before any weight is downloaded."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -31,9 +31,9 @@ class Setup:
     fp8: bool = False
     offloads_optimizer: bool = False
     offloads_weights: bool = False
-    fsdp: bool = False
+    fsdp: bool = field(default=False, kw_only=True)
     """If so, `stage` is 3, or 2 where the blocks stay whole between their two passes."""
-    nf4: bool = False
+    nf4: bool = field(default=False, kw_only=True)
 
     def share(self, size: float, from_stage: int) -> float:
         return size / self.ranks if self.stage >= from_stage else size

@@ -80,6 +80,7 @@ class Meter:
         entry = {"loss": loss_sum / kept} if (kept := step - totals.logged_step - discarded) else {}
         if not in_a_row and math.isfinite(norm := self._step.grad_norm.item()):
             entry["grad_norm"] = norm
+        entry |= self._task.take_training_metrics()
         if discarded:
             entry["discarded_steps"] = discarded
         totals.logged_step, totals.unlogged = step, Counters(discarded_in_a_row=in_a_row)

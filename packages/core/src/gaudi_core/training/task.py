@@ -133,6 +133,13 @@ class Task(ABC):
         """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""
         return self.blocks
 
+    def note_first_weights(self) -> None:  # noqa: B027 - optional
+        """Work that needs the model as it was given, before training or a checkpoint changes it. All ranks call."""
+
+    def take_training_metrics(self) -> dict[str, float]:
+        """What a log line shows beside the loss, since the line before. All ranks call, and may wait for the device."""
+        return {}
+
     def prepare(self, epochs: float, evaluations: int) -> None:  # noqa: B027 - optional
         """Work that pays off over a run of this length, such as filling a cache. It counts as training time."""
 

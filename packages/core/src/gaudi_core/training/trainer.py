@@ -47,6 +47,9 @@ class Trainer:
         self.checkpointer = Checkpointer(task, self._strategy, args, runtime)
         self._step = create_step(task, args, runtime, self._strategy, self._schedule)
         task.companion.start(self._strategy.optimization.optimizer, total)
+        self._is_resumed = checkpoint is not None
+        if checkpoint:
+            task.note_first_weights()
         state, self._totals = self.checkpointer.restore(checkpoint) if checkpoint else (TrainerState(), Totals())
         self.state = replace(
             state,
@@ -97,6 +100,8 @@ class Trainer:
     def _prepare(self) -> None:
         task, runtime, source = self._task, self._runtime, self.source
         steps = range(1, source.total_steps + 1)  # the whole run, so that a resumed one prepares the same way
+        if not self._is_resumed:  # only now, to count as training time
+            task.note_first_weights()
         task.prepare(len(steps) / source.steps_per_epoch, sum(map(self._intervals.evaluates, steps)))
         most = runtime.max_shapes
         if most is not None and task.eval_data is not None:

@@ -14,7 +14,7 @@ from gaudi_core.storage.output import check_output
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_llm.arguments import GenerateArguments, LoraArguments
 from gaudi_llm.commands.generate import generate
-from gaudi_llm.commands.lora import fine_tune
+from gaudi_llm.commands.tuning import fine_tune
 from gaudi_llm.data.forms import prompt_text
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -16,7 +16,7 @@ from gaudi_llm.models.selfcheck import check_packed_forward
 def check_all(runtime: Runtime) -> dict[str, str | None]:
     kernels = check_attention(runtime, causal=True) | check_norm(runtime) | check_rope(runtime) | check_product(runtime)
     kernels |= check_experts(runtime)
-    trials = [trial(family) for family in FAMILIES]
+    trials = [trial(family) for family in FAMILIES] + [trial(uses_adapter=False)]
     if runtime.device.type != "hpu" or "fp8_gemm_v2" in kernels:  # a first Gaudi has no fp8
         trials.append(trial(fp8=True))
     llama = empty_model(AutoModelForCausalLM, LlamaConfig(num_hidden_layers=2), trust_remote_code=False)

@@ -18,9 +18,9 @@ from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.forms import read_form
 from gaudi_llm.data.messages import RowError
 from gaudi_llm.models.adapters import load_adapter
+from gaudi_llm.models.anatomy import repeated_blocks
 from gaudi_llm.models.decoding import PROMPT_PIECE, CachedDecoder, Step, static_step, stock_step
 from gaudi_llm.models.loading import Source
-from gaudi_llm.models.paths import text_blocks
 from gaudi_llm.models.selfcheck import build_packed
 
 
@@ -81,7 +81,7 @@ def _load_step(args: GenerateArguments, runtime: Runtime, source: Source, positi
         place_module(stock, stock, (), runtime)
         return stock_step(stock, runtime)
     module = CachedDecoder(packed)
-    place_module(module, stock, text_blocks(stock), runtime)
+    place_module(module, stock, repeated_blocks(stock), runtime)
     return static_step(module, runtime)
 
 

@@ -1,4 +1,4 @@
-"""The `lora` recipe in miniature, for the check of the step."""
+"""The recipes in miniature, for the check of the step."""
 
 import tempfile
 from dataclasses import fields
@@ -13,11 +13,12 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_core.training.stepcheck import ROWS, Trial
 from gaudi_core.training.task import Task
-from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.experts import expert_layers
 from gaudi_llm.models.adapters import add_adapter
 from gaudi_llm.models.loading import Source
+from gaudi_llm.models.packed import PackedDecoder
 from gaudi_llm.models.task import LanguageModelling
 
 FLAGS = ("fp8", "load_in_4bit", "use_fused_rope", "dataset_concatenation")
@@ -29,25 +30,26 @@ FAMILIES: dict[str, dict[str, int]] = {"Llama": _GATED, "Mixtral": _GATED | _MIX
 """The second stands for windows and experts, and the last for the models that run on padded rows."""
 
 
-def trial(family: str = "Llama", **flags: bool) -> Trial:
+def trial(family: str = "Llama", uses_adapter: bool = True, **flags: bool) -> Trial:
     """`flags` are among `FLAGS`."""
-    return Trial(f"lora ({family}{', fp8' * flags.get('fp8', False)})", partial(_build, family), flags)
+    name = f"{'lora' if uses_adapter else 'sft'} ({family}{', fp8' * flags.get('fp8', False)})"
+    return Trial(name, partial(_build, family, uses_adapter), flags)
 
 
-def trial_like(task: Task, args: LoraArguments) -> Trial:
+def trial_like(task: Task, args: TuningArguments) -> Trial:
     family = "Falcon"
-    if packed := getattr(task.module, "packed", None):
+    if packed := next((each for each in task.module.modules() if isinstance(each, PackedDecoder)), None):
         family = "Mixtral" if packed.anatomy.has_window or expert_layers(packed) else "Llama"
-    return trial(family, **{name: getattr(args, name) for name in FLAGS})
+    return trial(family, args.uses_adapter, **{name: getattr(args, name) for name in FLAGS})
 
 
-def _build(family: str, runtime: Runtime, dropout: float) -> Task:
+def _build(family: str, uses_adapter: bool, runtime: Runtime, dropout: float) -> Task:
     options = {**_SIZES, **FAMILIES[family], "initializer_range": 0.15, "attention_dropout": dropout}
     config = transformers.AutoConfig.for_model(family.lower(), **options)
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
-    shared = {entry.name for entry in fields(LoraArguments)} & vars(runtime.args).keys()
+    shared = {entry.name for entry in fields(TuningArguments)} & vars(runtime.args).keys()
     with tempfile.TemporaryDirectory() as folder, quiet_transformers():
-        args = LoraArguments(
+        args = TuningArguments(
             model_name_or_path=folder,
             lora_dropout=dropout,
             lora_target_modules=["all-linear"],
@@ -57,7 +59,10 @@ def _build(family: str, runtime: Runtime, dropout: float) -> Task:
         save_model(transformers.AutoModelForCausalLM.from_config(config).bfloat16(), f"{folder}/model.safetensors")
         config.save_pretrained(folder)
         source = Source(ModelArguments(model_name_or_path=folder), config, None, None)
-        model = add_adapter(source.load_frozen(runtime, args.fp8, args.load_in_4bit), source, args)
+        if uses_adapter:
+            model = add_adapter(source.load_frozen(runtime, args.fp8, args.load_in_4bit), source, args)
+        else:
+            model = source.load_trained()
     # Scored are a start that all rows share, so that indices repeat, and an end past bf16's exact integers.
     rng, examples = np.random.default_rng(0), []
     start = rng.integers(64, size=40)
@@ -66,4 +71,4 @@ def _build(family: str, runtime: Runtime, dropout: float) -> Task:
         examples.append(Example(ids.astype(np.int32), (places > 0) & (places < 30) | (places >= length - 50)))
     ids, scored = examples[-1]
     longer = Example(np.pad(ids, (0, 8)), np.pad(scored, (0, 8)))  # so that a padded row has its positions
-    return LanguageModelling(model, None, "text", {"train": examples, "eval": [longer]}, args, runtime)
+    return LanguageModelling(model, source, "text", {"train": examples, "eval": [longer]}, args, runtime)

@@ -48,6 +48,8 @@ class Rendered(NamedTuple):
     takes_eos: bool
     losses: Sequence[str] = ()
     """What the chat template has left out."""
+    tokens: Example | None = None
+    """Of a row that came tokenised."""
 
 
 class Encoder:
@@ -76,11 +78,18 @@ class Encoder:
         """The ids at which an answer in this form is over."""
         return self.template.turn_ends if form in _CHAT_FORMS else self.stop_ids
 
+    def declared_stops(self, form: str | None) -> int | list[int]:
+        """For a saved model's generation config. Stock `generate` stops only at these."""
+        stops = sorted(self.stops(form))
+        return stops if len(stops) > 1 else stops[0]
+
     def render(self, cells: Cells) -> Rendered:
         """Raises `RowError`."""
         form = cells["form"]
+        if "ids" in cells:
+            return Rendered([], False, False, tokens=Example(cells["ids"], cells["scored"]))
         if form == "text":
-            return Rendered([Piece(cells["text"], [(0, len(cells["text"]))])], True, True)
+            return Rendered([Piece(cells["text"], [(0, len(cells["text"]))])], True, not cells.get("runs_on"))
         if form in _CHAT_FORMS:
             turns = cells.get("messages") or [
                 *prompt_messages(cells),
@@ -118,9 +127,8 @@ class Encoder:
         return Rendered([Piece(text, answers, unweighted=unweighted)], False, takes_eos, losses)
 
     def encode(self, rows: Sequence[Rendered]) -> list[Example]:
-        if not rows:
-            return []
-        texts = [piece.text for row in rows for piece in row.pieces]
+        if not (texts := [piece.text for row in rows for piece in row.pieces]):
+            return [row.tokens for row in rows if row.tokens]
         selects = not self._train_on_inputs or any(piece.unweighted for row in rows for piece in row.pieces)
         found = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=selects, verbose=False)
         if selects and "offset_mapping" not in found:
@@ -144,7 +152,7 @@ class Encoder:
             ends_itself = bool(ids) and scored[-1] and ids[-1] in self.stop_ids
             eos = [self.eos] if row.takes_eos and not ends_itself else []
             scored = [self._train_on_inputs] * len(bos) + scored + [True] * len(eos)
-            examples.append(Example(np.array(bos + ids + eos, np.int32), np.array(scored, bool)))
+            examples.append(row.tokens or Example(np.array(bos + ids + eos, np.int32), np.array(scored, bool)))
         return examples
 
     def _ids(self, text: str) -> list[int]:

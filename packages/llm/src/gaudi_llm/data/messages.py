@@ -42,7 +42,7 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def _parsed(value: Any, name: str) -> Any:
+def parsed(value: Any, name: str) -> Any:
     """CSV cells and some Parquet columns hold JSON as text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -51,8 +51,8 @@ def _parsed(value: Any, name: str) -> Any:
 
 
 def read_objects(value: Any, name: str) -> list[dict[str, Any]]:
-    value = _parsed(value, name)
-    objects: list[Any] = [_parsed(each, name) for each in value] if isinstance(value, list) else [None]
+    value = parsed(value, name)
+    objects: list[Any] = [parsed(each, name) for each in value] if isinstance(value, list) else [None]
     if not all(isinstance(each, dict) for each in objects):
         raise RowError(f"its {name} are not a list of objects")
     checked_text(json.dumps(objects, ensure_ascii=False, default=str), f"list of {name}")
@@ -73,7 +73,7 @@ def holds_messages(value: Any) -> bool:
 
 def read_history(value: Any) -> list[Message]:
     """Earlier turns, as pairs of a question and its answer, or as messages."""
-    turns = _parsed(value, "earlier turns")
+    turns = parsed(value, "earlier turns")
     if not (isinstance(turns, list) and all(isinstance(each, list) and len(each) == 2 for each in turns)):
         return read_messages(turns)
     pairs = [
@@ -91,7 +91,7 @@ def _message(given: Mapping[str, Any], name: str) -> Message:
     }
     role = message.get("role")
     if role == "function_call":
-        calls = _parsed(message.pop("content", None), f"{name}'s calls")
+        calls = parsed(message.pop("content", None), f"{name}'s calls")
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     if single := message.pop("function_call", None):
         message["tool_calls"] = message.get("tool_calls") or [single]
@@ -121,7 +121,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
         call = ids | {"type": "function", "function": call}
     if not (isinstance(function := call["function"], dict) and isinstance(function.get("name"), str)):
         raise RowError("one of its tool calls has no name")
-    arguments = _parsed(next(filter(None, map(function.get, _ARGUMENTS)), {}), "call's arguments")
+    arguments = parsed(next(filter(None, map(function.get, _ARGUMENTS)), {}), "call's arguments")
     checked_text(json.dumps(arguments, ensure_ascii=False, default=str), "tool call")
     others = {key: item for key, item in function.items() if key not in _ARGUMENTS}
     return call | {"function": others | {"arguments": arguments}}

@@ -17,7 +17,7 @@ SIDES = ("chosen", "rejected")
 
 def pair_cells(cells: Mapping[str, Any], as_chat: bool) -> dict[str, Any]:
     """The `form`, and as `sides` the cells of the two examples. Each given cell is text or a list of messages."""
-    prompt, answers = cells.get("prompt") or "", [cells[side] for side in SIDES]
+    prompt, answers = cells.get("opening") or "", [cells[side] for side in SIDES]
     for side, answer in zip(SIDES, answers, strict=True):
         if isinstance(answer, str) and not answer.strip():
             raise RowError(f"it has no {side} answer")
@@ -87,7 +87,7 @@ class Pairs(Examples):
             "is_pair": np.arange(room) < len(rows),
         }
         inputs = batch.inputs | {name: torch.from_numpy(each) for name, each in arrays.items()}
-        return _PairBatch(**vars(batch) | {"inputs": inputs, "rows": rows, "count": len(rows)})
+        return replace(_PairBatch(**vars(batch)), inputs=inputs, rows=rows, count=len(rows))
 
 
 def both_sides(rows: Sequence[int]) -> list[int]:

@@ -1,7 +1,9 @@
 """From the data flags to each split's examples, with a word on whatever was cut or left out."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import cast
 
 import numpy as np
@@ -10,8 +12,8 @@ from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits, require_rows
-from gaudi_llm.arguments import LoraArguments
-from gaudi_llm.data.encoding import Encoder, Example
+from gaudi_llm.arguments import TuningArguments
+from gaudi_llm.data.encoding import Encoder, Example, Rendered
 from gaudi_llm.data.forms import Cells
 from gaudi_llm.data.messages import RowError
 from gaudi_llm.data.reading import TextReader
@@ -20,11 +22,13 @@ _ROWS_PER_CALL = 1000
 _MOST_SHOWN = 1500  # characters
 
 
-def read_rows(args: LoraArguments) -> dict[Purpose, list[Row]]:
+def read_rows(args: TuningArguments) -> dict[Purpose, list[Row]]:
     """Only the splits that the run uses."""
     reader = TextReader(args)
     holds_out = args.do_eval and not has_evaluation_data(args, reader, args.cache_dir, args.token)
-    if holds_out and not args.validation_split_percentage:
+    size = getattr(args, "size_valid_set", None)
+    flag = "size_valid_set" if size else "validation_split_percentage"
+    if holds_out and not getattr(args, flag):
         raise UserError(
             "Evaluation needs data. Give --validation_file or --eval_split_name, "
             "or hold out training rows with --validation_split_percentage 5."
@@ -32,13 +36,14 @@ def read_rows(args: LoraArguments) -> dict[Purpose, list[Row]]:
     splits = read_splits(args, reader, holds_out)
     if holds_out:
         total = len(splits["train"].rows)
-        count = round(args.validation_split_percentage * total / 100)
+        count = size or round(args.validation_split_percentage * total / 100)
         if not 0 < count < total:
-            raise UserError(f"--validation_split_percentage holds out {count} of {total} rows. Choose another share.")
-        splits = hold_out(splits["train"], np.arange(total) < count, args, "validation_split_percentage")
-    if args.validation_split_percentage and not holds_out:
-        reason = "there is validation data" if args.do_eval else "nothing is evaluated"
-        notice(f"--validation_split_percentage has no effect, since {reason}.")
+            raise UserError(f"--{flag} holds out {count} of {total} rows. Choose another share.")
+        splits = hold_out(splits["train"], np.arange(total) < count, args, flag)
+    for name in sorted(args.given_names() & {"size_valid_set", "validation_split_percentage"}):
+        if getattr(args, name) and not (holds_out and name == flag):
+            reason = "there is validation data" if args.do_eval else "nothing is evaluated"
+            notice(f"--{name} has no effect, since {f'--{flag} is given' if holds_out else reason}.")
     return {purpose: split.rows for purpose, split in splits.items()}
 
 
@@ -47,15 +52,16 @@ class _Scan:
     examples: list[Example] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
+    shortened: list[str] = field(default_factory=list)
     unscored: list[Fault] = field(default_factory=list)
     losses: dict[str, list[str]] = field(default_factory=dict)
     """The rows from which the chat template drops something, by what that is."""
 
 
 def prepare(
-    rows: dict[Purpose, list[Row]], encoder: Encoder, args: LoraArguments
+    rows: dict[Purpose, list[Row]], encoder: Encoder, args: TuningArguments
 ) -> tuple[dict[Purpose, list[Example]], list[Fault]]:
-    """Each split's examples, and the rows that were left out."""
+    """Each split's examples, and the rows that were left out. A pair gives two examples, the chosen one first."""
     most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
     scans = {
         purpose: _scan(each if args.dataset_concatenation else each[: most[purpose]], encoder, args)
@@ -70,6 +76,9 @@ def prepare(
         if scan.truncated:
             limit, names = f"--max_seq_length {args.max_seq_length}", listing(scan.truncated, 3, "; ")
             notice(f"{len(scan.truncated)} {purpose} rows are cut to {limit}, and so have no EOS: {names}.")
+        if scan.shortened:
+            names = listing(scan.shortened, 3, "; ")
+            notice(f"--max_prompt_length cuts off the beginning of {len(scan.shortened)} {purpose} rows: {names}.")
         if scan.unscored:
             lines = list_faults(scan.unscored)
             notice(f"Leaving out {len(scan.unscored)} {purpose} rows, which skipped.csv lists:\n  {lines}")
@@ -86,32 +95,46 @@ def prepare(
     return examples, skipped
 
 
-def _scan(rows: Sequence[Row], encoder: Encoder, args: LoraArguments) -> _Scan:
-    scan, window = _Scan(), args.max_seq_length
+def _scan(rows: Sequence[Row], encoder: Encoder, args: TuningArguments) -> _Scan:
+    scan = _Scan()
     for start in range(0, len(rows), _ROWS_PER_CALL):
-        names, rendered = [], []
+        rendered: list[tuple[str, list[Rendered]]] = []
         for row in rows[start : start + _ROWS_PER_CALL]:
             try:
                 if row.fault:
                     raise RowError(row.fault)
-                rendered.append(encoder.render(cast(Cells, row.load())))
-                names.append(row.name)
-                for lost in dict.fromkeys(rendered[-1].losses):
+                cells = cast(Cells, row.load())
+                sides = [encoder.render(each) for each in cells.get("sides", [cells])]
+                rendered.append((row.name, sides))
+                for lost in dict.fromkeys(lost for side in sides for lost in side.losses):
                     scan.losses.setdefault(lost, []).append(row.name)
             except RowError as error:
                 scan.faults.append(Fault(row.name, str(error)))
-        for name, whole in zip(names, encoder.encode(rendered), strict=True):
-            example, is_cut = whole.cut(0, window), len(whole.ids) > window
-            if not example.scored.any():
-                reason = f"its prompt fills --max_seq_length {window}" if whole.scored[1:].any() else "it has no answer"
-                scan.unscored.append(Fault(name, f"nothing to score, as {reason}"))
-                continue
-            if is_cut:
-                scan.truncated.append(name)
-            # Inside a block, a row's first token does follow something.
-            example.scored[0] = args.dataset_concatenation and whole.scored[0]
-            scan.examples.append(example)
+        encoded = iter(encoder.encode([side for _, sides in rendered for side in sides]))
+        for name, sides in rendered:
+            _fit_window(scan, name, list(islice(encoded, len(sides))), args)
     return scan
+
+
+def _fit_window(scan: _Scan, name: str, wholes: list[Example], args: TuningArguments) -> None:
+    """Add a row's one example, or a pair's two."""
+    prompt = min(int(each.scored.argmax()) if len(each.ids) else 0 for each in wholes)
+    start = max(0, prompt - (getattr(args, "max_prompt_length", None) or prompt))
+    end = start + args.max_seq_length if args.cuts_rows else sys.maxsize
+    examples, limit = [whole.cut(start, end) for whole in wholes], f"--max_seq_length {args.max_seq_length}"
+    if not args.cuts_rows:  # all of it goes into blocks, as context if for nothing else
+        scan.examples += wholes
+    elif not all(each.scored.any() for each in examples):
+        reason = f"its prompt fills {limit}" if all(each.scored[1:].any() for each in wholes) else "it has no answer"
+        scan.unscored.append(Fault(name, f"nothing to score, as {reason}"))
+    elif len(examples) == 2 and np.array_equal(examples[0].ids, examples[1].ids):
+        scan.unscored.append(Fault(name, f"its two answers have the same tokens within {limit}"))
+    else:
+        scan.truncated += [name] * any(len(whole.ids) > end for whole in wholes)
+        scan.shortened += [name] * (start > 0)
+        # Inside a block, a row's first token does follow something.
+        examples[0].scored[0] = args.dataset_concatenation and wholes[0].scored[0]
+        scan.examples += examples
 
 
 def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose) -> list[Example]:
@@ -120,7 +143,7 @@ def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose) -> lis
     if not count:
         raise UserError(
             f"The {purpose} rows have {rest} tokens, which do not fill one block of {size}. "
-            "Lower --max_seq_length, or remove --dataset_concatenation."
+            "Make the blocks smaller, or do not join the rows."
         )
     say(f"The {len(examples)} {purpose} rows make {count} blocks. The {rest} tokens after the last are not used.")
     return [joined.cut(start, start + size) for start in range(0, count * size, size)]

@@ -18,7 +18,7 @@ from gaudi_core.data.tables import (
     read_text,
     require_file,
 )
-from gaudi_llm.arguments import FormName, LoraArguments
+from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.messages import (
     RowError,
     checked_text,
@@ -28,6 +28,9 @@ from gaudi_llm.data.messages import (
     read_objects,
     without_nulls,
 )
+from gaudi_llm.data.pairs import SIDES, pair_cells
+from gaudi_llm.data.tokens import COLUMNS, token_cells
+from gaudi_llm.trl_arguments import DpoArguments
 
 _TEXT_FILES = (".txt", ".text")
 _EXTENSIONS = (*JSON, ".csv", ".tsv", PARQUET, *_TEXT_FILES)
@@ -36,9 +39,12 @@ _KNOWN_COLUMNS = """These are read:
   prompt and completion, as text or as messages
   messages or conversations
   question, context and answer, with --sql_prompt
-  text (--text_column_name names another)"""
-_MESSAGES = Column(("messages",), "its header")
-_OPTIONAL = ("input", "system", "history", "tools")
+  text (--text_column_name names another)
+  input_ids, with optional labels and attention_mask
+  chosen and rejected, by gaudi-llm dpo"""
+_OPTIONAL = ("input", "system", "history", "tools", "labels", "attention_mask", "opening")
+_HEADER = "its header"
+_Layouts = list[tuple[str, dict[str, Column]]]
 _NESTED: dict[str, Callable[[Any], Any]] = {
     "messages": read_messages,
     "history": read_history,
@@ -47,7 +53,7 @@ _NESTED: dict[str, Callable[[Any], Any]] = {
 
 
 class TextReader:
-    def __init__(self, args: LoraArguments) -> None:
+    def __init__(self, args: TuningArguments) -> None:
         self._args = args
         self._forms = _candidate_forms(args)
 
@@ -72,25 +78,23 @@ class TextReader:
         records = (Record(f"row {number}", without_nulls(values)) for number, values in enumerate(table.to_pylist(), 1))
         return self._rows(source, dataset.column_names, records)
 
-    def _find_form(self, names: Sequence[str]) -> FormName | None:
-        for form, columns in self._forms.items():
-            if form == "messages" and self._forms["text"]["text"].find(names) and not _MESSAGES.find(names):
-                continue  # beside a text, "conversation" may be an id, or the chat that the text was made from
+    def _find_form(self, names: Sequence[str]) -> tuple[str, dict[str, Column]] | None:
+        for form, columns in self._forms:
             if all(column.find(names) for role, column in columns.items() if role not in _OPTIONAL):
-                return form
+                return form, columns
         return None
 
-    def _choose_columns(self, source: str, names: Sequence[str]) -> tuple[FormName, dict[str, str]]:
-        form = next(iter(self._forms)) if len(self._forms) == 1 else self._find_form(names)
-        if form is None:
+    def _choose_columns(self, source: str, names: Sequence[str]) -> tuple[str, dict[str, str]]:
+        layout = self._forms[0] if len(self._forms) == 1 else self._find_form(names)
+        if layout is None:
             found = listing(list(map(repr, names)))
             raise UserError(f"{source} has the columns {found}, which make no known form. {_KNOWN_COLUMNS}")
-        needs_input = form == "sql" or self._args.input_column_name
-        columns = self._forms[form].items()
+        form, columns = layout
+        named = {"input": form == "sql" or self._args.input_column_name, "opening": self._args.instruction_column_name}
         return form, {
             role: column.require(names, source)
-            for role, column in columns
-            if role not in _OPTIONAL or (role == "input" and needs_input) or column.find(names)
+            for role, column in columns.items()
+            if role not in _OPTIONAL or named.get(role) or column.find(names)
         }
 
     def _rows(self, source: str, names: Sequence[str], records: Iterable[Record]) -> Split:
@@ -104,18 +108,19 @@ class TextReader:
             )
         rows = []
         for record in records:
-            cells: dict[str, Any] = {"form": form, "input": ""}
+            cells: dict[str, Any] = {"form": form, "input": "", "runs_on": self._args.runs_text_on}
             fault = record.fault
             try:
-                cells |= _cells(form, columns, record.values)
+                cells |= _cells(form, columns, record.values, self._args.chat_prompt)
             except RowError as error:
                 fault = fault or str(error)
-            if fault or form != "text" or cells["text"].strip():  # a blank line is no example
+            # A blank line is no example.
+            if fault or form != "text" or (cells["text"] if cells["runs_on"] else cells["text"].strip()):
                 rows.append(Row(f"{source}, {record.place}", cells.copy, cells["form"], fault))
         return Split(rows)
 
 
-def _candidate_forms(args: LoraArguments) -> dict[FormName, dict[str, Column]]:
+def _candidate_forms(args: TuningArguments) -> _Layouts:
     """The forms that the flags allow, the first choice first, each with its columns by their roles."""
 
     def columns(prompt: str, extra: tuple[str, ...], answer: tuple[str, ...]) -> dict[str, Column]:
@@ -127,29 +132,45 @@ def _candidate_forms(args: LoraArguments) -> dict[FormName, dict[str, Column]]:
 
     alpaca = columns("instruction", ("input", "context"), ("output", "response"))
     text = {"text": Column.named(args.text_column_name, ("text",), "--text_column_name")}
-    around = {role: Column((role,), "its header") for role in ("system", "history", "tools")}
+    around = _by_header("system", "history", "tools")
+    if isinstance(args, DpoArguments):
+        usual = "prompt", "question", "instruction"
+        opening = Column.named(args.instruction_column_name, usual, "--instruction_column_name")
+        return [("pair", {"opening": opening} | _by_header(*SIDES) | around)]
     if args.text_column_name:
-        return {"text": text}
+        return [("text", text)]
     if args.chat_prompt:
-        return {"chat": alpaca | around}
+        return [("chat", alpaca | around)]
     if args.sql_prompt:
-        return {"sql": columns("question", ("context",), ("answer",))}
+        return [("sql", columns("question", ("context",), ("answer",)))]
     if args.instruction_column_name or args.input_column_name or args.output_column_name:
-        return {"alpaca": alpaca}
-    return {
-        "alpaca": alpaca,
-        "completion": {"prompt": Column(("prompt",), "its header"), "answer": Column(("completion",), "its header")},
-        "messages": {"messages": Column(("messages", "conversations", "conversation"), "its header")} | around,
-        "text": text,
-    }
+        return [("alpaca", alpaca)]
+    return [
+        ("alpaca", alpaca),
+        ("completion", _by_header("prompt") | {"answer": Column(("completion",), _HEADER)}),
+        ("messages", _by_header("messages") | around),
+        ("text", text),  # beside a text, "conversation" may be an id, or the chat that the text was made from
+        ("messages", {"messages": Column(("conversations", "conversation"), _HEADER)} | around),
+        ("tokens", _by_header(*COLUMNS)),
+    ]
 
 
-def _cells(form: FormName, columns: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
+def _by_header(*names: str) -> dict[str, Column]:
+    return {name: Column((name,), _HEADER) for name in names}
+
+
+def _cells(form: str, columns: Mapping[str, str], values: Mapping[str, Any], as_chat: bool) -> dict[str, Any]:
     """Raises `RowError`."""
-    if form == "completion" and all(holds_messages(values.get(name)) for name in columns.values()):
-        prompt, answer = (read_messages(values[columns[role]]) for role in ("prompt", "answer"))
-        return {"form": "messages", "messages": [each | {"is_prompt": True} for each in prompt] + answer}
-    return {role: _cell(role, name, values.get(name)) for role, name in columns.items()}
+    if form == "tokens":
+        return token_cells({role: values.get(name) for role, name in columns.items()})
+    turns = [role for role in ("prompt", "answer", "opening", *SIDES) if form in ("completion", "pair")]
+    chats = {role: read_messages(each) for role in turns if holds_messages(each := values.get(columns.get(role, "")))}
+    if form == "completion" and len(chats) == 2:
+        prompt = [each | {"is_prompt": True} for each in chats["prompt"]]
+        return {"form": "messages", "messages": prompt + chats["answer"]}
+    chats = chats if form == "pair" else {}
+    cells = {role: chats.get(role) or _cell(role, name, values.get(name)) for role, name in columns.items()}
+    return pair_cells(cells, as_chat) if form == "pair" else cells
 
 
 def _cell(role: str, name: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ Each expert's tokens fill whole blocks of one size. However they are routed, a k
 and one batched product multiplies each block by the weight of its expert.
 """
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,19 @@ def use_static_experts(model: nn.Module) -> None:
         layer.config._experts_implementation = IMPLEMENTATION
 
 
+def stacked_weights(layer: Any) -> dict[str, Tensor]:
+    """By their names, as `[experts, out, in]`."""
+    weights = {name: getattr(layer, name) for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")}
+    return {name: weight.mT if layer.is_transposed else weight for name, weight in weights.items()}
+
+
+def store_narrow(layer: Any, name: str, values: Tensor, scale: Tensor, widen: Callable[..., Tensor]) -> None:
+    """Replace one of the `stacked_weights`. Only our form can then run the layer."""
+    for key, tensor in ((name, values), (f"{name}_scale", scale)):
+        setattr(layer, key, nn.Parameter(tensor.contiguous(), requires_grad=False))
+    layer.widen = widen
+
+
 def assign_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, int]:
     """For `[choices]` of experts: each choice's slot, each block's expert, and the slots in a block."""
     choices, numbers = len(chosen), partial(torch.arange, device=chosen.device)
@@ -44,8 +58,15 @@ def assign_slots(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, int]:
 
 
 def _multiply(layer: Any, name: str, blocks: Tensor, owners: Tensor) -> Tensor:
-    weights = take_rows(getattr(layer, name).to(blocks.dtype), owners)
-    output = blocks @ (weights if layer.is_transposed else weights.mT)
+    output: Tensor
+    stored, scale = getattr(layer, name), getattr(layer, f"{name}_scale", None)
+    if scale is None:
+        weights = take_rows(stored.to(blocks.dtype), owners)
+        output = blocks @ (weights if layer.is_transposed else weights.mT)
+    elif len(owners) < len(stored):  # as in decoding
+        output = blocks @ layer.widen(take_rows(stored, owners), take_rows(scale, owners), blocks.dtype).mT
+    else:
+        output = blocks @ take_rows(layer.widen(stored, scale, blocks.dtype), owners).mT
     return output + take_rows(getattr(layer, f"{name}_bias"), owners)[:, None] if layer.has_bias else output
 
 
@@ -67,7 +88,7 @@ def static_experts(layer: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -
     outputs: Tensor = take_rows(_project(layer, "down_proj", inner, owners), slots)
     if getattr(layer, "has_post_expert_norm", False):
         outputs = layer._apply_post_expert_norm(outputs, chosen.flatten())
-    return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(dim=1).to(hidden.dtype)
+    return (outputs.view(*chosen.shape, -1) * shares[..., None]).sum(dim=1).to(hidden.dtype)
 
 
 ExpertsInterface.register(IMPLEMENTATION, static_experts)
@@ -75,8 +96,11 @@ ExpertsInterface.register(IMPLEMENTATION, static_experts)
 
 def choose_experts(model: nn.Module, runtime: Runtime) -> None:
     """Where shapes are free, transformers' own form pads nothing."""
-    is_wanted = expert_layers(model) and runtime.max_shapes is not None
-    if is_wanted and accept(runtime, _NAME, check_experts(runtime)[_NAME], fallback="transformers' experts"):
+    layers = expert_layers(model)
+    flag = "--fp8 or --load_in_4bit" if any(hasattr(each, "widen") for each in layers) else None
+    if not (flag or (layers and runtime.max_shapes is not None)):
+        return
+    if accept(runtime, _NAME, check_experts(runtime)[_NAME], fallback="transformers' experts", demanded_by=flag):
         runtime.record.kernels["experts"] = _NAME
         use_static_experts(model)
 

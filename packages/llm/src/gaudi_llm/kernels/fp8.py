@@ -1,11 +1,12 @@
 """Frozen linear layers whose weights are stored in fp8, with a scale for each row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
@@ -20,6 +21,7 @@ _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _LARGEST = {_E4M3: 240.0, _E5M2: 57344.0}
 _SMALLEST_PEAK = 1e-20  # keeps the scale of a row of zeros invertible
 _GAUDI_PRODUCT = "fp8_gemm_v2"
+_last_narrowed: Any = WeakTensorKeyDictionary()
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,10 +82,20 @@ def widened_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return cast(Tensor, _Widened.apply(hidden, weight, scale))  # type: ignore[no-untyped-call]
 
 
-def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor, *narrowed: Tensor) -> Tensor:
-    """`narrowed` is `hidden` in fp8 with its scales, if another product has needed them too."""
-    narrow, row_scale = narrowed or _narrow(hidden.detach(), _E4M3)
-    return cast(Tensor, _OnGaudi.apply(hidden, narrow, row_scale, weight, scale))  # type: ignore[no-untyped-call]
+def gaudi_product(hidden: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return cast(Tensor, _OnGaudi.apply(hidden, *_narrow_once(hidden), weight, scale))  # type: ignore[no-untyped-call]
+
+
+def _narrow_once(hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Projections that follow each other with one input share its fp8 form. A compiler sees that by itself."""
+    if torch.compiler.is_compiling():
+        return _narrow(hidden.detach(), _E4M3)
+    source = hidden if hidden._base is None else hidden._base
+    place = hidden.shape, hidden.stride(), hidden.storage_offset(), hidden._version
+    if _last_narrowed.get(source, [None])[0] != place:
+        _last_narrowed.clear()
+        _last_narrowed[source] = place, _narrow(hidden.detach(), _E4M3)
+    return cast(tuple[Tensor, Tensor], _last_narrowed[source][1])
 
 
 class Fp8Linear(nn.Linear):
@@ -106,21 +118,12 @@ class Fp8Linear(nn.Linear):
         self._product = product
         self._dtype = dtype
 
-    def forward(self, input: Tensor, *narrowed: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.view(_E4M3) if self.weight.dtype == torch.uint8 else self.weight
         with torch.autocast(input.device.type, enabled=False):
-            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), weight, self.scale, *narrowed)
+            output = self._product(input.to(self._dtype).reshape(-1, self.in_features), weight, self.scale)
         output = output.view(*input.shape[:-1], self.out_features)
         return output if self.bias is None else output + self.bias
-
-
-def call_together(layers: Sequence[nn.Module], hidden: Tensor) -> list[Tensor]:
-    """Each layer's result for `[rows, in]`. Gaudi's fp8 products share one quantised input."""
-    if not all(type(each) is Fp8Linear and each._product is gaudi_product for each in layers):
-        return [each(hidden) for each in layers]
-    with torch.autocast("hpu", enabled=False):
-        narrowed = _narrow(hidden.detach(), _E4M3)
-    return [each(hidden, *narrowed) for each in layers]
 
 
 def choose_product(runtime: Runtime) -> Product:

@@ -149,5 +149,6 @@ class Penalized(nn.Module):
         outputs: dict[str, Tensor] = self.scores(inputs)
         if not self.training:
             return outputs
+        is_term = inputs.get("is_pair", inputs["is_scored"])
         with torch.autocast(outputs["loss"].device.type, enabled=False):
-            return {**outputs, "loss": outputs["loss"] + self._adalora.penalty() * inputs["is_scored"].float().sum()}
+            return {**outputs, "loss": outputs["loss"] + self._adalora.penalty() * is_term.float().sum()}

@@ -154,16 +154,17 @@ def _wrap(stock: Any, config: Any, source: Source) -> Any:
     return model
 
 
-def _is_sharded(module: Any) -> bool:
-    return any(hasattr(each, "ds_id") for each in module.parameters())
+def _sharding(module: Any) -> str | None:
+    names = {"ds_id": "ZeRO-3", "_flat": "--fsdp"}
+    return next((name for each in module.parameters() for mark, name in names.items() if hasattr(each, mark)), None)
 
 
 def _check_weights_are_whole(stock: Any, config: Any) -> None:
-    sharding = "ZeRO-3" if _is_sharded(stock) else None
+    sharding = _sharding(stock)
     if getattr(config, "use_dora", False) and (obstacle := narrowing_flag(stock) or sharding):
         raise UserError(f"A DoRA adapter reads the frozen weights themselves, and so does not work with {obstacle}.")
     if getattr(config, "layer_replication", None) and sharding:
-        raise UserError("An adapter with layer_replication does not work with ZeRO-3. Use --deepspeed zero2.")
+        raise UserError(f"An adapter with layer_replication does not work with {sharding}. Use --deepspeed zero2.")
 
 
 def _check_copies(stock: Any) -> None:
@@ -171,7 +172,7 @@ def _check_copies(stock: Any) -> None:
     for module in (each for block in repeated_blocks(stock) for each in block.modules()):
         if isinstance(module, ModulesToSaveWrapper | LNTuningLayer):
             kind = "LN tuning" if isinstance(module, LNTuningLayer) else "--modules_to_save"
-            if obstacle := narrowing_flag(module) or ("ZeRO-3" if _is_sharded(module) else None):
+            if obstacle := narrowing_flag(module) or _sharding(module):
                 raise UserError(f"{kind} trains a copy of a block's layer, and so does not work with {obstacle}.")
 
 

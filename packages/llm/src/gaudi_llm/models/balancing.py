@@ -12,13 +12,9 @@ from gaudi_core.common.errors import UserError
 class Balancing:
     """Collects the routers' logits. A block returns them, as nothing else leaves a compiled or recomputed one."""
 
-    def __init__(self, stock: Any, blocks: list[nn.Module], coefficient: float) -> None:
-        config, spec = stock.config.get_text_config(), stock.get_decoder().can_record_outputs.get("router_logits")
-        kind, index = getattr(spec, "target_class", spec), getattr(spec, "index", 0)
-        routed = {block: [each for each in block.modules() if type(each) is kind] for block in blocks}
-        if not (any(routed.values()) and getattr(config, "num_experts_per_tok", None)):
-            raise UserError(f"A {config.model_type} model has no routers to balance. Give --router_aux_loss_coef 0.")
-        self._coefficient, self._top_k = coefficient, config.num_experts_per_tok
+    def __init__(self, routed: dict[nn.Module, list[nn.Module]], index: int, top_k: int, coefficient: float) -> None:
+        """`routed` has each block's routers, and `index` says which of their outputs holds the logits."""
+        self._coefficient, self._top_k = coefficient, top_k
         self._logits: list[Tensor] = []
         for block, routers in routed.items():
             for router in routers:
@@ -39,6 +35,21 @@ class Balancing:
             is_chosen = torch.zeros_like(odds).scatter(-1, odds.topk(self._top_k).indices, 1.0)
             load, liking = ((each.mean(dim=0) * shares).sum(dim=0) for each in (is_chosen, odds))
             return (load * liking).sum() * (odds.shape[-1] * self._coefficient)
+
+
+def choose_balancing(stock: Any, blocks: list[nn.Module], coefficient: float | None) -> Balancing | None:
+    """Without a `coefficient`, the config's counts if the routers are trained or the config asks for their logits."""
+    config, spec = stock.config.get_text_config(), stock.get_decoder().can_record_outputs.get("router_logits")
+    kind, top_k = getattr(spec, "target_class", spec), getattr(config, "num_experts_per_tok", None)
+    routed = {block: [each for each in block.modules() if type(each) is kind] for block in blocks}
+    if not (top_k and any(routed.values())):
+        if coefficient:
+            raise UserError(f"A {config.model_type} model has no routers to balance. Remove --router_aux_loss_coef.")
+        return None
+    trains = any(weight.requires_grad for each in routed.values() for weight in nn.ModuleList(each).parameters())
+    if coefficient is None and (trains or getattr(config, "output_router_logits", False)):
+        coefficient = getattr(config, "router_aux_loss_coef", None)
+    return Balancing(routed, getattr(spec, "index", 0), top_k, coefficient) if coefficient else None
 
 
 def _route(router: Any, *arguments: Any) -> Any:

@@ -1,7 +1,10 @@
 """Finding and loading the base model and the tokenizer that a command names."""
 
+import copy
+import shutil
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.utils.hub import cached_file
 
 from gaudi_core.common.console import notice, say
-from gaudi_core.common.errors import UserError
+from gaudi_core.common.errors import UserError, first_line, suggestion
 from gaudi_core.common.files import read_json_object
 from gaudi_core.config.arguments import ModelArguments
 from gaudi_core.data.tables import read_text
@@ -19,16 +23,17 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.mapping import load_mapped, release_freed_memory
 from gaudi_core.storage.models import ModelKind, load_config, load_model
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
-from gaudi_core.storage.pretrained import load_pretrained
+from gaudi_core.storage.pretrained import load_pretrained, quiet_transformers
 from gaudi_core.training.memory import empty_model
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_llm.arguments import SourceArguments, check_method
+from gaudi_llm.kernels.experts import expert_layers, stacked_weights, store_narrow
 from gaudi_llm.kernels.storage import Storage, choose_storage
-from gaudi_llm.models.anatomy import features, narrowable_layers
-from gaudi_llm.models.anatomy import repeated_blocks as repeated_blocks
+from gaudi_llm.models.anatomy import features, narrowable_layers, repeated_blocks, text_modules
 
 _Dtypes = dict[torch.Tensor, torch.dtype]
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _LANGUAGE_MODEL = ModelKind(
     auto_class=transformers.AutoModelForCausalLM,
     configs=transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -53,13 +58,13 @@ class Source:
         """Reads everything but the weights."""
         base = ModelArguments(**{entry.name: getattr(args, entry.name) for entry in fields(ModelArguments)})
         folder = Path(args.model_name_or_path)
-        adapter = folder if (folder / ADAPTER_CONFIG_NAME).is_file() else None
+        adapter = folder if args.model_name_or_path and (folder / ADAPTER_CONFIG_NAME).is_file() else None
         if adapter:
             _point_at_base_model(base, adapter, args.base_model)
         elif args.base_model:
             raise UserError(f"--base_model goes with an adapter, and {folder} has no {ADAPTER_CONFIG_NAME}. Remove it.")
         try:
-            config = load_config(base, _LANGUAGE_MODEL)
+            config = _read_config(base, args)
         except UserError as error:
             if adapter is None:
                 raise
@@ -75,6 +80,8 @@ class Source:
             raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
         if args.chat_template:
             tokenizer.chat_template = _read_template(args.chat_template, base)
+        if not base.model_name_or_path:
+            _fit_vocabulary(config.get_text_config(), tokenizer)
         return cls(base, config, tokenizer, adapter)
 
     @property
@@ -95,10 +102,30 @@ class Source:
         return int(max([declared, *stretched]))
 
     def generation_config(self) -> Any:
-        try:
-            return load_pretrained(transformers.GenerationConfig, "settings", self.base.model_name_or_path, self.base)
-        except UserError:  # the file is optional
-            return transformers.GenerationConfig.from_model_config(self.config)
+        if name := self.base.model_name_or_path:
+            with suppress(UserError):  # the file is optional
+                return load_pretrained(transformers.GenerationConfig, "settings", name, self.base)
+        return transformers.GenerationConfig.from_model_config(self.config)
+
+    def save_preprocessing(self, folder: Path, whole: bool) -> None:
+        """A `whole` multimodal model keeps its towers, and so needs the files with which it reads images or sound."""
+        self.tokenizer.save_pretrained(folder)
+        model = self.base.model_name_or_path
+        for name in _PROCESSOR_FILES if whole and model and self.config.get_text_config() is not self.config else ():
+            if path := load_pretrained(_OptionalFile(name), "processor", model, self.base):
+                shutil.copyfile(path, folder / name)
+
+    def load_trained(self) -> Any:
+        """In fp32 on the host, with a gradient for every weight of the text model. Without a name, a random one."""
+        if self.base.model_name_or_path:
+            stock = self.load_stock(torch.float32)
+        else:
+            options = {"dtype": torch.float32, "trust_remote_code": self.base.trust_remote_code}
+            with quiet_transformers():
+                stock = _LANGUAGE_MODEL.auto_class.from_config(self.config, **options).requires_grad_(False)
+        for module in text_modules(stock).values():
+            module.requires_grad_(True)
+        return stock
 
     def load_stock(self, dtype: torch.dtype | str) -> Any:
         return load_model(self.base, self.config, _LANGUAGE_MODEL, trains=False, dtype=dtype).requires_grad_(False)
@@ -107,7 +134,7 @@ class Source:
         return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
 
     def load_frozen(self, runtime: Runtime, fp8: bool, load_in_4bit: bool = False) -> Any:
-        """The base model with its blocks on the device, and under ZeRO-3 sharded.
+        """The base model with its blocks on the device, and under ZeRO-3 or FSDP sharded.
 
         Each block is read, converted and moved before the next one, so the host never holds a copy of them all.
         """
@@ -138,6 +165,39 @@ class Source:
                 f"The tokenizer gives the id {largest}, and the model has {size} tokens. "
                 "Give --tokenizer_name the model's own."
             )
+
+
+class _OptionalFile(str):
+    def from_pretrained(self, model: str, trust_remote_code: bool, **options: Any) -> str | None:
+        return cached_file(model, str(self), _raise_exceptions_for_missing_entries=False, **options)
+
+
+def _read_config(base: ModelArguments, args: SourceArguments) -> Any:
+    if family := getattr(args, "model_type", None):
+        if family not in (known := transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+            raise UserError(f"--model_type {family} is no causal language model.{suggestion(family, known)}")
+        config = transformers.AutoConfig.for_model(family)
+    else:
+        config = load_config(base, _LANGUAGE_MODEL)
+    if overrides := getattr(args, "config_overrides", None):
+        try:
+            changed = copy.deepcopy(config)
+            changed.update_from_string(overrides)
+            changes = {name: each for name, each in changed.to_dict().items() if each != config.to_dict()[name]}
+            # Built anew where it can be, so that what follows from a changed size follows it.
+            config = transformers.AutoConfig.for_model(family, **changes) if family else changed
+        except Exception as error:  # its checks raise several kinds
+            raise UserError(f"Cannot apply --config_overrides {overrides}: {first_line(error)}.") from error
+    return config
+
+
+def _fit_vocabulary(config: Any, tokenizer: Any) -> None:
+    """Of a model that starts at random, and so knows no tokens yet."""
+    if config.vocab_size < len(tokenizer):
+        notice(f"The config has {config.vocab_size} tokens, and gets the tokenizer's {len(tokenizer)}.")
+        config.vocab_size = len(tokenizer)
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    config.pad_token_id = None  # its embedding would never be trained
 
 
 def _read_template(name: str, base: ModelArguments) -> Any:
@@ -173,6 +233,15 @@ def _narrow_linear_layers(block: nn.Module, storage: Storage, dtypes: _Dtypes) -
         block.set_submodule(name, layer := storage.linear(_as_linear(stock)))
         sizes.update(weights=stock.weight.numel(), stored=layer.weight.nbytes + layer.get_parameter("scale").nbytes)
         dtypes.pop(stock.weight, None)
+    for layer in expert_layers(block):
+        for name, wide in stacked_weights(layer).items():
+            if wide.shape[-1] % storage.row_multiple:
+                sizes.update(unfit=1)
+                continue
+            dtypes.pop(getattr(layer, name), None)
+            stored = storage.narrow(wide)
+            store_narrow(layer, name, *stored, storage.widen)
+            sizes.update(weights=wide.numel(), stored=sum(each.nbytes for each in stored))
     return sizes
 
 

@@ -1,17 +1,18 @@
-"""The memory that a LoRA job needs on each device."""
+"""The memory that a job needs on each device."""
 
 from typing import Any
 
 from gaudi_core.training.memory import Estimate, Setup
-from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.arguments import TuningArguments
+from gaudi_llm.kernels.experts import expert_layers, stacked_weights
 from gaudi_llm.kernels.nf4 import GROUP
 from gaudi_llm.models.anatomy import features, narrowable_layers, repeated_blocks
 
 _NF4_BYTES = 1 / 2 + 2 / GROUP
 
 
-def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> Estimate:
-    """`empty` is the model without values, in which only an adapter is trained.
+def estimate_memory(empty: Any, args: TuningArguments, tokens_per_row: float) -> Estimate:
+    """`empty` is the model without values, in which the trained weights ask for a gradient.
 
     Logits are left out, as only one chunk of them ever exists.
     """
@@ -20,8 +21,10 @@ def estimate_memory(empty: Any, args: LoraArguments, tokens_per_row: float) -> E
     frozen = {weight for block in blocks for weight in block.parameters() if not weight.requires_grad}
     block_weights = sum(weight.numel() for weight in frozen)
     other_weights: int = empty.num_parameters() - trained - block_weights
-    layers = [[each for each in narrowable_layers(b).values() if not each.weight.requires_grad] for b in blocks]
-    narrowable = sum(weight.numel() for weight in {each.weight for block in layers for each in block})
+    layers = [[each for name, each in narrowable_layers(b).items() if "lora_" not in name] for b in blocks]
+    narrowable = sum(weight.numel() for weight in {each.weight for block in layers for each in block} & frozen)
+    stacks = [weight for layer in expert_layers(empty) for weight in stacked_weights(layer).values()]
+    narrowable += sum(weight.numel() for weight in stacks if not weight.requires_grad)
     hidden: int = empty.get_input_embeddings().weight.shape[1]
     # What a block keeps of each token for its backward pass: about each projection's result and its input.
     sizes = [features(each) for block in layers[:1] for each in block]

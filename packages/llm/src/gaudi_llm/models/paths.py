@@ -10,12 +10,12 @@ from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hook
 from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.strategies.choice import choose_strategy
-from gaudi_llm.arguments import LoraArguments
+from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
-from gaudi_llm.models.balancing import Balancing
-from gaudi_llm.models.loading import repeated_blocks
+from gaudi_llm.models.anatomy import repeated_blocks
+from gaudi_llm.models.balancing import choose_balancing
 from gaudi_llm.models.packed import Anatomy
 from gaudi_llm.models.scoring import PackedScores, Scores, StockScores
 from gaudi_llm.models.selfcheck import build_packed
@@ -27,18 +27,12 @@ class ForwardPath(NamedTuple):
     batched: Callable[[Sequence[Example]], PaddedExamples]
 
 
-def text_blocks(stock: Any) -> list[nn.Module]:
-    inside = set(stock.get_decoder().modules())
-    return [block for block in repeated_blocks(stock) if block in inside]
-
-
-def choose_path(stock: Any, longest: int, args: LoraArguments, runtime: Runtime) -> ForwardPath:
-    config, blocks = stock.config.get_text_config(), text_blocks(stock)
+def choose_path(stock: Any, longest: int, args: TuningArguments, runtime: Runtime) -> ForwardPath:
+    config, blocks = stock.config.get_text_config(), repeated_blocks(stock)
     packed, chunk = build_packed(stock, longest, args, runtime), rows_per_chunk(config.vocab_size, runtime.device)
     module = PackedScores(packed, chunk) if packed else StockScores(stock, chunk)
-    module.neftune_alpha = getattr(args, "neftune_noise_alpha", 0) or 0.0
-    if args.do_train and (coefficient := _router_coefficient(config, args)):
-        module.balancing = Balancing(stock, blocks, coefficient)
+    module.neftune_alpha = args.neftune_noise_alpha
+    module.balancing = choose_balancing(stock, blocks, args.router_aux_loss_coef) if args.do_train else None
     if args.gradient_checkpointing and not choose_strategy(runtime).shards_weights:
         if blocks and (packed or module.balancing):
             for block in blocks:
@@ -60,12 +54,6 @@ def choose_path(stock: Any, longest: int, args: LoraArguments, runtime: Runtime)
         and choose_varlen(runtime, packed.anatomy.head_size, causal=True),
     }
     return ForwardPath(module, blocks, partial(PackedExamples, **options))
-
-
-def _router_coefficient(config: Any, args: LoraArguments) -> float:
-    """Without the flag, as in transformers."""
-    own = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
-    return own if getattr(args, "router_aux_loss_coef", None) is None else args.router_aux_loss_coef
 
 
 def _attends_plainly(anatomy: Anatomy, config: Any, longest: int) -> bool:

@@ -1,6 +1,6 @@
 """Direct preference optimisation (Rafailov and others, 2023) as the trainer sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,12 @@ from gaudi_core.runtime.world import current_world
 from gaudi_core.training.batching import TrainingOrder
 from gaudi_core.training.inference import EvaluationLoader, Inference, read_outputs
 from gaudi_core.training.task import Batch
-from gaudi_llm.arguments import DpoArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.pairs import Pairs, both_sides
 from gaudi_llm.models.paths import ForwardPath
 from gaudi_llm.models.scoring import Inputs, Scores
 from gaudi_llm.models.task import LanguageModelling
+from gaudi_llm.trl_arguments import DpoArguments
 
 METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 
@@ -60,16 +60,14 @@ class Preference(LanguageModelling):
     train_data: Pairs | None
     eval_data: Pairs | None
 
-    def _arrange(self, path: ForwardPath) -> ForwardPath:
+    def _arrange(self, path: ForwardPath) -> tuple[nn.Module, Callable[[Sequence[Example]], Pairs]]:
         if self._args.disable_dropout:
             _disable_dropout(self.model)
-        self._scores = PairScores(path.module, self._args.beta)
+        self._scores, self._path = PairScores(path.module, self._args.beta), path
+        return self._scores, self._batched
 
-        def batched(examples: Sequence[Example]) -> Pairs:
-            return Pairs(path.batched(examples))
-
-        self._batched = batched
-        return path._replace(module=self._scores, batched=batched)
+    def _batched(self, examples: Sequence[Example]) -> Pairs:
+        return Pairs(self._path.batched(examples))
 
     def note_first_weights(self) -> None:
         args, world = self._args, current_world()

@@ -1,7 +1,7 @@
 """Causal language modelling as the trainer sees it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,55 +11,68 @@ from torch import Tensor, nn
 
 from gaudi_core.data.splits import Purpose
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.training.task import Batch, Task
-from gaudi_llm.arguments import FormName, LoraArguments
+from gaudi_core.training.task import Batch, Examples, Task
+from gaudi_llm.arguments import FormName, TuningArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.data.forms import save_form
+from gaudi_llm.kernels.experts import expert_layers
 from gaudi_llm.kernels.nf4 import Nf4Linear
 from gaudi_llm.models.adalora import AdaLora, Penalized
 from gaudi_llm.models.adapter_files import read_weights, save_adapter
 from gaudi_llm.models.adapters import SETTINGS_IF_UNSAID, adapter_settings
-from gaudi_llm.models.paths import choose_path
+from gaudi_llm.models.loading import Source
+from gaudi_llm.models.paths import ForwardPath, choose_path
 
 _PURPOSES: tuple[Purpose, Purpose] = ("train", "eval")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
 
 
-def _flops(module: nn.Module) -> float:
+def _flops(module: nn.Module, experts_share: float = 1.0) -> float:
     """For one token. A frozen weight takes two products and a trained one three. A sharded one looks empty."""
-    packed = {each.weight for each in module.modules() if isinstance(each, Nf4Linear)}  # two weights in a byte
-    sizes = {each: getattr(each, "ds_numel", each.numel()) * (1 + (each in packed)) for each in module.parameters()}
+    sizes: dict[Tensor, float] = {each: getattr(each, "ds_numel", each.numel()) for each in module.parameters()}
+    for layer in module.modules():
+        if isinstance(layer, Nf4Linear):  # two weights in a byte
+            sizes[layer.weight] *= 2
+    for weight in nn.ModuleList(expert_layers(module)).parameters():
+        sizes[weight] *= experts_share
     return sum((4.0 + 2 * each.requires_grad) * size for each, size in sizes.items())
 
 
 class LanguageModelling(Task):
-    metric_names = ("accuracy",)
-    settings_if_unsaid = SETTINGS_IF_UNSAID | {"--load_in_4bit": False}
+    metric_names: Sequence[str] = ("accuracy",)
+    settings_if_unsaid = SETTINGS_IF_UNSAID | {"--load_in_4bit": False, "--neftune_noise_alpha": 0}
 
     def __init__(
         self,
         model: Any,
-        tokenizer: Any,
+        source: Source,
         form: FormName,
         splits: Mapping[Purpose, Sequence[Example]],
-        args: LoraArguments,
+        args: TuningArguments,
         runtime: Runtime,
         now: datetime | None = None,
     ) -> None:
-        """`model` is a `PeftModel` or, for evaluation alone, a stock one."""
+        """`model` is a `PeftModel` or a stock one."""
         self.model = model
-        self._tokenizer = tokenizer
+        self._source, self._runtime = source, runtime
         self._form, self._now = form, now
         self._args = args
         stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
-        self.module, self.blocks, batched = choose_path(stock, longest, args, runtime)
+        path = choose_path(stock, longest, args, runtime)
+        self.blocks, (self.module, batched) = path.blocks, self._arrange(path)
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
-        self.flops_per_token = _flops(nn.ModuleList(self.blocks))
+        experts = max([1, *(getattr(each, "num_experts", 1) for each in expert_layers(stock))])
+        chosen = getattr(stock.config.get_text_config(), "num_experts_per_tok", None) or experts
+        self.flops_per_token = _flops(nn.ModuleList(self.blocks), chosen / experts)
         self.flops_per_term = _flops(stock.get_output_embeddings())
         if args.do_train and isinstance(getattr(model, "active_peft_config", None), peft.AdaLoraConfig):
             self.companion = adalora = AdaLora(model, runtime)
             self.module = Penalized(self.module, adalora)
+
+    def _arrange(self, path: ForwardPath) -> tuple[nn.Module, Callable[[Sequence[Example]], Examples]]:
+        """The module that gives the loss, and what makes its batches."""
+        return path.module, path.batched
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"correct": int(outputs["correct"]), "scored": batch.count}
@@ -70,14 +83,25 @@ class LanguageModelling(Task):
     def final_metrics(self, scores: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(scores["eval_loss"], _LARGEST_EXPONENT))} if "eval_loss" in scores else {}
 
+    @property
+    def _is_adapted(self) -> bool:
+        return isinstance(self.model, peft.PeftModel)
+
     def settings(self) -> dict[str, Any]:
-        args = self._args
-        return adapter_settings(self.model, args) | {"--fp8": args.fp8, "--load_in_4bit": args.load_in_4bit}
+        names = "fp8", "load_in_4bit", "neftune_noise_alpha", "router_aux_loss_coef"
+        own = {f"--{name}": getattr(self._args, name) for name in names}
+        return own | (adapter_settings(self.model, self._args) if self._is_adapted else {})
 
     def save(self, folder: Path) -> None:
-        save_adapter(self.model, folder)
-        self._tokenizer.save_pretrained(folder)
+        if self._is_adapted:
+            save_adapter(self.model, folder)
+        else:
+            super().save(folder)
+        self._source.save_preprocessing(folder, whole=not self._is_adapted)
         save_form(folder, self._form, self._now)
 
     def load_weights(self, folder: Path) -> None:
-        read_weights(self.model, folder)
+        if self._is_adapted:
+            read_weights(self.model, folder)
+        else:
+            super().load_weights(folder)

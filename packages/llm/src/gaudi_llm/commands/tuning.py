@@ -1,0 +1,128 @@
+"""The `lora`, `sft` and `dpo` recipes, which differ in the weights that they train and in their loss."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+import peft
+from transformers import set_seed
+
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.data.rows import Row
+from gaudi_core.data.splits import Purpose
+from gaudi_core.recipes.run import run_task
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import current_world
+from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
+from gaudi_core.training.memory import check_fit
+from gaudi_llm.arguments import FormName, TuningArguments
+from gaudi_llm.commands.trial import trial_like
+from gaudi_llm.data.encoding import Encoder, Example
+from gaudi_llm.data.forms import read_form, read_time
+from gaudi_llm.data.preparation import prepare, read_rows
+from gaudi_llm.models.adapters import add_adapter, load_adapter, plan_adapter, warn_of_untrained_tokens
+from gaudi_llm.models.loading import Source
+from gaudi_llm.models.memory import estimate_memory
+from gaudi_llm.models.preference import Preference
+from gaudi_llm.models.task import LanguageModelling
+from gaudi_llm.trl_arguments import DpoArguments
+
+
+def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
+    _check_method(args)
+    rows = read_rows(args)
+    form = _choose_form(rows, args)
+    if form == "text" and not args.train_on_inputs:
+        notice("--train_on_inputs False has no effect on plain text or tokens, which have no prompt.")
+    source = Source.open(args)
+    now = current_world().gather((checkpoint and read_time(checkpoint)) or datetime.now())[0]
+    encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs, now)
+    splits, skipped = prepare(rows, encoder, args)
+    del rows
+    _check_tokens([example for examples in splits.values() for example in examples], source)
+    tokens_per_example = fmean(len(example.ids) for example in splits["train" if args.do_train else "eval"])
+    _check_memory(source, args, runtime, tokens_per_example * (1 + isinstance(args, DpoArguments)))
+
+    model = _load_model(source, args, runtime)
+    if args.do_train and args.uses_adapter:
+        warn_of_untrained_tokens(model, source.tokenizer, splits["train"])
+    elif args.do_train:
+        model.generation_config.eos_token_id = encoder.declared_stops(form)
+    is_dated = "strftime_now" in str(source.tokenizer.chat_template)
+    kind = Preference if isinstance(args, DpoArguments) else LanguageModelling
+    task = kind(model, source, form, splits, args, runtime, now if is_dated else None)
+    names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=trial_like(task, args), **names)
+
+
+def _check_method(args: TuningArguments) -> None:
+    """What does not go with training an adapter, or all weights."""
+    model, output = args.model_name_or_path, Path(args.output_dir)
+    is_adapter = bool(model) and Path(model, ADAPTER_CONFIG_NAME).exists()
+    if not args.do_train:
+        if isinstance(args, DpoArguments) and not is_adapter:
+            raise UserError(f"Without --do_train, dpo compares an adapter with its base model, and {model} is none.")
+    elif args.uses_adapter:
+        if (output / "config.json").exists():
+            raise UserError(f"{output} holds a whole model, which an adapter would mask. Choose another --output_dir.")
+        if not model:
+            raise UserError("An adapter needs a trained model. Give --model_name_or_path, or train all weights.")
+    elif (output / ADAPTER_CONFIG_NAME).exists():
+        raise UserError(f"{output} holds an adapter, which would mask a whole model. Choose another --output_dir.")
+    elif is_adapter:
+        raise UserError(f"{model} is an adapter. Train it on with --use_peft, or merge it first with gaudi-llm merge.")
+    elif args.fp8 or args.load_in_4bit:
+        flag = "--fp8" if args.fp8 else "--load_in_4bit"
+        raise UserError(f"{flag} stores frozen weights, and this run trains them all. Remove it, or add --use_peft.")
+
+
+def _check_memory(source: Source, args: TuningArguments, runtime: Runtime, tokens_per_row: float) -> None:
+    adapts = args.do_train and args.uses_adapter
+    empty = plan_adapter(source, args) if adapts else source.load_empty().requires_grad_(args.do_train)
+    sharding = "--deepspeed" if runtime.record.zero else "--fsdp" if runtime.record.fsdp else None
+    if adapts and sharding and isinstance(empty.peft_config["default"], peft.AdaLoraConfig):
+        raise UserError(f"AdaLoRA scores its ranks by whole gradients, and so does not train under {sharding}.")
+    offers_fp8 = (adapts or not args.do_train) and not (args.use_dora or args.load_in_4bit)
+    check_fit(estimate_memory(empty, args, tokens_per_row), args, runtime, offers_fp8)
+
+
+def _load_model(source: Source, args: TuningArguments, runtime: Runtime) -> Any:
+    trains_all = args.do_train and not args.uses_adapter
+    set_seed(args.seed)
+    model = source.load_trained() if trains_all else source.load_frozen(runtime, args.fp8, args.load_in_4bit)
+    set_seed(args.seed)
+    if not args.do_train:
+        args.announce_idle("Without --do_train no adapter is made")
+        return load_adapter(model, source) if source.adapter else model
+    if trains_all:
+        args.announce_idle("With --use_peft False no adapter is made")
+    else:
+        model = add_adapter(model, source, args)
+    what = "the whole model" if trains_all else f"an adapter ({model.active_peft_config.peft_type.lower()})"
+    count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    say(f"Training {what}: {count:,} weights{', which start at random' * (not args.model_name_or_path)}")
+    return model
+
+
+def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: TuningArguments) -> FormName:
+    """The form of the first row, which `generate` will use."""
+    forms = (row.target for each in rows.values() for row in each if not row.fault)
+    form, *others = dict.fromkeys(forms) or ["completion"]  # faulty rows are named later
+    if others:
+        notice(f"The rows have several forms: {form}, which counts for `generate`, and {listing(others)}.")
+    if args.model_name_or_path and (saved := read_form(Path(args.model_name_or_path))) not in (None, form):
+        notice(f"{args.model_name_or_path} was trained on the {saved} form, and these rows have the {form} form.")
+    return cast(FormName, form)
+
+
+def _check_tokens(examples: Sequence[Example], source: Source) -> None:
+    source.check_ids(max(int(example.ids.max()) for example in examples))
+    longest = max(len(example.ids) for example in examples)
+    if longest > source.positions:
+        raise UserError(
+            f"The longest example has {longest} tokens, and the model has {source.positions} positions. "
+            f"Give --max_seq_length {source.positions}."
+        )
