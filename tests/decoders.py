@@ -2,7 +2,7 @@
 
 import transformers
 
-from tests.llamas import VOCABULARY, make_llama
+from tests.llamas import BOS, EOS, VOCABULARY, make_llama
 
 _WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 5}
@@ -40,6 +40,7 @@ FAMILIES = {
     | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
 }
 LEAKY = {
+    "mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "use_mamba_kernels": False},
 }
@@ -51,6 +52,7 @@ def make_decoder(family, **changes):
             return transformers.AutoConfig.for_model(family, **settings)
         tokens = {f"{name}_token_index": VOCABULARY - 1 - at for at, name in enumerate(["image", "boi", "eoi"])}
         tower = _TOWER | {"image_size": 8, "patch_size": 4}
-        return transformers.Gemma3Config(text_config=settings, vision_config=tower, mm_tokens_per_image=4, **tokens)
+        tokens |= {"bos_token_id": BOS, "eos_token_id": EOS, "mm_tokens_per_image": 4}
+        return transformers.Gemma3Config(text_config=settings, vision_config=tower, initializer_range=0.2, **tokens)
 
     return make_llama(configure, **(FAMILIES | LEAKY).get(family, {}) | changes)

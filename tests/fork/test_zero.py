@@ -99,7 +99,9 @@ def test_on_the_simulator_each_stage_follows_ddp_and_stays_on_the_card(recipes, 
         assert sharded.logged("loss") == pytest.approx(plain.logged("loss"), rel=0.02)
         assert sharded.logged("grad_norm") == pytest.approx(plain.logged("grad_norm"), rel=0.1)
     traced = set(map(Path, re.findall(r"TRACE starts_line (\S+\.py):", simulation.stderr)))
-    assert {each.name for each in traced} >= ({"modeling_llama.py", "modeling_qwen3.py"} if mode == "compile" else set())
+    assert {each.name for each in traced} >= (
+        {"modeling_llama.py", "modeling_qwen3.py"} if mode == "compile" else set()
+    )
     assert [each for each in traced if "deepspeed" in each.parts] == []
 
 

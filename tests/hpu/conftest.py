@@ -27,8 +27,8 @@ def on_hpu(tiny_model, sounds, tmp_path):
 
 @pytest.fixture
 def lora_on_hpu(tiny_llama, instructions, tmp_path):
-    def start(name, *flags, data=instructions, patch=None, **variables):
-        words = ["lora", "--model_name_or_path", tiny_llama]
+    def start(name, *flags, command="lora", data=instructions, patch=None, **variables):
+        words = [command, "--model_name_or_path", tiny_llama]
         words += ["--train_file", data / "train.json", "--validation_file", data / "test.json", *flags]
         return _start("llm", words, tmp_path / name, patch, **variables)
 

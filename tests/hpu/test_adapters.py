@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.families import make_decoder
+from tests.decoders import make_decoder
 from tests.llamas import make_llama, write_llama
 from tests.simulation import MODES, SIXTY_STEPS, WHOLE, simulated, static_faults
 from tests.support import assert_identical, thorough

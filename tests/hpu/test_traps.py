@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from tests.decoders import make_decoder
 from tests.launching import listed
 from tests.llamas import make_llama, write_llama
 from tests.simulation import AROUND_THE_MODEL, SIXTY_STEPS, Running, run_script, simulated, static_faults
@@ -102,6 +103,11 @@ def test_a_stock_model_counts_positions_exactly_in_bf16(tmp_path, kind, sizes):
     assert float(run_script(tmp_path, source, lazy=False).stdout) < 0.05
 
 
+UNPACKABLE = """
+def after_start():
+    from gaudi_llm.models import selfcheck
+    selfcheck._examine = None
+"""
 ATTENTIONS = {"": "PyTorch attention", "eager": "plain attention", "gaudi_fused_sdpa": "FusedSDPA"}
 
 
@@ -109,10 +115,13 @@ ATTENTIONS = {"": "PyTorch attention", "eager": "plain attention", "gaudi_fused_
 def test_a_stock_decoder_is_compiled_and_static_and_gets_the_attention_that_is_asked_for(
     lora_on_hpu, lora, tmp_path, kinds
 ):
-    qwen3 = write_llama(tmp_path / "base", make_llama(transformers.Qwen3Config, head_dim=8))
+    qwen3 = write_llama(tmp_path / "base", make_decoder("qwen3"))
     flags = [*SIXTY_STEPS, "--model_name_or_path", qwen3, "--lora_dropout=0", "--adam_epsilon=1e-12"]
     flags += ["--learning_rate=1e-3", "--max_shapes=2"]
-    runs = [lora_on_hpu(kind or "default", *flags, *[f"--attn_implementation={kind}"] * bool(kind)) for kind in kinds]
+    runs = [
+        lora_on_hpu(kind or "default", *flags, *[f"--attn_implementation={kind}"] * bool(kind), patch=UNPACKABLE)
+        for kind in kinds
+    ]
     on_cpu, ops = lora(*flags), set()
     for run, kind in zip(runs, kinds, strict=True):
         simulation, output = run()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from gaudi_core.runtime.world import World, free_port
 from tests import warm
+from tests.decoders import make_decoder
 from tests.launching import fsdp_file, listed, run, run_here, run_ranks
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
@@ -140,3 +141,30 @@ def test_a_layer_that_the_model_lacks_is_refused(recipes, tmp_path):  # noqa: F8
     words = [*recipes["lora"], *FSDP, "--fsdp_config", settings, "--world_size=2", "--output_dir=out"]
     assert "no such layer. Did you mean LlamaDecoderLayer?" in run(words, tmp_path, code=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("ways", ["fsdp", thorough("zero3 zero2 ddp")])
+def test_sft_and_dpo_on_two_ranks_match_one(tiny_llama, instructions, pairs, tmp_path, ways):
+    mixture = write_llama(tmp_path / "mixtral", make_decoder("mixtral"))
+    common = ["--do_train", "--do_eval", "--max_steps=5", "--logging_steps=1", "--learning_rate=1e-3", "--device=cpu"]
+    common += ["--report_to=none", "--adam_epsilon=1e-4", "--model_name_or_path", tiny_llama, "--max_train_samples=17"]
+    jobs = {}
+    for name, data, *flags in [
+        ("sft", instructions, "--model_name", mixture, "--router_aux_loss_coef=0", "--max_shapes=1"),
+        ("dpo", pairs, "--gradient_checkpointing"),
+    ]:
+        files = ["--train_file", data / "train.json", "--validation_file", data / "test.json"]
+        jobs[name] = ["gaudi-llm", name, *common, *files, *flags]
+    flags = {"fsdp": FSDP, "ddp": [], "zero2": ["--deepspeed=zero2"], "zero3": ["--deepspeed=zero3"]}
+    commands = {
+        f"{way}-{name}": [*command, *flags[way], "--per_device_train_batch_size=2"]
+        for way in ways.split()
+        for name, command in jobs.items()
+    }
+    run_ranks(tmp_path, commands)
+    for name, command in jobs.items():
+        run_here([*command, "--per_device_train_batch_size=4"], tmp_path / name)
+        for way in ways.split():
+            shared, alone = Output(tmp_path / f"{way}-{name}"), Output(tmp_path / name)
+            assert_same_run(shared, alone)
+            assert shared.logged("rewards/margins") == pytest.approx(alone.logged("rewards/margins"), abs=1e-4)

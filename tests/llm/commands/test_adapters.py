@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from gaudi_llm.cli import main
-from tests.families import assert_merges, assert_scores, load_stock, make_decoder
+from tests.adapting import assert_merges, assert_scores, load_stock
+from tests.decoders import make_decoder
 from tests.llamas import write_llama
 from tests.support import assert_identical, assert_same_run, thorough
 

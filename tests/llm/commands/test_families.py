@@ -9,14 +9,19 @@ import transformers
 from gaudi_llm.arguments import AdapterArguments
 from gaudi_llm.models.anatomy import linear_layers
 from gaudi_llm.models.targets import choose_targets
-from tests.families import FAMILIES, answer, assert_merges, assert_scores, load_stock, make_decoder
+from tests.adapting import answer, assert_merges, assert_scores, load_stock
+from tests.decoders import FAMILIES, make_decoder
 from tests.llamas import write_llama
 from tests.support import thorough
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 TRAIN = ["--do_train", "--do_eval", "--train_on_inputs=False", "--max_steps=2"]
-FUSED = {"phi3": {"qkv_proj"}, "gpt2": {"c_attn"}, "gpt_neox": {"query_key_value"}}
+FUSED = {"deepseek_v3": {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}} | {
+    "phi3": {"qkv_proj"},
+    "gpt2": {"c_attn"},
+    "gpt_neox": {"query_key_value"},
+}
 
 
 def adapted(output):
@@ -47,7 +52,7 @@ def test_all_linear_takes_the_text_model_and_merges(lora, tmp_path, family, caps
     (base / "preprocessor_config.json").write_text("{}")
     output = lora(*TRAIN, "--model_name_or_path", base, "--lora_target_modules=all-linear")
     assert all(".layers." in name or ".h." in name for name in output.weights)
-    assert not any(part in name for name in output.weights for part in ("vision", "experts", "mlp.gate."))
+    assert not any(part in name for name in output.weights for part in ("vision", ".experts", "mlp.gate."))
     assert len(adapted(output)) >= 3
     assert_scores(output, load_stock(base, output.path))
     assert_merges(output.path, base, capsys)

@@ -41,7 +41,7 @@ def start(**flags):
 
 def run_path(twin, examples, **flags):
     args, runtime = start(**flags)
-    module, _, batched = choose_path(twin, 40, args, runtime)
+    module, _, batched = choose_path(twin, 43, args, runtime)
     data, rows = batched(examples), range(len(examples))
     batch = data.collate(rows, tuple(size + 3 for size in data.needs(rows)), None)
     return module.train()(batch.inputs)["loss"], batch.count, runtime.record
@@ -72,14 +72,15 @@ def test_the_cache_gives_stocks_logits(family):
 def test_a_model_that_mixes_tokens_elsewhere_is_found_out_and_gets_padded_rows(family):
     (model, twin), examples = with_twin(family), make_examples()
     loss, count, record = run_path(twin, examples, router_aux_loss_coef=0)
-    assert record.kernels["forward"] == "stock"
-    assert "its tokens mix outside attention" in str(record.fallbacks)
+    assert (record.kernels["forward"], record.fallbacks) == ("padded rows", [])
+    with pytest.raises(Unpackable, match="needs a cache of its own"):
+        examine(model, 40, decodes=True)
     expected = stock_results(model, examples)[1]
     torch.testing.assert_close(with_gradients(model, loss, count), expected, **CLOSE[torch.float32])
 
 
 def test_it_is_the_trial_and_not_the_name_that_decides():
-    assert examine(make_decoder("lfm2", layer_types=["full_attention"] * 2), 40).head_size == 8
+    assert examine(make_decoder("lfm2", layer_types=["full_attention"] * 2), 40).mixes_tokens is False
     with pytest.raises(Unpackable, match="at 257 tokens its RoPE depends on a batch's length"):
         examine(make_decoder("phi3"), 257)
 

@@ -82,7 +82,8 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
-    is_whole = bool(loops) and not compiles_blocks_apart(len(blocks), runtime)
+    is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)
+    is_whole = bool(loops) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
     if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
         notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
     runtime.record.kernels["graphs"] = WHOLE_MODEL if is_whole else "one for each block"

@@ -13,7 +13,8 @@ from gaudi_core.runtime.selfcheck import accept, check_kernel
 Norm = Callable[[Tensor, Tensor, float], Tensor]
 """Takes the hidden states, the weight and epsilon."""
 Rope = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""Takes q or k as `[1, heads, tokens, size]`, cos and sin as `[1, 1, positions, size]`, and positions `[1, tokens]`."""
+"""Takes q or k as `[rows, heads, tokens, size]`, cos and sin as `[1, 1, positions, size]`, and `[rows, tokens]` of
+positions, which are the same in every row."""
 
 
 def plain_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -101,7 +101,7 @@ def _attend(
     packing: Packing | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]`."""
+    """Takes `[rows, heads, tokens, size]`, and returns `[rows, tokens, heads, size]`. Packed examples are one row."""
     if packing is None:
         raise TypeError("its blocks hand no arguments on to attention")
     known = [options.pop(name, None) for name in ("sliding_window", "softcap", "s_aux")]
@@ -114,8 +114,8 @@ def _attend(
     if spare:  # latent attention has narrower values, and the kernels want one size
         value = functional.pad(value, (0, spare))
     # Autocast does not reach fused kernels.
-    q, k, v = (each.squeeze(0).transpose(0, 1).to(packing.dtype) for each in (query, key, value))
-    mixed = packing.context.attend(layer, Rule(packing.kernel, dropout, *known), q, k, v)[None]
+    q, k, v = (each.transpose(1, 2).flatten(0, 1).to(packing.dtype) for each in (query, key, value))
+    mixed = packing.context.attend(layer, Rule(packing.kernel, dropout, *known), q, k, v).unflatten(0, (len(query), -1))
     return (mixed[..., :-spare] if spare else mixed).contiguous(), None
 
 

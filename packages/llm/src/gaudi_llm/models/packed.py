@@ -27,6 +27,8 @@ class Anatomy:
     head_size: int = 0
     has_window: bool = False
     needs_scores: bool = False
+    mixes_tokens: bool = False
+    """Outside attention, as a convolution or a state-space layer does. Each example then needs a row of its own."""
 
 
 def embed(embedding: nn.Module, ids: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
@@ -54,10 +56,13 @@ class PackedDecoder(nn.Module):
         """Takes over `stock`, whose own forward pass no longer runs. `positions` is the longest example's length."""
         super().__init__()
         self.anatomy, self.kernels, self.positions = anatomy, kernels, positions
+        self.has_long_graphs = anatomy.mixes_tokens  # a scan over a row is unrolled
         self.decoder, self.embedding = stock.get_decoder(), stock.get_input_embeddings()
         self.head = Head(stock.get_output_embeddings(), anatomy.logit_scale, anatomy.logit_cap)
         self._options = unrecorded(stock.config)
-        self.decoder.set_attn_implementation(IMPLEMENTATION)
+        for module in self.decoder.modules():  # a layer that PEFT has replicated holds a config of its own
+            if hasattr(module, "config"):
+                module.config._attn_implementation = IMPLEMENTATION
         swap_norms(self.decoder, anatomy.norms, kernels)
         swap_lora(self, kernels)
         if anatomy.has_usual_rope:
@@ -69,16 +74,16 @@ class PackedDecoder(nn.Module):
 
     def run_blocks(self, ids: Tensor, positions: Tensor, context: Context, noise: Tensor | None = None) -> Tensor:
         """The last block's output, as `[tokens, hidden]`."""
-        kernels = self.kernels
+        kernels, rows = self.kernels, len(ids) if self.anatomy.mixes_tokens else 1
         outputs = self.decoder(
-            inputs_embeds=embed(self.embedding, ids.view(1, -1), kernels.dtype, noise),
-            position_ids=positions[None],
+            inputs_embeds=embed(self.embedding, ids.view(rows, -1), kernels.dtype, noise),
+            position_ids=positions.view(rows, -1),
             use_cache=False,
             return_dict=True,
             packing=Packing(context, kernels.attention, kernels.dtype),
             **self._options,
         )
-        hidden: Tensor = outputs.last_hidden_state.squeeze(0)
+        hidden: Tensor = outputs.last_hidden_state.flatten(0, 1)
         return hidden
 
     def read_out(self, hidden: Tensor, wanted: Tensor) -> Tensor:

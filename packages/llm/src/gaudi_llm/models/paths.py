@@ -45,7 +45,7 @@ def choose_path(stock: Any, longest: int, args: TuningArguments, runtime: Runtim
         "scored_multiple": LEAST_ROWS_PER_CHUNK if is_static else 1,  # whole chunks share their compiled ops
         "details": bool(module.neftune_alpha or module.balancing),
     }
-    if not packed or args.dataset_concatenation:
+    if not packed or packed.anatomy.mixes_tokens or args.dataset_concatenation:
         return ForwardPath(module, blocks, partial(PaddedExamples, **options))
     options |= {
         "share_prefixes": args.share_prefixes and not module.neftune_alpha,  # each row has noise of its own

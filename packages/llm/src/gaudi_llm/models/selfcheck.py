@@ -18,7 +18,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept, find_mismatch, with_gradient
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_llm.arguments import KernelArguments
-from gaudi_llm.data.batches import PackedExamples
+from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.experts import choose_experts, use_static_experts
 from gaudi_llm.kernels.loss import Head, summed_scores
@@ -31,11 +31,15 @@ from gaudi_llm.models.swaps import Kernels, find_rms_norms, rotary_tables
 
 # The first two begin alike. The last shares no token with them, and is packed after them.
 _ROWS = [5, 9, 3, 60, 8, 21, 4], [5, 9, 30, 2], [11, 7, 7]
-_POSITIONS = 8
+_POSITIONS = 16
 
 
 class Unpackable(Exception):
-    """Why a model must run on padded rows."""
+    """Why a model must run its own forward pass."""
+
+
+class _Leak(Unpackable):
+    pass
 
 
 def build_packed(
@@ -48,18 +52,20 @@ def build_packed(
     except Unpackable as error:
         obstacle = str(error)
     choose_experts(stock, runtime)
-    if not accept(runtime, "a packed forward pass", obstacle, fallback="the stock model on padded rows"):
+    if not accept(runtime, "a packed forward pass", obstacle, fallback="the stock model"):
         record.kernels["forward"] = "stock"
         prepare_stock(stock, runtime)
         return None
-    record.kernels["forward"] = "packed"
+    record.kernels["forward"] = "padded rows" if anatomy.mixes_tokens else "packed"
+    if anatomy.mixes_tokens:
+        notice("This model mixes tokens outside attention, so each example gets a padded row of its own.")
     runtime.spare_fp32_from_autocast()
     kernels = Kernels(dtype=runtime.dtype, adapter_dtype=runtime.linear_dtype())
     if anatomy.needs_scores:
         record.kernels["attention"] = "plain attention"
         if flag := demanding_flag(runtime):
             notice(f"With {flag} too this model runs plain attention, as no fused kernel caps scores or has sinks.")
-    else:
+    elif anatomy.head_size:
         kernels = replace(kernels, attention=choose_attention(runtime, causal=True))
     if anatomy.norms:
         kernels = replace(kernels, norm=choose_norm(runtime))
@@ -109,11 +115,20 @@ def _examine(model: Any, positions: int, decodes: bool) -> Anatomy:
     swapped = replace(plain, norms=find_rms_norms(decoder), has_usual_rope=hasattr(decoder, "rotary_emb"))
     # Without the tables, such a RoPE would read the positions from the device.
     choices = [swapped] if follows_length else [swapped, replace(swapped, has_usual_rope=False), plain]
-    for anatomy in choices:
-        trial = _Trial(copy.deepcopy(model), anatomy, decodes)
-        if (mismatch := find_mismatch(trial.run, lambda: expected)) is None:
-            return trial.anatomy
-    raise Unpackable(mismatch)
+
+    def first_to_agree(mixes_tokens: bool) -> Anatomy:
+        for anatomy in choices:
+            trial = _Trial(copy.deepcopy(model), replace(anatomy, mixes_tokens=mixes_tokens), decodes)
+            if (mismatch := find_mismatch(trial.run, lambda: expected)) is None:
+                return trial.anatomy
+        raise Unpackable(mismatch)
+
+    try:
+        return first_to_agree(mixes_tokens=False)
+    except _Leak:
+        if decodes:
+            raise Unpackable("it mixes tokens outside attention, and so needs a cache of its own") from None
+        return first_to_agree(mixes_tokens=True)
 
 
 def _results(model: Any, logits: Tensor, loss: Tensor) -> dict[str, Tensor]:
@@ -152,7 +167,8 @@ class _Trial:
     def __init__(self, model: Any, anatomy: Anatomy, decodes: bool) -> None:
         self.anatomy, self._model, self._decodes = anatomy, model, decodes
         rows = [np.array(ids, np.int32) for ids in _ROWS]
-        data = PackedExamples([Example(ids, np.arange(len(ids)) > 0) for ids in rows], 1, True, ragged=False)
+        examples = [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
+        data = PaddedExamples(examples) if anatomy.mixes_tokens else PackedExamples(examples, 1, True, ragged=False)
         self._batch = data.collate(range(len(rows)), tuple(size + 2 for size in data.needs(range(len(rows)))), None)
 
     def attend(self, layer: nn.Module, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -168,7 +184,7 @@ class _Trial:
         states = packed.read_out(packed.run_blocks(inputs["ids"], inputs["positions"], self), inputs["scored_token"])
         (reach,) = torch.autograd.grad(states[count - 1].square().sum(), packed.embedding.weight, retain_graph=True)
         if reach[_ROWS[0] + _ROWS[1]].any():
-            raise Unpackable("its tokens mix outside attention, so that one example would see another")
+            raise _Leak("one example sees another")
         loss = summed_scores(packed.head, states, inputs["targets"], inputs["is_scored"], rows=4)["loss"]
         results = _results(self._model, packed.head(states)[:count], loss)
         with torch.no_grad():

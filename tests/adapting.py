@@ -1,4 +1,4 @@
-"""A tiny model of each family of decoders that gaudi-llm is tested with, and checks against the stock libraries."""
+"""Checks of a run's adapter against the stock libraries."""
 
 import json
 
@@ -8,43 +8,7 @@ import torch
 import transformers
 
 from gaudi_llm.cli import main
-from tests.llamas import BOS, EOS, make_llama, make_rows, make_tokenizer, stock_scores
-
-_HEADS = {"head_dim": 8}
-_EXPERTS = {"num_experts_per_tok": 2, **_HEADS}
-FAMILIES = {
-    "llama": {},
-    "mistral": _HEADS,
-    "qwen2": {},
-    "qwen3": _HEADS,
-    "gemma2": _HEADS,
-    "gemma3_text": _HEADS,
-    "gemma3": None,
-    "phi3": {"pad_token_id": EOS},
-    "granite": {},
-    "olmo2": {},
-    "gpt2": {},
-    "gpt_neox": {},
-    "mixtral": {"num_local_experts": 4, **_EXPERTS},
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **_EXPERTS},
-}
-
-
-def make_decoder(family, **changes):
-    if family != "gemma3":
-        return make_llama(transformers.CONFIG_MAPPING[family], **FAMILIES.get(family, {}) | changes)
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tokens = {"boi_token_index": 397, "eoi_token_index": 398, "image_token_index": 399, "mm_tokens_per_image": 4}
-    return make_llama(
-        lambda **sizes: transformers.Gemma3Config(
-            text_config=sizes | _HEADS | changes,
-            vision_config=vision | {"image_size": 8, "patch_size": 2},
-            initializer_range=0.2,
-            bos_token_id=BOS,
-            eos_token_id=EOS,
-            **tokens,
-        )
-    )
+from tests.llamas import make_rows, make_tokenizer, stock_scores
 
 
 def load_stock(base, adapter=None):
