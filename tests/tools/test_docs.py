@@ -96,7 +96,7 @@ def runnable(page):
     ],
 )
 def test_commands_run(
-    page, sounds, speech, images, instructions, tiny_model, tiny_vit, tiny_llama, tmp_path, monkeypatch
+    page, sounds, speech, images, instructions, pairs, tiny_model, tiny_vit, tiny_llama, tmp_path, monkeypatch
 ):
     """Tiny models stand in for the Hub's, under the same names."""
     monkeypatch.chdir(tmp_path)
@@ -105,6 +105,7 @@ def test_commands_run(
         "DIR/spoken-digits": sounds,
         "images": images,
         "rows.json": instructions / "train.json",
+        "pairs.json": pairs / "train.json",
     }
     stand_ins |= {"clip.wav": sounds / "test/low/0.wav", "photo.jpg": next(images.glob("test/*/*")), "TINY": tiny_model}
     stand_ins |= {"google/vit-base-patch16-224": tiny_vit, "HuggingFaceTB/SmolLM2-135M": tiny_llama}

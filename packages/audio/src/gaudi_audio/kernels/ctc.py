@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.runtime.selfcheck import accept, find_mismatch
+from gaudi_core.runtime.selfcheck import accept_for, find_mismatch
 
 CtcLoss = Callable[[Tensor, Tensor, Any, Any, int, bool], Tensor]
 """Takes fp32 log-probabilities `[frames, examples, vocabulary]`, padded targets, the frames and the target length of
@@ -43,12 +43,8 @@ def takes_device_lengths(runtime: Runtime) -> bool:
 
 
 def choose_ctc(runtime: Runtime) -> CtcLoss:
-    for name, mismatch in check_kernels(runtime).items():
-        if accept(runtime, name, mismatch, fallback="PyTorch's CTC loss"):
-            runtime.record.kernels["loss"] = name
-            return _FUSED[runtime.device.type][1]
-    runtime.record.kernels["loss"] = "PyTorch's CTC loss"
-    return plain_ctc
+    is_fused = accept_for(runtime, "loss", check_kernels(runtime), fallback="PyTorch's CTC loss")
+    return _FUSED[runtime.device.type][1] if is_fused else plain_ctc
 
 
 def check_kernels(runtime: Runtime) -> dict[str, str | None]:

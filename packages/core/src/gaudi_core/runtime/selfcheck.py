@@ -13,7 +13,7 @@ from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 
-__all__ = ["accept", "check_kernel", "find_mismatch", "miniature", "with_gradient"]
+__all__ = ["accept", "accept_for", "check_kernel", "find_mismatch", "miniature", "with_gradient"]
 
 # The largest error, as a share of the largest value in the twin's tensor.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2, torch.float8_e5m2: 0.15}
@@ -88,3 +88,10 @@ def accept(runtime: Runtime, name: str, mismatch: str | None, *, fallback: str, 
             raise UserError(f"{demanded_by} asks for {name}, but {mismatch}. Remove the flag to use {fallback}.")
         runtime.record.fall_back(name, fallback, mismatch)
     return mismatch is None
+
+
+def accept_for(runtime: Runtime, role: str, verdicts: Mapping[str, str | None], *, fallback: str) -> bool:
+    """Whether to use the device's one kernel in `verdicts`, if it has one. The record names what takes the `role`."""
+    passed = [name for name, mismatch in verdicts.items() if accept(runtime, name, mismatch, fallback=fallback)]
+    runtime.record.kernels[role] = passed[0] if passed else fallback
+    return bool(passed)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.runtime.selfcheck import accept, check_kernel
+from gaudi_core.runtime.selfcheck import accept_for, check_kernel
 
 Norm = Callable[[Tensor, Tensor, float], Tensor]
 """Takes the hidden states, the weight and epsilon."""
@@ -79,19 +79,13 @@ _FUSED_ROPE = "RotaryPosEmbeddingHelperV2"
 
 
 def choose_norm(runtime: Runtime) -> Norm:
-    for name, mismatch in check_norm(runtime).items():
-        if accept(runtime, name, mismatch, fallback="plain RMSNorm"):
-            runtime.record.kernels["norm"] = name
-            return _FUSED_NORMS[runtime.device.type][1]
-    runtime.record.kernels["norm"] = "plain RMSNorm"
-    return plain_norm
+    is_fused = accept_for(runtime, "norm", check_norm(runtime), fallback="plain RMSNorm")
+    return _FUSED_NORMS[runtime.device.type][1] if is_fused else plain_norm
 
 
 def choose_rope(runtime: Runtime, wants_fused: bool) -> Rope:
-    verdicts = check_rope(runtime) if wants_fused else {}
-    fused = bool(verdicts) and accept(runtime, _FUSED_ROPE, verdicts[_FUSED_ROPE], fallback="plain RoPE")
-    runtime.record.kernels["rope"] = _FUSED_ROPE if fused else "plain RoPE"
-    return gaudi_rope if fused else plain_rope
+    is_fused = accept_for(runtime, "rope", check_rope(runtime) if wants_fused else {}, fallback="plain RoPE")
+    return gaudi_rope if is_fused else plain_rope
 
 
 def check_norm(runtime: Runtime) -> dict[str, str | None]:
