@@ -68,7 +68,6 @@ _CODE_ALPACA: dict[str, Any] = {
     "data": {"train_file": "code-alpaca-2k.json"},
     "held_out": 80,
     "quality": "eval_loss",
-    "steps": 20,
 }
 _LORA: dict[str, Any] = {
     "lora_rank": 8,
@@ -104,12 +103,18 @@ JOBS = {
     "vit": _VIT,
     "swin": replace(_VIT, model=RANDOM_SWIN),
     "lora": Job(
-        **_CODE_ALPACA, command="lora", batch_size=8, learning_rate=1e-3, flags=_LORA | {"train_on_inputs": False}
+        **_CODE_ALPACA,
+        command="lora",
+        steps=20,
+        batch_size=8,
+        learning_rate=1e-3,
+        flags=_LORA | {"train_on_inputs": False},
     ),
     "sft": Job(
         **_CODE_ALPACA,
         command="sft",
         peer="trl",
+        steps=10,
         batch_size=8,
         learning_rate=1e-4,
         flags={"max_seq_length": 512, "train_on_inputs": False, "save_last_ckpt": False},
@@ -120,6 +125,7 @@ JOBS = {
         **_CODE_ALPACA,
         command="dpo",
         peer="trl",
+        steps=10,
         batch_size=8,
         learning_rate=2e-4,
         flags=_LORA | {"lora_dropout": 0.0, "beta": 0.1},
