@@ -122,10 +122,10 @@ JOBS = {
         variants={"packed": {"packing": True, "max_steps": -1, "per_device_train_batch_size": 2}},
     ),
     "dpo": Job(
-        **_CODE_ALPACA,
+        **_CODE_ALPACA | {"held_out": 16},
         command="dpo",
         peer="trl",
-        steps=10,
+        steps=5,
         batch_size=8,
         learning_rate=2e-4,
         flags=_LORA | {"lora_dropout": 0.0, "beta": 0.1},
