@@ -3,6 +3,8 @@
 Each test makes one launch and then checks all its runs, so that a parallel test run never launches twice.
 """
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -181,3 +183,18 @@ def test_evaluation_does_not_depend_on_the_ranks(
             assert shared.results[metric] == pytest.approx(alone.results[metric], rel=1e-5), key
         for table in alone.path.glob("*.csv"):
             assert shared.table(table.name) == alone.table(table.name)
+
+
+def test_a_zero2_checkpoint_resumes_whatever_names_its_blocks_had(recipes, tmp_path):
+    command = [*recipes["lora"], "--deepspeed=zero2", "--save_steps=2"]
+    run_ranks(tmp_path, {"whole": command})
+    checkpoint = tmp_path / "whole" / "checkpoint-2"
+    saved = torch.load(file := checkpoint / "deepspeed" / "mp_rank_00_model_states.pt", weights_only=False)
+    saved["module"] = {name.replace(".self_attn", ".layer.self_attn"): each for name, each in saved["module"].items()}
+    torch.save(saved, file)
+    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
+    (checkpoint / "checkpoint.json").write_text(
+        json.dumps({key: manifest[key] for key in manifest.keys() - {"checksums"}})
+    )
+    run_ranks(tmp_path, {"resumed": [*command, "--resume_from_checkpoint", checkpoint]})
+    assert Output(tmp_path / "resumed").results["eval_loss"] == Output(tmp_path / "whole").results["eval_loss"]

@@ -96,6 +96,7 @@ def test_a_resumed_run_keeps_its_reference_and_the_model_has_no_dropout(dpo, tin
     assert "--model_name_or_path has changed from base to checkpoint-2" in capsys.readouterr().err
 
 
+SYSTEM = {"role": "system", "content": "s"}
 EARLIER = [user("hi"), answer("ho"), user("q")]
 
 
@@ -106,6 +107,8 @@ EARLIER = [user("hi"), answer("ho"), user("q")]
         ("q", [answer("a")], [answer("b")], [user("q")]),
         ("q ", [user("q"), answer("a")], [user("q"), answer("b")], [user("q")]),
         ("", [*EARLIER, answer("a")], [*EARLIER, answer("b")], EARLIER),
+        ([SYSTEM, user("q")], [user("q"), answer("a")], [user("q"), answer("b")], [SYSTEM, user("q")]),
+        ([user("q")], [SYSTEM, user("q"), answer("a")], [SYSTEM, user("q"), answer("b")], [SYSTEM, user("q")]),
         (EARLIER, [*EARLIER, answer("a")], [*EARLIER, answer("b")], EARLIER),
     ],
 )
@@ -155,7 +158,14 @@ def test_mistakes_are_named(dpo, tmp_path, instructions, capsys):
         (["--do_train", "--peft_type=prefix_tuning"], "--peft_type prefix_tuning is not supported"),
         (["--do_train", "--train_file", instructions / "train.json"], "has no column 'chosen'"),
         (["--do_train", "--beta=0"], "every gradient is zero"),
+        (["--do_train", "--model_name_or_path", tmp_path / "out"], "is the reference"),
         (["--do_eval"], "compares an adapter with its base model"),
     ]:
         assert not dpo(*flags, code=2).path.exists()
         assert message in capsys.readouterr().err
+
+
+def test_a_routers_noise_is_off_too(dpo, tmp_path):
+    base = write_llama(tmp_path / "base", make_decoder("mixtral", router_jitter_noise=0.1))
+    output = dpo(*TRAIN, "--model_name_or_path", base, "--max_steps=1")
+    assert output.logged("loss") == pytest.approx([math.log(2)], abs=1e-5)

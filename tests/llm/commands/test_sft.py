@@ -150,3 +150,34 @@ def test_an_adapter_and_a_whole_model_never_share_a_folder(sft, lora, capsys):
     assert "holds an adapter, which would mask a whole model" in capsys.readouterr().err
     sft("--do_train", "--model_name_or_path", adapter, out="other", code=2)
     assert "is an adapter. Train it on with --use_peft" in capsys.readouterr().err
+
+
+def test_a_mixtures_routers_train_as_copies_and_its_narrow_experts_do_not(lora, tmp_path, capsys):
+    flags = [*TRAIN, "--max_steps=1", "--model_name_or_path", write_llama(tmp_path / "base", make_decoder("mixtral"))]
+    assert any("mlp.gate." in name for name in lora(*flags, "--modules_to_save=gate").weights)
+    for flag in ("--fp8", "--load_in_4bit"):
+        lora(*flags, "--modules_to_save=experts", flag, out="narrow", code=2)
+        assert "trains a copy of the experts" in capsys.readouterr().err
+
+
+def test_overrides_reach_what_follows_from_them_or_are_refused(sft, tiny_llama, tmp_path, capsys):
+    make_decoder("qwen2").config.save_pretrained(tmp_path / "qwen")
+    flags = [*TRAIN, "--model_name_or_path=", "--tokenizer_name", tiny_llama, "--config_name", tmp_path / "qwen"]
+    assert len(sft(*flags, "--config_overrides=num_hidden_layers=1").json("config.json")["layer_types"]) == 1
+    sft(*flags, "--config_overrides=num_attention_heads=1", out="odd", code=2)
+    assert "must be a multiple of num_key_value_heads" in capsys.readouterr().err
+
+
+def test_no_block_is_without_a_scored_token(sft):
+    output = sft(*TRAIN, "--block_size=8", "--per_device_train_batch_size=1", "--max_steps=12")
+    assert min(output.logged("loss")) > 0
+
+
+def test_noise_leaves_a_stock_model_its_own_way_from_ids_to_embeddings(lora, tmp_path):
+    sizes = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY, "head_dim": 8}
+    base = write_llama(tmp_path / "base", make_decoder("gemma4_text", global_head_dim=8, **sizes))
+    flags = [*TRAIN, "--max_steps=1", "--model_name_or_path", base, "--lora_dropout=0"]
+    quiet, faint, loud = (lora(*flags, f"--neftune_noise_alpha={each}", out=str(each)) for each in (0, 1e-6, 50))
+    assert quiet.run["kernels"]["forward"] == "stock"
+    assert faint.logged("loss") == pytest.approx(quiet.logged("loss"), abs=1e-4)
+    assert loud.logged("loss") != pytest.approx(quiet.logged("loss"), abs=1e-4)

@@ -26,7 +26,7 @@ def find_mismatch(candidate: Results, twin: Results, dtype: torch.dtype = torch.
     """How the candidate's named tensors differ from the twin's, or None if they agree."""
     try:
         found, expected = candidate(), twin()
-    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+    except (ImportError, AttributeError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         return f"the self-check raised {type(error).__name__}: {first_line(error)}"
     for name, tensor in expected.items():
         if name not in found or found[name].shape != tensor.shape:

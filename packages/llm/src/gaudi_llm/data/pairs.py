@@ -39,12 +39,13 @@ def _whole_chats(prompt: str | list[Message], chats: list[list[Message]]) -> lis
     """Many data sets repeat the prompt in both answers, or have it only there."""
     shared = [first for first, _ in takewhile(lambda both: both[0] == both[1], zip(*chats, strict=False))]
     asked = [{"role": "user", "content": prompt}] if prompt and isinstance(prompt, str) else list(prompt or ())
-    texts = {each["content"].strip() for each in shared}
-    if any(each["role"] == "user" for each in shared) and isinstance(prompt, str):
-        if prompt and prompt.strip() not in texts:
+    if not any(each["role"] == "user" for each in shared):
+        opening = shared if shared[: len(asked)] == asked else [*asked, *shared]
+    else:  # one of the two must hold the other
+        opening, inner = sorted([shared, asked], key=len, reverse=True)
+        turns = iter((each["role"], each["content"].strip()) for each in opening)
+        if not all((each["role"], each["content"].strip()) in turns for each in inner):
             raise RowError("its answers begin with another question than its prompt")
-        asked = []
-    opening = shared if shared[: len(asked)] == asked else [*asked, *shared]
     for side, chat in zip(SIDES, chats, strict=True):
         rest = chat[len(shared) :]
         if not any(each["role"] == "assistant" and (each["content"].strip() or "tool_calls" in each) for each in rest):

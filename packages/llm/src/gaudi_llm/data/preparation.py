@@ -91,7 +91,7 @@ def prepare(
     say(f"The first example, with what is scored between « and »:\n{shown}\n")
     if args.dataset_concatenation:
         for purpose, each in examples.items():
-            examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose)[: most[purpose]]
+            examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose, args.cuts_rows)[: most[purpose]]
     return examples, skipped
 
 
@@ -137,7 +137,7 @@ def _fit_window(scan: _Scan, name: str, wholes: list[Example], args: TuningArgum
         scan.examples += examples
 
 
-def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose) -> list[Example]:
+def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose, keeps_all: bool) -> list[Example]:
     joined = Example(*map(np.concatenate, zip(*examples, strict=True)))
     count, rest = divmod(len(joined.ids), size)
     if not count:
@@ -146,4 +146,10 @@ def _cut_blocks(examples: Sequence[Example], size: int, purpose: Purpose) -> lis
             "Make the blocks smaller, or do not join the rows."
         )
     say(f"The {len(examples)} {purpose} rows make {count} blocks. The {rest} tokens after the last are not used.")
-    return [joined.cut(start, start + size) for start in range(0, count * size, size)]
+    blocks = [joined.cut(start, start + size) for start in range(0, count * size, size)]
+    # Where rows are cut first, checkpoints count on every block's place.
+    kept = [block for block in blocks if keeps_all or block.scored.any()]
+    if len(kept) < count:
+        notice(f"Leaving out {count - len(kept)} {purpose} blocks, in which nothing is scored.")
+    require_rows({purpose: kept})
+    return kept

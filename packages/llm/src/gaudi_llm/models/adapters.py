@@ -161,6 +161,9 @@ def _sharding(module: Any) -> str | None:
 
 def _check_weights_are_whole(stock: Any, config: Any) -> None:
     sharding = _sharding(stock)
+    saved = tuple(f".{name}." for name in getattr(config, "modules_to_save", None) or ())
+    if any(hasattr(each, "widen") and end in f".{name}." for name, each in stock.named_modules() for end in saved):
+        raise UserError("--modules_to_save trains a copy of the experts, and so works with no narrow weights.")
     if getattr(config, "use_dora", False) and (obstacle := narrowing_flag(stock) or sharding):
         raise UserError(f"A DoRA adapter reads the frozen weights themselves, and so does not work with {obstacle}.")
     if getattr(config, "layer_replication", None) and sharding:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
+from gaudi_llm.kernels.experts import expert_layers
 
 
 class Balancing:
@@ -41,10 +43,15 @@ def choose_balancing(stock: Any, blocks: list[nn.Module], coefficient: float | N
     """Without a `coefficient`, the config's counts if the routers are trained or the config asks for their logits."""
     config, spec = stock.config.get_text_config(), stock.get_decoder().can_record_outputs.get("router_logits")
     kind, top_k = getattr(spec, "target_class", spec), getattr(config, "num_experts_per_tok", None)
-    routed = {block: [each for each in block.modules() if type(each) is kind] for block in blocks}
+    routed = {  # beside its trained copy of a module, PEFT keeps one that never runs
+        block: [each for name, each in block.named_modules() if type(each) is kind and "original_module" not in name]
+        for block in blocks
+    }
     if not (top_k and any(routed.values())):
         if coefficient:
             raise UserError(f"A {config.model_type} model has no routers to balance. Remove --router_aux_loss_coef.")
+        if coefficient is None and getattr(config, "router_aux_loss_coef", 0) and expert_layers(stock):
+            notice(f"The routers of a {config.model_type} model cannot be found, so no auxiliary loss balances them.")
         return None
     trains = any(weight.requires_grad for each in routed.values() for weight in nn.ModuleList(each).parameters())
     if coefficient is None and (trains or getattr(config, "output_router_logits", False)):

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -186,6 +187,11 @@ def _read_config(base: ModelArguments, args: SourceArguments) -> Any:
             changes = {name: each for name, each in changed.to_dict().items() if each != config.to_dict()[name]}
             # Built anew where it can be, so that what follows from a changed size follows it.
             config = transformers.AutoConfig.for_model(family, **changes) if family else changed
+            if not family and getattr(config, "layer_types", None):
+                config.layer_types = list(islice(cycle(config.layer_types), config.num_hidden_layers))
+            empty_model(_LANGUAGE_MODEL.auto_class, config, base.trust_remote_code)
+            if getattr(config, "num_attention_heads", 1) % (getattr(config, "num_key_value_heads", None) or 1):
+                raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         except Exception as error:  # its checks raise several kinds
             raise UserError(f"Cannot apply --config_overrides {overrides}: {first_line(error)}.") from error
     return config

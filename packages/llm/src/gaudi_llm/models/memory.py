@@ -40,6 +40,7 @@ def estimate_memory(empty: Any, args: TuningArguments, tokens_per_row: float) ->
         else:
             values = len(blocks) * hidden + 2 * kept if setup.recomputes else (len(blocks) + 1) * kept
         activations = values * setup.batch_size * tokens_per_row
-        return stored + (other_weights + activations) * setup.value_bytes + setup.trained_bytes(trained)
+        in_training = stored + (other_weights + activations) * setup.value_bytes + setup.trained_bytes(trained)
+        return max(in_training, 4.0 * trained)  # trained weights are whole, in fp32, until they are sharded
 
     return estimate

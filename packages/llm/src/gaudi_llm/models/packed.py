@@ -32,13 +32,15 @@ class Anatomy:
 
 
 def embed(embedding: nn.Module, ids: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
-    """`noise` is how far each token's values may move either way, over the root of their number, as in NEFTune."""
     with torch.autocast(ids.device.type, enabled=False):  # Gaudi's would widen the whole table
         hidden: Tensor = embedding(ids)
-        if noise is not None:
-            reach = noise.view(*ids.shape, 1) * hidden.shape[-1] ** -0.5
-            hidden = hidden + (2 * torch.rand_like(hidden, dtype=torch.float32) - 1) * reach
-        return hidden.to(dtype)
+        return (hidden if noise is None else with_noise(hidden, noise)).to(dtype)
+
+
+def with_noise(hidden: Tensor, noise: Tensor) -> Tensor:
+    """`noise` is how far each token's values may move either way, over the root of their number, as in NEFTune."""
+    reach = noise.view(*hidden.shape[:-1], 1) * hidden.shape[-1] ** -0.5
+    return (hidden + (2 * torch.rand_like(hidden, dtype=torch.float32) - 1) * reach).to(hidden.dtype)
 
 
 def unrecorded(config: Any) -> dict[str, bool]:

@@ -122,5 +122,5 @@ def _disable_dropout(model: nn.Module) -> None:
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0
         for key, value in vars(module).items():
-            if "dropout" in key and type(value) is float:
+            if ("dropout" in key or "jitter_noise" in key) and type(value) is float:
                 setattr(module, key, 0.0)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gaudi_core.kernels.rows import take_rows
 from gaudi_llm.kernels.loss import Head, summed_scores, token_losses
 from gaudi_llm.models.attending import Rows
 from gaudi_llm.models.balancing import Balancing
-from gaudi_llm.models.packed import PackedDecoder, embed, unrecorded
+from gaudi_llm.models.packed import PackedDecoder, unrecorded, with_noise
 
 Inputs = Mapping[str, Any]
 
@@ -75,9 +76,10 @@ class StockScores(Scores):
         # The padding is on the right, where a causal model never looks. Without any mask, though, transformers would
         # read the positions from the device, to look for packed rows.
         ids, noise = inputs["ids"], self._noise(inputs)
-        given = {"input_ids": ids}
-        if noise is not None:
-            given = {"inputs_embeds": embed(self.stock.get_input_embeddings(), ids, self.stock.dtype, noise)}
-        outputs = self.stock(**given, attention_mask=torch.ones_like(ids), use_cache=False, **self._options)
+        with ExitStack() as hooks:
+            if noise is not None:  # some models treat given embeddings differently
+                embedding = self.stock.get_input_embeddings()
+                hooks.enter_context(embedding.register_forward_hook(lambda *call: with_noise(call[2], noise)))
+            outputs = self.stock(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **self._options)
         logits: Tensor = outputs.logits.flatten(0, 1)
         return logits

@@ -188,6 +188,8 @@ class _Trial:
         loss = summed_scores(packed.head, states, inputs["targets"], inputs["is_scored"], rows=4)["loss"]
         results = _results(self._model, packed.head(states)[:count], loss)
         with torch.no_grad():
+            # A model that looks its ids up again from the embeddings fails here.
+            packed.run_blocks(inputs["ids"], inputs["positions"], self, noise=torch.ones(inputs["ids"].numel()))
             cached, ids = CachedDecoder(packed), torch.tensor(_ROWS[0])
             for places in torch.arange(len(ids)).split(len(ids) - 1) if self._decodes else ():
                 piece = {"ids": ids[places], "positions": places, "last": torch.tensor([0])}

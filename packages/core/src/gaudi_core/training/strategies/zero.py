@@ -161,6 +161,9 @@ class Zero(Replicated):
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             load_model()
         self._engine.load_checkpoint(str(folder), self.state_name, load_module_strict=False)
+        # Its own copy of the weights goes by the blocks' inner names, which differ between our releases.
+        for weight in self._parameters if not self.shards_weights else ():
+            weight.detach().copy_(safe_get_full_fp32_param(weight))
 
 
 def _set_exact(weight: Any, value: Tensor) -> None:
