@@ -66,7 +66,6 @@ _CODE_ALPACA: dict[str, Any] = {
     "package": "llm",
     "model": "HuggingFaceTB/SmolLM2-135M",
     "data": {"train_file": "code-alpaca-2k.json"},
-    "held_out": 80,
     "quality": "eval_loss",
 }
 _LORA: dict[str, Any] = {
@@ -105,6 +104,7 @@ JOBS = {
     "lora": Job(
         **_CODE_ALPACA,
         command="lora",
+        held_out=80,
         steps=20,
         batch_size=8,
         learning_rate=1e-3,
@@ -113,6 +113,7 @@ JOBS = {
     "sft": Job(
         **_CODE_ALPACA,
         command="sft",
+        held_out=80,
         peer="trl",
         steps=10,
         batch_size=8,
@@ -122,7 +123,8 @@ JOBS = {
         variants={"packed": {"packing": True, "max_steps": -1, "per_device_train_batch_size": 2}},
     ),
     "dpo": Job(
-        **_CODE_ALPACA | {"held_out": 16},
+        **_CODE_ALPACA,
+        held_out=16,
         command="dpo",
         peer="trl",
         steps=5,

@@ -50,7 +50,7 @@ def choose_balancing(stock: Any, blocks: list[nn.Module], coefficient: float | N
     if not (top_k and any(routed.values())):
         if coefficient:
             raise UserError(f"A {config.model_type} model has no routers to balance. Remove --router_aux_loss_coef.")
-        if coefficient is None and getattr(config, "router_aux_loss_coef", 0) and expert_layers(stock):
+        if coefficient is None and getattr(config, "router_aux_loss_coef", None) and expert_layers(stock):
             notice(f"The routers of a {config.model_type} model cannot be found, so no auxiliary loss balances them.")
         return None
     trains = any(weight.requires_grad for each in routed.values() for weight in nn.ModuleList(each).parameters())

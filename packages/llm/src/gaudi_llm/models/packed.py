@@ -39,7 +39,7 @@ def embed(embedding: nn.Module, ids: Tensor, dtype: torch.dtype, noise: Tensor |
 
 def with_noise(hidden: Tensor, noise: Tensor) -> Tensor:
     """`noise` is how far each token's values may move either way, over the root of their number, as in NEFTune."""
-    reach = noise.view(*hidden.shape[:-1], 1) * hidden.shape[-1] ** -0.5
+    reach: Tensor = noise.view(*hidden.shape[:-1], 1) * hidden.shape[-1] ** -0.5
     return (hidden + (2 * torch.rand_like(hidden, dtype=torch.float32) - 1) * reach).to(hidden.dtype)
 
 
