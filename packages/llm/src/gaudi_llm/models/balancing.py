@@ -43,10 +43,13 @@ def choose_balancing(stock: Any, blocks: list[nn.Module], coefficient: float | N
     """Without a `coefficient`, the config's counts if the routers are trained or the config asks for their logits."""
     config, spec = stock.config.get_text_config(), stock.get_decoder().can_record_outputs.get("router_logits")
     kind, top_k = getattr(spec, "target_class", spec), getattr(config, "num_experts_per_tok", None)
-    routed = {  # beside its trained copy of a module, PEFT keeps one that never runs
-        block: [each for name, each in block.named_modules() if type(each) is kind and "original_module" not in name]
-        for block in blocks
-    }
+    place = f".{(getattr(spec, 'layer_name', None) or '').strip('.')}"  # some routers are plain linear layers
+
+    def is_router(name: str, module: nn.Module) -> bool:
+        # Beside its trained copy of a module, PEFT keeps one that never runs.
+        return type(module) is kind and place in f".{name}" and "original_module" not in name
+
+    routed = {block: [each for name, each in block.named_modules() if is_router(name, each)] for block in blocks}
     if not (top_k and any(routed.values())):
         if coefficient:
             raise UserError(f"A {config.model_type} model has no routers to balance. Remove --router_aux_loss_coef.")

@@ -69,10 +69,9 @@ class PackedDecoder(nn.Module):
         swap_lora(self, kernels)
         if anatomy.has_usual_rope:
             swap_rope(self.decoder, kernels, positions)
-        self._last_norm: Any = _unchanged
-        if anatomy.last_norm:  # put off, for the tokens that are read out
-            norm = getattr(self.decoder, anatomy.last_norm)
-            self._last_norm, norm.forward = norm.forward, _unchanged
+        self.last_norm: Any = getattr(self.decoder, anatomy.last_norm) if anatomy.last_norm else nn.Identity()
+        # Put off, for the tokens that are read out. Older torch traces a method only through its own module.
+        vars(self.last_norm).update(put_off=self.last_norm.forward, forward=_unchanged)
 
     def run_blocks(self, ids: Tensor, positions: Tensor, context: Context, noise: Tensor | None = None) -> Tensor:
         """The last block's output, as `[tokens, hidden]`."""
@@ -90,5 +89,5 @@ class PackedDecoder(nn.Module):
 
     def read_out(self, hidden: Tensor, wanted: Tensor) -> Tensor:
         """What the head reads for the tokens at the indices `wanted`."""
-        states: Tensor = self._last_norm(take_rows(hidden, wanted)[None]).squeeze(0)
+        states: Tensor = self.last_norm.put_off(take_rows(hidden, wanted)[None]).squeeze(0)
         return states
