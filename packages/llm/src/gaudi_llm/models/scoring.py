@@ -35,7 +35,7 @@ class Scores(nn.Module, ABC):
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         states, is_scored = self.states(self.hidden(inputs), inputs), inputs["is_scored"]
         scores = summed_scores(self.head, states, inputs["targets"], is_scored, self.rows_per_chunk)
-        return scores | {"loss": self.balanced(scores["loss"], is_scored, inputs)}
+        return {**scores, "loss": self.balanced(scores["loss"], is_scored, inputs)}
 
     def token_losses(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """Also of the spare slots. `balanced` must follow."""
