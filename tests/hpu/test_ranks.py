@@ -136,7 +136,7 @@ def test_the_memory_estimate_is_near_and_below_the_peak(lora_on_hpu, tmp_path):
     patch = """
 def after_start():
     import atexit, torch
-    from gaudi_llm.commands import lora as recipe
+    from gaudi_llm.commands import tuning as recipe
     from gaudi_core.training.memory import Setup
     def show(estimate, args, *_, **__):
         print("estimate", estimate(Setup(8, 2, recomputes=args.gradient_checkpointing)))

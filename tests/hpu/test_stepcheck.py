@@ -29,7 +29,12 @@ sys.exit(main(["doctor", *sys.argv[2:]]))
 """
 RECOMPUTE_OUTSIDE = """
     from gaudi_core.training import placement
-    placement.compile_block = lambda block, **options: block.compile(**options)
+    def compile_inside(block, **options):
+        if hasattr(block, "_plain_forward"):  # a decoder's, which recomputes itself
+            block._plain_forward = torch.compile(block._plain_forward, **options)
+        else:
+            block.compile(**options)
+    placement.compile_block = compile_inside
 """
 ATTENTION_RECOMPUTED = """
     from gaudi_core.kernels import recompute
@@ -140,7 +145,7 @@ from gaudi_core.training.stepcheck import check_steps
 from gaudi_llm.commands.trial import FLAGS, trial as lora
 
 torch.set_default_dtype(torch.bfloat16)
-trials = [STOCK_TRIAL, audio("asr", transformers.Wav2Vec2Config()), lora(**dict.fromkeys(FLAGS, True))]
+trials = [STOCK_TRIAL, audio("asr", transformers.Wav2Vec2Config()), lora(**{key: "4bit" not in key for key in FLAGS})]
 print(list(check_steps(runtime, *trials).values()), torch.get_default_dtype())
 with runtime.autocast():
     print(torch.ones(1, dtype=torch.float32, device="hpu").mul(2).dtype)
@@ -201,3 +206,9 @@ def after_start():
 """
     output = lora_on_hpu("run", "--do_train", "--max_steps=1", "--gradient_checkpointing", patch=broken)()[1]
     assert [each["wanted"] for each in output.run["fallbacks"]] == ["one graph for each block"]
+
+
+@SLOW
+def test_each_family_of_decoders_passes_in_bf16_without_a_trap(tmp_path):
+    report = Running(tmp_path, [sys.executable, "-c", DOCTOR.format(plant=""), "a (", *LAZY]).result().stdout
+    assert "ok      gaudi-llm: the step of lora (Falcon)" in report

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-__all__ = ["dropout_like"]
+__all__ = ["dropout", "dropout_like"]
 
 
 def dropout(hidden: Tensor, rate: float) -> Tensor:

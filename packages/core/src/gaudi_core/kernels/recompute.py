@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from gaudi_core.common.errors import UserError, first_line
 
-__all__ = ["enable_recompute", "run_block"]
+__all__ = ["enable_recompute", "recompute_inside_hooks", "run_block"]
 
 
 def _keep_attention_dropout(_: object, op: Any, *arguments: Any, **__: Any) -> CheckpointPolicy:

@@ -12,6 +12,8 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.training.task import StepSeed
 
 # --group_by_length sorts within pools of this many updates, so that epochs still differ.
+__all__ = ["TrainingOrder"]
+
 _UPDATES_PER_POOL = 50
 
 

@@ -14,7 +14,7 @@ from gaudi_core.training.placement import Forward
 from gaudi_core.training.shapes import plan_shapes
 from gaudi_core.training.task import Batch, Examples
 
-__all__ = ["Inference", "read_outputs"]
+__all__ = ["EvaluationLoader", "Inference", "read_outputs"]
 
 
 class Inference:

@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import numpy as np
 import transformers
@@ -26,7 +27,8 @@ _SIZES = {"vocab_size": 64, "num_hidden_layers": 2, "hidden_size": 32, "num_atte
 _GATED = {"intermediate_size": 48, "num_key_value_heads": 1}
 # Each token takes both experts, as rounding must not change a route.
 _MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 300}
-FAMILIES: dict[str, dict[str, int]] = {"Llama": _GATED, "Mixtral": _GATED | _MIXTURE, "Falcon": {}}
+_SHARP = {"initializer_range": 0.3}  # so that attention, and with it a rounded angle, shows over a long row
+FAMILIES: dict[str, dict[str, Any]] = {"Llama": _GATED, "Mixtral": _GATED | _MIXTURE, "Falcon": _SHARP}
 """The second stands for windows and experts, and the last for the models that run on padded rows."""
 
 
@@ -44,7 +46,7 @@ def trial_like(task: Task, args: TuningArguments) -> Trial:
 
 
 def _build(family: str, uses_adapter: bool, runtime: Runtime, dropout: float) -> Task:
-    options = {**_SIZES, **FAMILIES[family], "initializer_range": 0.15, "attention_dropout": dropout}
+    options = {**_SIZES, "initializer_range": 0.15, "attention_dropout": dropout, **FAMILIES[family]}
     config = transformers.AutoConfig.for_model(family.lower(), **options)
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     shared = {entry.name for entry in fields(TuningArguments)} & vars(runtime.args).keys()
