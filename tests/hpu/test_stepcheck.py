@@ -94,9 +94,9 @@ def test_doctor_names_the_recipe_with_a_planted_trap(tmp_path, plant, recipe, fl
 
 
 UNTRACEABLE = """
-    from gaudi_llm.models import llama
-    normalize = llama._normalize
-    llama._normalize = lambda *arguments: (torch._dynamo.graph_break(), normalize(*arguments))[1]
+    from gaudi_llm.models import swaps
+    normalize = swaps._normalize
+    swaps._normalize = lambda *arguments: (torch._dynamo.graph_break(), normalize(*arguments))[1]
 """
 
 
