@@ -7,6 +7,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
+from gaudi_core.config.labels import LabelArguments
 
 DEFAULT_MAX_SECONDS = 20.0
 
@@ -48,7 +49,7 @@ class RecipeArguments(ModelArguments, DataArguments, RegularizationArguments, Tr
 
 
 @dataclass(kw_only=True)
-class ClassifyArguments(RecipeArguments):
+class ClassifyArguments(LabelArguments, RecipeArguments):
     """Audio classification."""
 
     model_name_or_path: str = with_default(ModelArguments, "model_name_or_path", "facebook/wav2vec2-base")
@@ -81,6 +82,7 @@ class AsrArguments(RecipeArguments):
     eval_metrics: list[str] | None = flag(None, "more names or paths for evaluate; wer and cer are always reported")
 
     tokenizer_name_or_path: str | None = flag(None, "another vocabulary than the checkpoint's")
+    target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")
     new_vocabulary: bool = flag(False, "build the vocabulary from the training text, though the checkpoint has one")
     unk_token: str = flag("[UNK]", "in a new vocabulary")
     pad_token: str = flag("[PAD]", "in a new vocabulary; it is the CTC blank")
@@ -139,4 +141,5 @@ class PredictArguments(ModelArguments, DeviceArguments):
         "how much of a file a classifier scores (default: as in training), or a CTC model's window (20)",
         minimum=0,
     )
+    target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")
     per_device_eval_batch_size: int = flag(8, "files or windows in a batch", minimum=1)
