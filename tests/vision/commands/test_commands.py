@@ -28,7 +28,8 @@ def test_stock_classes_load_the_output_and_agree(classify_images, images, tmp_pa
     said = capsys.readouterr().err
     assert "head is new, and starts at random. The checkpoint's was for another number" in said
     assert ("--attn_implementation sdpa has no effect" in said) == (family != "vit")
-    assert bool(output.run["fallbacks"]) == (output.run["kernels"]["forward"] == "stock") == (family == "resnet")
+    assert output.run["fallbacks"] == []
+    assert (output.run["kernels"]["forward"] == "stock") == (family == "resnet")
     model = transformers.AutoModelForImageClassification.from_pretrained(output.path)
     files = sorted((images / "test").glob("*/*"), reverse=True)
     inputs = AutoImageProcessor.from_pretrained(output.path, backend="pil")(

@@ -1,6 +1,6 @@
 """Making a model's own forward pass fit the device: its precision, its attention, and its blocks for compiling."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,13 +10,38 @@ import transformers
 from torch import Tensor, nn
 
 from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, masked_score
+from gaudi_core.kernels.recompute import recompute_inside_hooks
 from gaudi_core.runtime.base import Runtime
 
-__all__ = ["listed_blocks", "prepare_stock"]
+__all__ = ["StockPass", "listed_blocks", "prepare_stock"]
 
 _STATIC_SDPA, _FUSED_SDPA = "sdpa_always_masked", "sdpa_gaudi_fused"
 _NAMES = {"eager": "plain attention", "sdpa": "PyTorch attention", _STATIC_SDPA: "PyTorch attention"}
+
+
+class StockPass(nn.Module):
+    """A model's own forward pass as a path of its own. Call it as the model, and give the task its `blocks`.
+
+    Anywhere in a task's module, it promises that the module traces as one graph, and compile mode then makes one.
+    Where blocks are compiled apart, so is each part of the model that lies around them.
+    """
+
+    def __init__(self, model: Any, runtime: Runtime, recompute: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.blocks = list(listed_blocks(model))
+        prepare_stock(model, runtime)
+        runtime.record.kernels["forward"] = "stock"
+        if recompute and not self.blocks:
+            raise UserError(f"{type(model).__name__} has no list of blocks. Remove --gradient_checkpointing.")
+        # Not transformers' checkpointing, which many models lack, and which lies outside a compiled block.
+        for block in self.blocks if recompute else ():
+            recompute_inside_hooks(block)
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.model(*arguments, **keywords)
 
 
 def prepare_stock(model: Any, runtime: Runtime) -> None:
@@ -50,6 +75,15 @@ def listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_block else listed_blocks(child)
 
 
+def parts_around(module: nn.Module, blocks: Collection[nn.Module]) -> Iterator[nn.Module]:
+    """The largest submodules that have weights and hold none of the `blocks`."""
+    for child in (each for each in module.children() if each not in blocks):
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or any(each in blocks for each in child.modules()):
+            yield from parts_around(child, blocks)
+        elif any(True for _ in child.parameters()):
+            yield child
+
+
 def _use_masked(model: Any, name: str, attention: Any) -> None:
     """transformers reads the padding mask to see if it can be skipped: a host sync, which a replay would freeze.
 
@@ -58,7 +92,7 @@ def _use_masked(model: Any, name: str, attention: Any) -> None:
     stock_mask = transformers.AttentionMaskInterface()["sdpa"]
     never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     transformers.AttentionInterface.register(name, attention)
-    transformers.AttentionMaskInterface.register(name, lambda **options: stock_mask(**options | never_skip))
+    transformers.AttentionMaskInterface.register(name, lambda **options: stock_mask(**{**options, **never_skip}))
     model.set_attn_implementation(name)
 
 

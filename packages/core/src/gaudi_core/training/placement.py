@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.recompute import compile_block, keep_attention_dropout
+from gaudi_core.kernels.stock import StockPass, parts_around
 from gaudi_core.runtime.base import WHOLE_MODEL, Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.task import Task
@@ -82,8 +83,9 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
+    stock = [each.model for each in module.modules() if isinstance(each, StockPass) and runtime.compiles_all]
     is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)
-    is_whole = bool(loops) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
+    is_whole = bool(loops or stock) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
     if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
         notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
     runtime.record.kernels["graphs"] = WHOLE_MODEL if is_whole else "one for each block"
@@ -94,7 +96,10 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
             keep_attention_dropout(block)
     for owner in loops if not is_whole else ():  # what comes before and after the blocks gets graphs of its own
         vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
-    if loops:
+    for model in stock if not is_whole else ():  # its loops are not ours to cut, so each other part gets a graph
+        for part in parts_around(model, set(blocks)):
+            compile_block(part, **options)
+    if is_whole or (loops and not stock):
         forward = partial(_with_one_gradient, module.forward) if is_whole else module.forward
         vars(module)["forward"] = torch.compile(forward, **options)
 

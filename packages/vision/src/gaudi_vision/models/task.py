@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from gaudi_core.common.console import notice
 from gaudi_core.kernels.attention import choose_attention, demanding_flag, plain_attention
-from gaudi_core.kernels.recompute import enable_recompute
-from gaudi_core.kernels.stock import listed_blocks, prepare_stock
+from gaudi_core.kernels.stock import StockPass
 from gaudi_core.recipes.classification import ClassificationTask, Classifier, label_ids
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept
@@ -44,21 +43,17 @@ class ImageClassification(ClassificationTask):
         self._runtime = runtime
         self._augmentation = augmentation
         kind = STATIC_KINDS.get(type(model))
-        mismatch = (
-            check_static_forward(model.config, framing.size, kind) if kind else f"{type(model).__name__} has none"
-        )
-        if accept(runtime, "a static forward pass", mismatch, fallback="the stock model") and kind:
+        mismatch = kind and check_static_forward(model.config, framing.size, kind)
+        network: StaticClassifier | StockPass
+        if kind and accept(runtime, "a static forward pass", mismatch or None, fallback="the stock model"):
             network = kind(model, framing.size, _choose_kernels(kind, runtime), recompute)
             self.blocks, self.flops_per_token = list(network.blocks), network.flops
             runtime.record.kernels["forward"] = kind.name
         else:
-            network, self.blocks = model, list(listed_blocks(model))
-            prepare_stock(model, runtime)
-            runtime.record.kernels["forward"] = "stock"
-            if recompute:
-                enable_recompute(model)
+            network = StockPass(model, runtime, recompute)
+            self.blocks = network.blocks
         self.module = Classifier(_Logits(framing, network))
-        self._is_stock = network is model
+        self._is_stock = isinstance(network, StockPass)
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         return () if self._is_stock else self.blocks  # a stock model need not call each of its own once
