@@ -16,7 +16,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.data.labels import scan_labelled
 from gaudi_core.data.rows import Column, Fault, Split
 from gaudi_core.data.splits import Purpose
-from gaudi_core.recipes.classification import adopt_labels, label_names
+from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.models import load_config, load_model
@@ -31,8 +31,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     config.update(args.config_overrides())
     extractor = load_extractor(args, args.feature_extractor_name)
     extractor.max_length_seconds = args.max_length_seconds  # saved with it, so that predict crops as evaluation did
-    if args.do_train:
-        adopt_labels(config, splits["train"])
+    splits = settle_labels(config, splits, args)
 
     check_full_training(CLASSIFIER.auto_class, config, args, runtime)
     set_seed(args.seed)

@@ -24,7 +24,7 @@ def predict(args: PredictArguments, runtime: Runtime) -> None:
 
 
 def _predict_labels(args: PredictArguments, config: Any, runtime: Runtime) -> list[dict[str, Any]]:
-    """A label and a score for each file, in order."""
+    """What the model's kind of head says of each file, in order."""
     extractor = load_extractor(args)
     trained_seconds = getattr(extractor, "max_length_seconds", DEFAULT_MAX_SECONDS)
     seconds = trained_seconds if args.max_length_seconds is None else args.max_length_seconds

@@ -4,13 +4,15 @@ import io
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from gaudi_core.data.rows import Media
+from gaudi_core.data.rows import Media, Segment
+from gaudi_core.data.segments import ROUNDING_SECONDS
 
 Waveform = NDArray[np.float32]
 
@@ -40,7 +42,7 @@ def decode(media: Media, rate: int) -> Waveform:
 def stream(media: Media, rate: int) -> Iterator[Waveform]:
     """The samples in blocks, so that a long recording need not be in memory."""
     resampler, frames = None, 0
-    for block, source_rate in [_from_array(media)] if isinstance(media, Mapping) else _from_file(media):
+    for block, source_rate in _blocks(media):
         _check_length(frames := frames + len(block), source_rate)
         if not np.isfinite(block).all():
             raise ClipError("it holds samples that are NaN or infinite")
@@ -51,18 +53,37 @@ def stream(media: Media, rate: int) -> Iterator[Waveform]:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _from_file(media: Path | bytes) -> Iterator[tuple[Waveform, int]]:
+def _blocks(media: Media) -> Iterator[tuple[Waveform, int]]:
+    segment = cast(Segment, media) if isinstance(media, Mapping) and "recording" in media else None
+    media = segment["recording"] if segment else media
+    if not isinstance(media, Mapping):
+        yield from _from_file(media, segment)
+        return
+    samples, rate = _from_array(media)
+    yield samples[slice(*_bounds(segment, rate, len(samples)))] if segment else samples, rate
+
+
+def _bounds(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
+    """The segment's first frame and the one after its last, in a recording of `frames`."""
+    first, end = round(segment["start"] * rate), segment["end"]
+    last = frames if end is None else round(end * rate)
+    if first >= frames or last > frames + ROUNDING_SECONDS * rate:
+        raise ClipError(f"its segment lies outside the recording, which lasts {frames / rate:.6g} s")
+    return first, min(last, frames)
+
+
+def _from_file(media: Path | bytes, segment: Segment | None) -> Iterator[tuple[Waveform, int]]:
     try:
         with (
             io.BytesIO(media) if isinstance(media, bytes) else media.open("rb") as file,
             soundfile.SoundFile(file) as sound,
         ):
             _check_whole(sound.extra_info)
-            if sound.frames < _UNKNOWN_FRAMES:
+            if segment is None and sound.frames < _UNKNOWN_FRAMES:
                 _check_length(sound.frames, sound.samplerate)
             # Until the end and not for `sound.frames`, because a damaged header may claim any length.
-            while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, dtype="float32", always_2d=True)):
-                yield block.mean(axis=1), sound.samplerate
+            for block in _read_segment(sound, segment) if segment else _read(sound, _UNKNOWN_FRAMES):
+                yield block, sound.samplerate
     except OSError as error:
         raise ClipError(f"it cannot be opened ({error.strerror})") from error
     except (soundfile.LibsndfileError, TypeError, ValueError) as error:
@@ -70,6 +91,24 @@ def _from_file(media: Path | bytes) -> Iterator[tuple[Waveform, int]]:
             raise ClipError(f"{kind} cannot be read; convert it with `ffmpeg -i IN OUT.flac`") from error
         detail = str(getattr(error, "error_string", error)).rstrip(".")
         raise ClipError(f"it is corrupt, or not WAV, FLAC, OGG or MP3 audio ({detail})") from error
+
+
+def _read(sound: soundfile.SoundFile, frames: int) -> Iterator[Waveform]:
+    """The next `frames`, or as many as there are."""
+    most = _BLOCK_SAMPLES // sound.channels
+    while frames > 0 and len(block := sound.read(min(frames, most), dtype="float32", always_2d=True)):
+        frames -= len(block)
+        yield block.mean(axis=1)
+
+
+def _read_segment(sound: soundfile.SoundFile, segment: Segment) -> Iterator[Waveform]:
+    first, last = _bounds(segment, sound.samplerate, sound.frames)
+    position = sound.seek(first) if sound.seekable() else 0
+    position += sum(map(len, _read(sound, first - position)))
+    for block in _read(sound, last - first):
+        position += len(block)
+        yield block
+    _bounds(segment, sound.samplerate, position)  # the header may have claimed more than there is
 
 
 def _check_length(frames: int, rate: int) -> None:
@@ -101,6 +140,11 @@ def _from_array(cell: Mapping[str, object]) -> tuple[Waveform, int]:
     if cell.get("array") is None or not isinstance(rate, int) or rate <= 0:
         raise ClipError("it has no path, no bytes, and no array with a sampling_rate")
     try:
-        return np.atleast_2d(np.asarray(cell["array"], np.float32)).mean(axis=0), rate  # channels first
+        samples = np.asarray(cell["array"], np.float32)
     except (TypeError, ValueError) as error:
-        raise ClipError("its array does not hold numbers") from error
+        raise ClipError("its array does not hold numbers, or its channels differ in length") from error
+    samples = np.atleast_2d(samples.squeeze() if samples.size else samples.flatten())
+    if samples.ndim > 2:
+        raise ClipError(f"its array has the shape {samples.shape}, and more axes than time and channels")
+    channels_are_last = 0 < samples.shape[1] < samples.shape[0]  # the longer axis is time
+    return np.ascontiguousarray(samples.T if channels_are_last else samples).mean(axis=0), rate

@@ -1,13 +1,17 @@
 """The flags that say what a classifier's labels are."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
+from gaudi_core.common.errors import UserError
 from gaudi_core.config.flags import Arguments, flag
 
 __all__ = ["LabelArguments"]
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+SINGLE_LABEL: Final = "single_label_classification"
+MULTI_LABEL: Final = "multi_label_classification"
+REGRESSION: Final = "regression"
 
 
 @dataclass(kw_only=True)
@@ -15,3 +19,14 @@ class LabelArguments(Arguments):
     """Labels."""
 
     problem_type: ProblemType | None = flag(None, "default: found from the training labels")
+    label_columns: list[str] | None = flag(
+        None, "a column for each label or score (default: without a label column, those that hold 0 and 1)"
+    )
+    label_separator: str | None = flag(None, "what stands between the labels in a cell (default: , or ; or |)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_separator == "":
+            raise UserError("--label_separator is empty. For a space, write --label_separator ' '.")
+        if self.label_separator and self.problem_type not in (None, MULTI_LABEL):
+            raise UserError(f"--label_separator contradicts --problem_type {self.problem_type}. Keep one.")

@@ -120,7 +120,8 @@ class NamedDataset:
         rows, unlisted = [], []
         for row in whole.rows:
             media = row.load()
-            path = Path(os.path.normpath(media)) if isinstance(media, Path) and media.exists() else None
+            file = media.get("recording") if isinstance(media, Mapping) else media
+            path = Path(os.path.normpath(file)) if isinstance(file, Path) and file.exists() else None
             if path is None or path in own or not path.is_relative_to(folder):
                 rows.append(row)
             elif path not in listed:

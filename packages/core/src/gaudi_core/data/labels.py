@@ -1,7 +1,7 @@
 """Class labels."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gaudi_core.common.console import notice
@@ -16,18 +16,25 @@ __all__ = ["scan_labelled"]
 
 def class_names(split: Split) -> list[str]:
     """In the source's own order if it has one, else sorted: by value when all are whole numbers."""
-    names = split.class_names or sorted({row.target for row in split.rows if row.target and not row.fault})
-    if split.class_names is None and all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
-        names.sort(key=int)
+    names = split.class_names or in_order(row.target for row in split.rows if row.target and not row.fault)
     if len(names) < 2:
         found = f"only the class {names[0]!r}" if names else "no labels"
         faults = [f" {row.name}: {row.fault}." for row in split.rows if row.fault]
         raise UserError(f"The training data has {found}. Give at least two classes.{''.join(faults[:1])}")
+    note_twins(names)
+    return names
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    names = sorted(set(labels))
+    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else names
+
+
+def note_twins(names: Sequence[str]) -> None:
     folded = [name.casefold() for name in names]
     if len(set(folded)) < len(names):
         twins = [name for name in names if folded.count(name.casefold()) > 1]
         notice(f"These labels differ only in case, and are separate classes: {listing(twins)}.")
-    return names
 
 
 def mark_unknown_labels(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
@@ -41,7 +48,10 @@ def mark_unknown_labels(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
             else "it has no label"
         )
 
-    return [row if row.fault or row.target in known else replace(row, fault=fault(row)) for row in rows]
+    return [
+        row if row.fault or row.values is not None or row.target in known else replace(row, fault=fault(row))
+        for row in rows
+    ]
 
 
 def scan_labelled(

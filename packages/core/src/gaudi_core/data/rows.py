@@ -4,15 +4,32 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
+from gaudi_core.config.labels import LabelArguments
 
-__all__ = ["Column", "Fault", "Layout", "Media", "Row", "Split", "list_faults", "report_faults"]
+__all__ = ["Column", "Fault", "Layout", "Media", "Row", "Segment", "Split", "list_faults", "report_faults"]
 
 Media = Path | bytes | Mapping[str, Any]
-"""A file, a file's content, a data set's decoded form of it, or the cells of a row of text."""
+"""A file, a file's content, a data set's decoded form of it, a `Segment`, or the cells of a row of text."""
+
+
+class Segment(TypedDict):
+    """Part of a recording, in seconds. Without an `end` it runs to the recording's."""
+
+    recording: Media
+    start: float
+    end: float | None
+
+
+class Cells(NamedTuple):
+    """What a table gives as a row's labels, as text."""
+
+    form: Literal["cell", "list", "columns"]
+    columns: tuple[str, ...]
+    items: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +44,17 @@ class Row:
     """What is known to be wrong before the media is opened."""
     path: str | None = None
     """The media's path as a table gives it."""
+    part: str | None = None
+    """Which seconds of a recording, in words."""
+    cells: Cells | None = None
+    values: tuple[tuple[str, float], ...] | None = None
+    """The target by the names of the model's outputs, unless it is one class. An output that is not named has 0."""
 
     @property
     def file(self) -> str:
-        return self.path or self.name
+        if not self.path:
+            return self.name
+        return f"{self.path} ({self.part})" if self.part else self.path
 
     @classmethod
     def of_file(cls, path: Path, target: str = "", name: str | None = None, fault: str | None = None) -> "Row":
@@ -69,10 +93,11 @@ class Column:
     names: tuple[str, ...]
     """Accepted names, the best first."""
     flag: str
+    is_given: bool = False
 
     @classmethod
     def named(cls, given: str | None, usual: tuple[str, ...], flag: str) -> "Column":
-        return cls((given,) if given else usual, flag)
+        return cls((given,) if given else usual, flag, bool(given))
 
     def find(self, columns: Sequence[str]) -> str | None:
         """The column that matches, whatever its case and stray spaces."""
@@ -101,6 +126,10 @@ class Layout:
     target: Column
     has_classes: bool = True
     """Whether a folder's name can be a target."""
+    labels: LabelArguments | None = None
+    """With a classifier's flags, a target may also be a list, or a column for each label."""
+    has_segments: bool = False
+    """Whether columns such as `offset` and `duration` select part of the media."""
 
 
 def _fold(name: str) -> str:

@@ -10,7 +10,7 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.storage.checkpoints import checkpoint_folder
 from gaudi_core.storage.state import TrainerState
 
-_LOWER_IS_BETTER = ("loss", "wer", "cer", "perplexity")
+_LOWER_IS_BETTER = ("loss", "wer", "cer", "perplexity", "mse", "rmse", "mae")
 
 
 class BestModel:
