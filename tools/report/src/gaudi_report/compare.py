@@ -8,17 +8,20 @@ from typing import NamedTuple
 from gaudi_report.runs import ReportError, Run, leaves
 
 _SPEEDS = ("train_samples_per_second", "eval_samples_per_second")
-_QUALITIES = ("eval_accuracy", "eval_wer", "eval_cer", "perplexity")
+_QUALITIES = ("eval_accuracy", "eval_f1", "eval_map", "eval_mse", "eval_wer", "eval_cer", "perplexity")
 SHOWN = (
     *_SPEEDS,
     "train_runtime",
     "eval_runtime",
     "max_memory_allocated (GB)",
     *_QUALITIES,
+    "eval_macro_f1",
+    "eval_pearson",
+    "eval_spearman",
     "eval_loss",
     "train_loss",
 )
-_HIGHER_IS_BETTER = (*_SPEEDS, "eval_accuracy")
+_HIGHER_IS_BETTER = (*_SPEEDS, "eval_accuracy", "eval_f1", "eval_map")
 _INCIDENTAL = ("format_version", "planned_shapes", "arguments.output_dir", "arguments.overwrite_output_dir")
 
 

@@ -63,6 +63,7 @@ def _details(run: Run) -> dict[str, Any]:
     matrix, fallbacks = run.table("eval_confusion.csv"), (run.record or {}).get("fallbacks")
     return {
         "confusion": _drawn(*plots.confusion(matrix)) if matrix else None,
+        "labels": [] if matrix else run.table("eval_per_class.csv"),
         "transcripts": run.table("eval_predictions.csv", _WORST_TRANSCRIPTS),
         "is_simulated": "+simulated" in str((run.record or {}).get("versions")),
         "fallbacks": fallbacks if isinstance(fallbacks, list) else None,

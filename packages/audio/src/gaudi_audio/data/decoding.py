@@ -27,6 +27,8 @@ _MOST_HOURS = 6
 _LOWEST_RATE = 1000  # below it, resampling would turn a small file into gigabytes
 _UNKNOWN_FRAMES = 2**62
 _BLOCK_SAMPLES = 1 << 18
+_RUN_UP_SECONDS = 0.5
+_LONGEST_VORBIS_PAGE = 255 * 1024  # packets, and the frames of a usual long one
 _SLACK_BYTES = 128  # some recorders count the header as audio
 _STREAMED_SIZE = 0x7F000000  # one that writes to a pipe claims about 2 or 4 GB
 
@@ -103,12 +105,20 @@ def _read(sound: soundfile.SoundFile, frames: int) -> Iterator[Waveform]:
 
 def _read_segment(sound: soundfile.SoundFile, segment: Segment) -> Iterator[Waveform]:
     first, last = _bounds(segment, sound.samplerate, sound.frames)
-    position = sound.seek(first) if sound.seekable() else 0
-    position += sum(map(len, _read(sound, first - position)))
-    for block in _read(sound, last - first):
+    position = sound.seek(_seek_target(sound, first)) if sound.seekable() else 0
+    for block in _read(sound, last - position):
+        if position + len(block) > first:
+            yield block[max(first - position, 0) :]
         position += len(block)
-        yield block
     _bounds(segment, sound.samplerate, position)  # the header may have claimed more than there is
+
+
+def _seek_target(sound: soundfile.SoundFile, first: int) -> int:
+    """A lossy decoder needs a run-up, and libsndfile misplaces a seek into the last page of a Vorbis file."""
+    if sound.subtype == "VORBIS":
+        first = min(first, sound.frames - _LONGEST_VORBIS_PAGE)
+    run_up = round(_RUN_UP_SECONDS * sound.samplerate) if sound.format in ("MP3", "OGG") else 0
+    return max(first - run_up, 0)
 
 
 def _check_length(frames: int, rate: int) -> None:

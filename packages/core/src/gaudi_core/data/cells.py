@@ -10,6 +10,8 @@ SEPARATORS = (",", ";", "|")
 
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+# 1,250.5 or 1.250,5 or 1 250,5: with both marks, neither is in doubt.
+_GROUPED = re.compile(r"([-+]?[1-9][0-9]{0,2}([,. '])[0-9]{3}(?:\2[0-9]{3})*)(?!\2)[.,]([0-9]+)")
 _LARGEST = 1e18  # its square still fits a float32
 _YES, _NO = ("true", "yes", "y", "x"), ("false", "no", "n")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -18,13 +20,17 @@ _QUOTED_LIST = re.compile(rf"[\[({{] ?(?:(?:{_QUOTED}) ?,? ?)+[\])}}]")
 
 def as_number(text: str, decimal_comma: bool = False) -> float | None:
     text = text.replace("\N{MINUS SIGN}", "-")
+    if grouped := _GROUPED.fullmatch(text):
+        text = f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}"
     text = text.replace(",", ".") if decimal_comma else text
     return float(text) if _NUMBER.fullmatch(text) and abs(float(text)) < _LARGEST else None
 
 
 def has_decimal_commas(texts: Iterable[str]) -> bool:
     """Only if some cell shows it: 1,250 alone may as well be over a thousand."""
-    numbers = [text for text in texts if as_number(text, decimal_comma=True) is not None]
+    numbers = [
+        text for text in texts if as_number(text, decimal_comma=True) is not None and not _GROUPED.fullmatch(text)
+    ]
     shows_it = any("," in text and not _THOUSANDS.fullmatch(text) for text in numbers)
     return shows_it and not any("." in text for text in numbers)
 

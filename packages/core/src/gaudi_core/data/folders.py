@@ -26,6 +26,8 @@ def read_folder(folder: Path, layout: Layout, cache_dir: str | None) -> Split:
     if not layout.has_classes:
         column = layout.target.names[0]
         raise UserError(f"{folder} has no metadata.csv. Add one with the columns file_name and {column}.")
+    if layout.labels and layout.labels.label_columns:
+        raise UserError(f"{folder} has no metadata.csv. Add one, or leave out --label_columns for a folder per class.")
     classes = [entry for entry in entries if entry.is_dir()]
     if not classes:
         raise UserError(f"{folder} has no class folders. Put each class in a folder of its own, or add a metadata.csv.")

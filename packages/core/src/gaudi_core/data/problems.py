@@ -28,7 +28,7 @@ def find_problem(split: Split) -> ProblemType:
     if lists:
         return REGRESSION if _are_measurements([item.strip() for items in lists for item in items]) else MULTI_LABEL
     if _are_measurements(texts):
-        if comma := next((text for text in texts if "," in text and as_number(text, decimal_comma=True)), None):
+        if comma := next((text for text in texts if as_number(text) != as_number(text, decimal_comma=True)), None):
             raise UserError(
                 f"The label {comma!r} may be a number with a decimal comma, two labels, or the name of a class. "
                 f"Say which with --problem_type {REGRESSION}, {MULTI_LABEL} or {SINGLE_LABEL}."

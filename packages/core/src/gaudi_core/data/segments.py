@@ -1,7 +1,7 @@
 """The columns that select part of a recording."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -53,10 +53,15 @@ def with_segments(rows: list[Row], columns: Columns, timing: Mapping[str, Role])
         return rows
     texts = {name: [as_text(cell) for cell in columns.read(name)] for name in timing}
     comma = has_decimal_commas(text for cells in texts.values() for text in cells)
-    return [
-        _with_segment(row, {name: text for name, text in zip(timing, cells, strict=True) if text}, timing, comma)
-        for row, cells in zip(rows, zip(*texts.values(), strict=True), strict=True)
-    ]
+    filled = [{name: cells[at] for name, cells in texts.items() if cells[at]} for at in range(len(rows))]
+
+    def sides(names: Iterable[str]) -> set[bool]:
+        return {timing[name] == "start" for name in names}
+
+    gaps = [row.name for row, own in zip(rows, filled, strict=True) if not row.fault and sides(own) != sides(timing)]
+    if gaps:
+        notice(f"An empty time means the recording's own start or end, in {listing(gaps, 3, '; ')}.")
+    return [_with_segment(row, own, timing, comma) for row, own in zip(rows, filled, strict=True)]
 
 
 def _with_segment(row: Row, cells: Mapping[str, str], timing: Mapping[str, Role], decimal_comma: bool) -> Row:

@@ -1,5 +1,6 @@
 """From the cells of a split's rows to their targets, once the kind of problem is known."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +13,8 @@ from gaudi_core.data.labels import class_names, in_order, note_twins
 from gaudi_core.data.rows import Cells, Column, Row, Split, as_text
 
 Values = dict[str, float]
+
+_BROKEN_LIST = re.compile(r"""\[ ?['"]|['"] ?\]""")
 
 
 class _Unusable(Exception):
@@ -40,6 +43,8 @@ def read_targets(
         try:
             if own.form == "cell" and not own.items[0]:
                 raise _Unusable("it has no label" + "; write [] if none applies" * (problem == MULTI_LABEL))
+            if any(_BROKEN_LIST.search(item) for item in own.items):
+                raise _Unusable(f"its labels {row.target or listing(own.items)!r} are not a whole list")
             values = {name: value for name, value in read(own).items() if value}
             if unknown := [name for name in values if name not in known]:
                 raise _Unusable(f"its label {unknown[0]!r} is not among the classes ({listing(found, 5)})")
@@ -81,7 +86,7 @@ def _cells(row: Row, separator: str | None, names: Sequence[str] | None) -> Cell
 
 
 def _labels(cells: Iterable[Cells]) -> Iterable[str]:
-    return (item for each in cells for item in each.items if item)
+    return (item for each in cells for item in each.items if item and not _BROKEN_LIST.search(item))
 
 
 def _by_name(cells: Cells) -> Values:
@@ -99,7 +104,8 @@ def _have_places(cells: Sequence[Cells], names: Sequence[str] | None) -> bool:
     if is_even and all(each is not None and 0 <= each <= 1 for each in numbers):
         return True
     repeats = [len(set(each.items)) < len(each.items) for each in cells]
-    return are_marks(texts) and (2 * sum(repeats) > len(repeats) or (is_even and set(numbers) == {None}))
+    are_booleans = {text.casefold() for text in texts} == {"true", "false"}
+    return are_booleans or (are_marks(texts) and 2 * sum(repeats) > len(repeats))
 
 
 def _by_place(
@@ -146,7 +152,10 @@ def _own_names(cells: Sequence[Cells], args: LabelArguments) -> list[str]:
         return []
     if cells[0].form == "columns":
         filled = {name for each in cells for name, item in zip(each.columns, each.items, strict=False) if item}
-        return [name for name in cells[0].columns if args.label_columns or name in filled]
+        empty = [] if args.label_columns else [name for name in cells[0].columns if name not in filled]
+        if empty:
+            notice(f"These columns are empty, and not taken for labels (--label_columns): {listing(empty)}.")
+        return [name for name in cells[0].columns if name not in empty]
     ((width, _),) = Counter(len(each.items) for each in cells).most_common(1)
     return list(cells[0].columns) if width == 1 else [str(index) for index in range(width)]
 
