@@ -1,9 +1,10 @@
 """`gaudi-vision` on the simulated Gaudi."""
 
 import pytest
+import torch
 
-from tests.pictures import make_classifier, write_cifar, write_classifier, write_images
-from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
+from tests.pictures import OURS, SIZES, make_classifier, stock_loss, write_cifar, write_classifier, write_images
+from tests.simulation import AROUND_THE_MODEL, MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
 from tests.support import Output, thorough
 
 pytestmark = simulated
@@ -27,6 +28,47 @@ def test_both_models_are_static_also_with_a_short_last_batch(vision_on_hpu, tiny
         assert output.run["kernels"]["attention"] == attention
         assert (output.run["kernels"].get("training") == "HPU graphs") == (mode == "graphs")
         assert output.results["eval_accuracy"] > 0.8
+
+
+AUGMENTED = ["--mixup_alpha=0.8", "--cutmix_alpha=1", "--randaugment_ops=2"]
+OTHER_FAMILIES = [each if each == "resnet" else thorough(each) for each in SIZES if each not in ("vit", "swin")]
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_each_family_is_static_and_compiled_whole_by_default(vision_on_hpu, images, tmp_path, family):
+    model = write_classifier(tmp_path / "start", make_classifier(family))
+    flags = [*SIXTY_STEPS, *AUGMENTED, "--per_device_train_batch_size=5", "--model_name_or_path", model]
+    simulation, output = vision_on_hpu("run", *flags)()
+    assert static_faults(simulation) == output.run["fallbacks"] == []
+    assert simulation.compiled_calls == {WHOLE}
+    assert (output.run["kernels"]["forward"] == "stock") == (family not in OURS)
+    assert output.results["eval_loss"] == pytest.approx(stock_loss(output.path, images / "test"), rel=1e-4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["resnet", "levit", "swinv2", "dinov2_with_registers"])
+@pytest.mark.parametrize("mode", ["lazy", "graphs"])
+def test_other_families_are_static_in_lazy_mode(vision_on_hpu, images, tmp_path, family, mode):
+    """LeViT keeps its position bias from one evaluation to the next."""
+    model = write_classifier(tmp_path / "start", make_classifier(family))
+    flags = [*SIXTY_STEPS, *MODES[mode], "--per_device_train_batch_size=5", "--eval_strategy=steps", "--eval_steps=40"]
+    simulation, output = vision_on_hpu("run", *flags, "--model_name_or_path", model)()
+    assert static_faults(simulation) == output.run["fallbacks"] == []
+    assert output.results["eval_loss"] == pytest.approx(stock_loss(output.path, images / "test"), rel=1e-4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("regional", [False, True])
+def test_a_recomputed_batch_norm_ends_as_the_cpus(vision_on_hpu, classify_images, tmp_path, regional):
+    model = write_classifier(tmp_path / "start", make_classifier("resnet"))
+    flags = ["--do_train", "--max_steps=6", "--per_device_train_batch_size=5", "--adam_epsilon=1e-12"]
+    flags += ["--model_name_or_path", model]
+    run = vision_on_hpu("hpu", *flags, "--gradient_checkpointing", f"--use_regional_compilation={regional}")
+    simulation, output = run()
+    assert output.run["fallbacks"] == []
+    stem_stages_and_head = 4
+    assert simulation.compiled_calls == {AROUND_THE_MODEL + 2 * (stem_stages_and_head if regional else 1)}
+    torch.testing.assert_close(output.weights, classify_images(*flags).weights, rtol=1e-3, atol=1e-4)
 
 
 def test_weights_are_the_cpus_the_position_bias_included(vision_on_hpu, classify_images, tiny_vit, tmp_path):

@@ -17,13 +17,12 @@ from tests.pictures import make_classifier, write_cifar, write_classifier
 from tests.support import assert_same_run
 
 TRAIN = ["--do_train", "--do_eval", "--max_steps=6"]
-OTHERS = {"resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}}
 
 
 @pytest.mark.model
 @pytest.mark.parametrize("family", ["vit", "swin", "resnet"])
 def test_stock_classes_load_the_output_and_agree(classify_images, images, tmp_path, family, capsys):
-    start = write_classifier(tmp_path / "start", make_classifier(family, **OTHERS.get(family, {})))
+    start = write_classifier(tmp_path / "start", make_classifier(family))
     output = classify_images(*TRAIN, "--model_name_or_path", start, "--attn_implementation=sdpa")
     said = capsys.readouterr().err
     assert "head is new, and starts at random. The checkpoint's was for another number" in said

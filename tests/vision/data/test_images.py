@@ -137,6 +137,11 @@ PROCESSORS = {
     "resize": {"size": {"height": 24, "width": 40}, "resample": 3, "image_std": [0.2, 0.3, 0.4]},
     "crop": {"image_processor_type": "DeiTImageProcessor", "size": 40, "crop_size": 32, "do_normalize": False},
     "share": {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}, "crop_pct": 0.8},
+    "blue first": {"image_processor_type": "MobileViTImageProcessor", "size": {"shortest_edge": 36}, "crop_size": 32},
+    "normalised twice": {"image_processor_type": "EfficientNetImageProcessor", "resample": 0, "rescale_offset": True}
+    | {"rescale_factor": 1 / 127.5, "image_std": [0.47, 0.48, 0.49]},
+    "normalised twice, cropped": {"image_processor_type": "EfficientNetImageProcessor", "size": 40, "crop_size": 32}
+    | {"do_center_crop": True},
 }
 
 
@@ -156,6 +161,34 @@ def test_evaluation_gets_what_the_processor_makes(tmp_path, kind):
     expected = processor(Image.open(io.BytesIO(content)), return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(Normalize(framing)(torch.tensor(pixels[None])), expected)
     assert difference(framing.whole(Encoded(content), exact=False), pixels) < 3
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("kind", PROCESSORS)
+def test_another_size_is_saved_with_the_processor_and_shows_the_same_part(tmp_path, kind):
+    photo = Encoded(encode(smooth_image(300, 150), "PNG"))
+    own, larger = (Framing(load_processor(tmp_path, **PROCESSORS[kind]), side) for side in (None, 96))
+    larger.processor.save_pretrained(tmp_path)
+    saved = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    pixels = larger.whole(photo, exact=True)
+    assert pixels.shape == (96, 96, 3)
+    expected = saved(photo.decode(), return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(Normalize(larger)(torch.tensor(pixels[None])), expected)
+    assert difference(Image.fromarray(pixels).resize(own.size), own.whole(photo, exact=True)) < 3
+
+
+def test_a_crop_has_the_colours_of_the_whole_where_the_model_takes_blue_first(tmp_path):
+    framing, red = Framing(load_processor(tmp_path, **PROCESSORS["blue first"])), Image.new("RGB", (50, 40), "red")
+    crop = framing.augmented(Encoded(encode(red, "PNG")), np.random.default_rng(0))
+    expected = framing.processor(red, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(Normalize(framing)(torch.tensor(crop[None])), expected)
+
+
+def test_a_processor_that_does_more_is_refused(tmp_path):
+    processor = load_processor(tmp_path)
+    processor.normalize = lambda image, *_, **__: image**2
+    with pytest.raises(UserError, match="does more than resize, crop and normalise"):
+        Framing(processor)
 
 
 def test_a_processor_without_one_size_is_refused(tmp_path):

@@ -5,6 +5,7 @@ cannot rewind, so a block that ran a second time would draw other dropout masks.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -74,6 +75,11 @@ def run_block(block: nn.Module, *arguments: Any, recompute: bool) -> Any:
 def recompute_inside_hooks(block: nn.Module) -> None:
     """For ZeRO-3, whose forward hook would release the weights in the middle of the backward pass."""
     _take_over(block)["_recomputes"] = True
+
+
+def recompute_within(block: nn.Module, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """For a block that is not compiled: its second run, in the backward pass, gets a `context`."""
+    _take_over(block)["_checkpoint"] = partial(_CHECKPOINT, context_fn=lambda: (nullcontext(), context()))
 
 
 def move_recompute_inside(model: nn.Module, blocks: Sequence[nn.Module]) -> None:

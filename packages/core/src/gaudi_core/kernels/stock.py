@@ -1,21 +1,22 @@
 """Making a model's own forward pass fit the device: its precision, its attention, and its blocks for compiling."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, masked_score
-from gaudi_core.kernels.recompute import recompute_inside_hooks
+from gaudi_core.kernels.recompute import recompute_inside_hooks, recompute_within
 from gaudi_core.runtime.base import Runtime
 
-__all__ = ["StockPass", "listed_blocks", "prepare_stock"]
+__all__ = ["StockPass", "batch_norms", "listed_blocks", "prepare_stock"]
 
 _STATIC_SDPA, _FUSED_SDPA = "sdpa_always_masked", "sdpa_gaudi_fused"
 _NAMES = {"eager": "plain attention", "sdpa": "PyTorch attention", _STATIC_SDPA: "PyTorch attention"}
@@ -39,9 +40,42 @@ class StockPass(nn.Module):
         # Not transformers' checkpointing, which many models lack, and which lies outside a compiled block.
         for block in self.blocks if recompute else ():
             recompute_inside_hooks(block)
+            if runtime.mode != "compile" and (norms := batch_norms(block)):  # a graph updates them once by itself
+                recompute_within(block, partial(_keeping_statistics, norms))
+        for owner in model.modules():
+            vars(owner).update({name: _Forgetful() for name, each in vars(owner).items() if _is_cache(name, each)})
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         return self.model(*arguments, **keywords)
+
+
+class _Forgetful(dict[Any, Any]):
+    """In place of a cache of values that follow from weights. A replay, or loading weights, would leave it stale."""
+
+    def __contains__(self, key: object) -> bool:
+        return False
+
+
+def _is_cache(name: str, value: object) -> bool:
+    return name.endswith("_cache") and type(value) is dict
+
+
+def batch_norms(module: nn.Module) -> list[_BatchNorm]:
+    """The layers that make a row's result in training depend on the other rows of its batch."""
+    return [each for each in module.modules() if isinstance(each, _BatchNorm)]
+
+
+@contextmanager
+def _keeping_statistics(norms: list[_BatchNorm]) -> Iterator[None]:
+    """So that a block that runs a second time does not count its batch twice."""
+    momenta = [each.momentum for each in norms]
+    for each in norms:
+        each.momentum = 0.0
+    try:
+        yield
+    finally:
+        for each, momentum in zip(norms, momenta, strict=True):
+            each.momentum = momentum
 
 
 def prepare_stock(model: Any, runtime: Runtime) -> None:

@@ -67,9 +67,12 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     args, backend = runtime.args, runtime.compile_backend()
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
+    stock = [each.model for each in module.modules() if isinstance(each, StockPass) and runtime.compiles_all]
+    around = [part for model in stock for part in parts_around(model, set(blocks))]
     settings = {
         # All blocks share one limit. Each shape compiles for training and evaluation, and stock blocks may differ.
-        "cache_size_limit": args.cache_size_limit or max(64, 4 * (runtime.max_shapes or 0), 4 * len(blocks)),
+        "cache_size_limit": args.cache_size_limit
+        or max(64, 4 * (runtime.max_shapes or 0), 4 * len([*blocks, *around])),
         "allow_unspec_int_on_nn_module": args.allow_unspec_int_on_nn_module,
         "inline_inbuilt_nn_modules": args.inline_inbuilt_nn_modules,
         # Some stock layers set and reset a variable, which would keep a recomputed block from compiling at all.
@@ -83,7 +86,6 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
-    stock = [each.model for each in module.modules() if isinstance(each, StockPass) and runtime.compiles_all]
     is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)
     is_whole = bool(loops or stock) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
     if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
@@ -96,9 +98,8 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
             keep_attention_dropout(block)
     for owner in loops if not is_whole else ():  # what comes before and after the blocks gets graphs of its own
         vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
-    for model in stock if not is_whole else ():  # its loops are not ours to cut, so each other part gets a graph
-        for part in parts_around(model, set(blocks)):
-            compile_block(part, **options)
+    for part in around if not is_whole else ():  # a stock model's loops are not ours to cut
+        compile_block(part, **options)
     if is_whole or (loops and not stock):
         forward = partial(_with_one_gradient, module.forward) if is_whole else module.forward
         vars(module)["forward"] = torch.compile(forward, **options)

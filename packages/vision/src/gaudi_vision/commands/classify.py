@@ -2,42 +2,57 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from transformers import set_seed
+from transformers import PreTrainedConfig, set_seed
 
 from gaudi_core.data.labels import scan_labelled
-from gaudi_core.recipes.classification import adopt_labels, label_names
+from gaudi_core.data.rows import Split
+from gaudi_core.data.splits import Purpose
+from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.storage.models import load_config, load_model
+from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.commands.trial import trial
 from gaudi_vision.data.images import scan
 from gaudi_vision.data.splits import hold_out_share, read_image_splits
-from gaudi_vision.models.loading import CLASSIFIER, load_framing
+from gaudi_vision.models.loading import CLASSIFIER, kind_of, load_classifier_config, load_framing
+from gaudi_vision.models.resolution import at_resolution
 from gaudi_vision.models.task import STATIC_KINDS, ImageClassification
 
 
 def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
     splits = read_image_splits(args)
-    config, framing = load_config(args, CLASSIFIER), load_framing(args, args.image_processor_name)
-    if args.do_train:
-        adopt_labels(config, splits["train"])
+    config = load_classifier_config(args)
+    kind, framing = kind_of(config, args), load_framing(args, args.image_processor_name, args.image_size)
+    splits = _settle_labels(config, splits, args)
     if args.do_eval and "eval" not in splits:
         splits = hold_out_share(splits["train"], args)
 
     check_full_training(CLASSIFIER.auto_class, config, args, runtime)
     set_seed(args.seed)
     replaces = args.do_train and args.ignore_mismatched_sizes
-    model = load_model(args, config, CLASSIFIER, trains=args.do_train, replaces_mismatched=replaces, replaces_head=True)
-    task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args.augmentation)
+    model = load_model(args, config, kind, trains=args.do_train, replaces_mismatched=replaces, replaces_head=True)
+    if args.image_size is not None:
+        model = at_resolution(model, args.image_size)
+    task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args)
     check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
     pictures, skipped = scan_labelled(splits, label_names(config), check, args, args.seed)
     if args.do_train:
-        task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size)
+        task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:
         task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
     tiny = None if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+
+
+def _settle_labels(config: Any, splits: dict[Purpose, Split], args: ClassifyArguments) -> dict[Purpose, Split]:
+    """On a plain config, because `num_labels` does not follow `id2label` in PVT's."""
+    names, plain = ("id2label", "label2id", "problem_type"), PreTrainedConfig()
+    plain.update({name: getattr(config, name) for name in names})
+    settled = settle_labels(plain, splits, args)
+    config.update({name: getattr(plain, name) for name in (*names, "num_labels")})
+    return settled

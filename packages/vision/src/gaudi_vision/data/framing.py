@@ -1,6 +1,8 @@
 """From an image to the bytes of the model's input, and from those to its floats."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ Pixels = NDArray[np.uint8]
 _AREAS = (0.08, 1.0)
 _ASPECTS = (3 / 4, 4 / 3)
 _TRIES = 10
+_TRIAL_SIZES = ((90, 130), (131, 77), (20, 20))
 
 
 class Framing:
@@ -27,43 +30,43 @@ class Framing:
     Processors have many settings, so this learns both by trying it on a few images.
     """
 
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
+    def __init__(self, processor: Any, side: int | None = None) -> None:
+        """With `side`, the processor is changed to make squares of that size."""
+        self.processor, self.side = processor, side
+        self._resample = getattr(processor, "resample", None)
         _crop_to_one_size(processor)
         name = type(processor).__name__.removesuffix("Pil")
-        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 130, 3), np.uint8))
+        rng = np.random.default_rng(0)
+        trials = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in _TRIAL_SIZES]
         try:
-            wide, tall = self._process(noise), self._process(noise.transpose(Image.Transpose.TRANSPOSE))
-            red = self._process(Image.new("RGB", noise.size, "red"))
-            black, white, whole = (
-                processor(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-                for image in (Image.new("RGB", noise.size, "black"), Image.new("RGB", noise.size, "white"), noise)
-            )
+            if side is not None:
+                _scale_sizes(processor, self._process(trials[0]).shape[:2], side)
+            expected = [self._process(image) for image in trials]
+            black, white, red = (self._process(Image.new("RGB", (64, 64), each)) for each in ("black", "white", "red"))
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{name} fails on an RGB image: {first_line(error)}. Check its settings.") from error
-        height, width, _ = wide.shape
+        height, width, _ = black.shape
         self.size: tuple[int, int] = width, height
-        self.offset = black[height // 2, width // 2].astype(np.float32)
-        self.scale = (white[height // 2, width // 2] - self.offset) / np.float32(255)
-        keeps_colours = red[height // 2, width // 2].tolist() == [255, 0, 0]
-        if (
-            wide.shape != tall.shape
-            or not keeps_colours
-            or not np.allclose(wide * self.scale + self.offset, whole, atol=1e-4)
-        ):
+        if side is not None and self.size != (side, side):
+            raise UserError(f"{name} makes images of {width} x {height}, and cannot be set to --image_size {side}.")
+        middle = height // 2, width // 2
+        self.offset = black[middle].astype(np.float32)
+        self.scale = (white[middle] - self.offset) / np.float32(255)
+        self.is_bgr = bool(red[middle][0] == black[middle][0])
+        """Whether the model takes blue first. `Pixels` are always RGB."""
+        ways = (self._resize, self._process_geometry, self._undo_arithmetic)  # the cheapest first
+        frame = next((way for way in ways if all(map(partial(self._agrees, way), trials, expected))), None)
+        if frame is None:
             raise UserError(
                 f"{name} does not bring all images to one size, or does more than resize, crop and normalise. "
                 "Give it a size with a height and a width, or name another with --image_processor_name."
             )
-        self._resample = getattr(processor, "resample", None)
-        self._only_resizes = np.array_equal(wide, np.asarray(noise.resize(self.size, self._resample)))
+        self._frame = frame
 
     def whole(self, image: Encoded, exact: bool) -> Pixels:
         """As the processor frames it. Unless `exact`, a large JPEG is decoded at a reduced size."""
-        if not self._only_resizes:
-            return self._process(image.decode())
-        scale = 1.0 if exact else self._scale_for(*image.size)
-        return np.asarray(image.decode(scale).resize(self.size, self._resample))
+        may_reduce = not exact and self._frame == self._resize
+        return self._frame(image.decode(self._scale_for(*image.size) if may_reduce else 1.0))
 
     def augmented(self, image: Encoded, rng: np.random.Generator) -> Pixels:
         """A random part, cropped and resized in one pass, and mirrored half of the time."""
@@ -77,9 +80,38 @@ class Framing:
     def _scale_for(self, width: int, height: int) -> float:
         return max(self.size[0] / width, self.size[1] / height)
 
-    def _process(self, image: Image.Image) -> Pixels:
-        values = self.processor(image, do_rescale=False, do_normalize=False, return_tensors="np")["pixel_values"]
-        return np.asarray(values[0].transpose(1, 2, 0), np.uint8)
+    def _process(self, image: Image.Image, **changes: bool) -> NDArray[Any]:
+        values: NDArray[Any] = self.processor(image, return_tensors="np", **changes)["pixel_values"][0]
+        return np.moveaxis(values, 0, -1)
+
+    def _resize(self, image: Image.Image) -> Pixels:
+        return np.asarray(image.resize(self.size, self._resample))
+
+    def _process_geometry(self, image: Image.Image) -> Pixels:
+        return self._as_bytes(self._process(image, do_rescale=False, do_normalize=False))
+
+    def _undo_arithmetic(self, image: Image.Image) -> Pixels:
+        """For a processor that has arithmetic beyond those two switches."""
+        return self._as_bytes(np.rint((self._process(image) - self.offset) / self.scale))
+
+    def _as_bytes(self, values: NDArray[Any]) -> Pixels:
+        return np.ascontiguousarray((values[..., ::-1] if self.is_bgr else values).clip(0, 255), np.uint8)
+
+    def _agrees(self, frame: Callable[[Image.Image], Pixels], image: Image.Image, expected: NDArray[Any]) -> bool:
+        """Whether the host's part and then the device's give what the processor does."""
+        if expected.shape != (self.size[1], self.size[0], 3):
+            return False
+        found = Normalize(self)(torch.tensor(frame(image)[None]))[0].permute(1, 2, 0)
+        return np.allclose(found.numpy(), expected, atol=1e-4)
+
+
+def _scale_sizes(processor: Any, made: tuple[int, ...], side: int) -> None:
+    """From the height and width that it `made`. A crop keeps its share of the image."""
+    for name in ("size", "crop_size", "pad_size"):
+        if size := getattr(processor, name, None):
+            lengths = {key: length for key, length in dict(size).items() if length}
+            scaled = {key: round(length * side / made["width" in key]) for key, length in lengths.items()}
+            setattr(processor, name, type(size)(**scaled))
 
 
 def _crop_to_one_size(processor: Any) -> None:
@@ -111,8 +143,10 @@ class Normalize(nn.Module):
 
     def __init__(self, framing: Framing) -> None:
         super().__init__()
+        self.is_bgr = framing.is_bgr
         for name in ("scale", "offset"):
             self.register_buffer(name, torch.tensor(getattr(framing, name)).float().view(3, 1, 1), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return torch.addcmul(self.offset, pixels.permute(0, 3, 1, 2).float(), self.scale)
+        channels = pixels.permute(0, 3, 1, 2).float()
+        return torch.addcmul(self.offset, channels.flip(1) if self.is_bgr else channels, self.scale)

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +12,19 @@ import torch
 from gaudi_core.common.errors import UserError
 from gaudi_core.data.rows import Fault, Row
 from gaudi_core.data.scanning import scan_rows
-from gaudi_core.recipes.classification import pad_labels
+from gaudi_core.recipes.classification import label_inputs, label_targets
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
+from gaudi_vision.arguments import AugmentationArguments
 from gaudi_vision.data.decoding import Encoded, ImageError, read_bytes
 from gaudi_vision.data.framing import Framing, Pixels
+from gaudi_vision.data.mixing import mix
+from gaudi_vision.data.randaugment import rand_augment
 
 _SMALLEST_SCALE = 1 / 8
 _MOST_DEFAULT_THREADS = 8
+_TOKENS_APART = 8  # the plan gives one shape to batches whose tokens are closer
+_CROP, _OPS, _MIXING = range(3)  # each has random numbers of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,26 +50,30 @@ def _inspect(row: Row) -> Picture | Fault:
 
 
 class LabelledImages(Examples):
-    """An image counts as one token, so a shape is (examples, examples)."""
+    """A shape is (tokens, examples). An image counts as one token."""
 
     def __init__(
         self,
         pictures: Sequence[Picture],
-        labels: list[int],
+        config: Any,
         framing: Framing,
         batch_size: int,
-        augments: bool,
+        augmentation: AugmentationArguments,
         runtime: Runtime,
+        has_batch_norm: bool = False,
     ) -> None:
+        """With `has_batch_norm`, training batches are never filled up, as spare rows would enter its statistics."""
         self._pictures = pictures
-        self._labels = np.array(labels, np.int64)
+        self._targets = label_targets(config, [picture.row for picture in pictures])
+        self._outputs = config.num_labels
         self._framing = framing
-        self._augments = augments
+        self._augmentation = augmentation
+        self._has_batch_norm = has_batch_norm
         self._on_cpu = runtime.device.type == "cpu"
         self._least_examples = 1 if runtime.max_shapes is None else min(batch_size, len(pictures))
         self.lengths = np.ones(len(pictures), np.int64)
         self.fingerprint = hashlib.sha256(
-            b"".join(each.digest for each in pictures) + self._labels.tobytes()
+            b"".join(each.digest for each in pictures) + self._targets.tobytes()
         ).hexdigest()
 
     def loader_threads(self, workers: int) -> int:
@@ -71,22 +81,33 @@ class LabelledImages(Examples):
         return workers or (1 if self._on_cpu else min(_MOST_DEFAULT_THREADS, os.cpu_count() or 1))
 
     def needs(self, rows: Sequence[int]) -> Shape:
+        if self._has_batch_norm:
+            # A lone image is doubled: its mean and variance stay, and torch refuses to normalise one value.
+            examples = max(len(rows), 2)
+            return _TOKENS_APART * examples, examples
         return (max(len(rows), self._least_examples),) * 2  # so that a short batch makes no new shape
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
-        examples = shape[1]
-        frames = [self._frame(row, visit) for row in rows]
-        # Spare slots repeat real images, which keeps a batch norm's statistics sound.
+        # Not the planned shape with a batch norm, as that is the largest of all ranks'.
+        _, examples = self.needs(rows) if self._has_batch_norm and visit else shape
+        frames, targets = [self._frame(row, visit) for row in rows], self._targets[list(rows)]
+        if visit and self._augmentation.mixes:
+            shares = targets if targets.ndim > 1 else targets[:, None] == np.arange(self._outputs)
+            frames, targets = mix(frames, shares, self._augmentation, [visit.row_rng(row, _MIXING) for row in rows])
         pixels = np.stack([frames[index % len(rows)] for index in range(examples)])
-        inputs = {"pixels": torch.from_numpy(pixels), "labels": pad_labels(self._labels[list(rows)], examples)}
+        inputs = {"pixels": torch.from_numpy(pixels), **label_inputs(targets, examples)}
         return Batch(inputs, rows, count=len(rows), tokens=len(rows), positions=examples)
 
     def _frame(self, index: int, visit: StepSeed | None) -> Pixels:
-        row = self._pictures[index].row
+        row, args = self._pictures[index].row, self._augmentation
         try:
             image = Encoded(read_bytes(row.load()))
-            if visit is not None and self._augments:
-                return self._framing.augmented(image, visit.row_rng(index))
-            return self._framing.whole(image, exact=visit is None)
+            if visit and args.augmentation != "none":
+                pixels = self._framing.augmented(image, visit.row_rng(index, _CROP))
+            else:
+                pixels = self._framing.whole(image, exact=visit is None)
         except ImageError as error:
             raise UserError(f"{row.name} changed during the run: {error}. Restore it and run again.") from error
+        if visit and args.randaugment_ops:
+            return rand_augment(pixels, args.randaugment_ops, args.randaugment_magnitude, visit.row_rng(index, _OPS))
+        return pixels

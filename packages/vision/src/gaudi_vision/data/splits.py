@@ -18,7 +18,7 @@ def read_image_splits(args: ClassifyArguments) -> dict[Purpose, Split]:
     """Only those that the run reads. A training split that a share is held out of is still whole."""
     image = Column.named(args.image_column_name, _IMAGE_COLUMNS, "--image_column_name")
     label = Column.named(args.label_column_name, _LABEL_COLUMNS, "--label_column_name")
-    reader = MediaReader(Layout("image", EXTENSIONS, image, label), args.cache_dir)
+    reader = MediaReader(Layout("image", EXTENSIONS, image, label, labels=args), args.cache_dir)
     names_training = bool(args.train_dir or args.train_file or args.dataset_name)
     holds_out = args.do_eval and names_training and not has_evaluation_data(args, reader, args.cache_dir, args.token)
     return read_splits(args, reader, holds_out)

@@ -1,4 +1,4 @@
-"""What the static ViT and Swin share."""
+"""What the static forward passes share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_core.kernels.attention import Attention, plain_attention
-from gaudi_core.kernels.dropout import dropout_like
 from gaudi_core.kernels.recompute import run_block
 
 
@@ -22,8 +21,18 @@ class Kernels:
     """See `Runtime.linear_dtype`."""
 
 
-def add_feed_forward(layer: Any, hidden: Tensor) -> Tensor:
-    return hidden + dropout_like(layer.dropout, layer.mlp(layer.layernorm_after(hidden)))
+def drop_rate_of(layer: Any) -> Tensor | None:
+    """Of stochastic depth. A tensor, so that blocks with different rates share their compiled code."""
+    rate = getattr(getattr(layer, "drop_path", None), "drop_prob", 0.0)
+    return torch.tensor(rate) if rate else None
+
+
+def drop_path(update: Tensor, rate: Tensor | None) -> Tensor:
+    """Stochastic depth, drawn in fp32 whatever the precision of `update`."""
+    if rate is None:
+        return update
+    kept = torch.rand(len(update), 1, 1, device=update.device) >= rate
+    return update * torch.where(kept, 1 / (1 - rate), 0).to(update.dtype)
 
 
 def count_weights(module: nn.Module) -> int:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.errors import first_line
 from gaudi_core.runtime.selfcheck import find_mismatch, miniature, with_gradient
 from gaudi_vision.models.layers import Kernels, StaticClassifier
+from gaudi_vision.models.resolution import unfit_images
 
 
 def check_static_forward(config: Any, size: tuple[int, int], kind: type[StaticClassifier]) -> str | None:
@@ -19,10 +20,7 @@ def check_static_forward(config: Any, size: tuple[int, int], kind: type[StaticCl
     try:
         expected = model(pixels).logits
     except (ValueError, RuntimeError) as error:
-        raise UserError(
-            f"The model cannot take the {size[0]} x {size[1]} RGB images that its preprocessor makes: "
-            f"{first_line(error)}. Give --image_processor_name one of the model's size."
-        ) from error
+        raise unfit_images(size, first_line(error)) from error
     return find_mismatch(
         lambda: with_gradient(model, kind(model, size, Kernels()).eval()(pixels)),
         lambda: with_gradient(model, expected),

@@ -13,7 +13,7 @@ from transformers import SwinForImageClassification
 
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.kernels.dropout import dropout_like
-from gaudi_vision.models.layers import Kernels, StaticClassifier, add_feed_forward, count_weights
+from gaudi_vision.models.layers import Kernels, StaticClassifier, count_weights, drop_path, drop_rate_of
 
 _APART = -100.0  # the stock model's mask between tokens that only the shift put in one window
 
@@ -67,6 +67,8 @@ class Windows(nn.Module):
 
 def _project_together(hidden: Tensor, projections: Sequence[nn.Linear]) -> Tensor:
     """Their outputs side by side. The early stages are so narrow that reading `hidden` is much of the cost."""
+    if any(type(each) is not nn.Linear for each in projections):  # such as an adapter, which is more than its weight
+        return torch.cat([each(hidden) for each in projections], dim=-1)
     biases: list[Tensor] = [each.bias for each in projections if each.bias is not None]
     weight = torch.cat([each.weight for each in projections])
     return functional.linear(hidden, weight, torch.cat(biases) if biases else None)
@@ -74,24 +76,20 @@ def _project_together(hidden: Tensor, projections: Sequence[nn.Linear]) -> Tenso
 
 class Block(nn.Module):
     drop_rate: Tensor | None
-    """A tensor, so that blocks with different rates share their compiled code."""
 
     def __init__(self, layer: Any, windows: Windows, kernels: Kernels) -> None:
         super().__init__()
         self.layer = layer
         self.windows = windows
         self.kernels = kernels
-        rate = getattr(layer.drop_path, "drop_prob", 0.0)
-        self.register_buffer("drop_rate", torch.tensor(rate) if rate else None, persistent=False)
+        self.register_buffer("drop_rate", drop_rate_of(layer), persistent=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
         layer, dtype = self.layer, self.kernels.linear_dtype
         mixed = self._attend(self.windows.gather(layer.layernorm_before(hidden).to(dtype)))
         attended = dropout_like(layer.dropout, layer.attention.o_proj(self.windows.restore(mixed).to(dtype)))
-        if self.training and self.drop_rate is not None:  # stochastic depth, which the stock model has only here
-            kept = torch.rand(len(hidden), 1, 1, device=hidden.device) >= self.drop_rate
-            attended = attended * torch.where(kept, 1 / (1 - self.drop_rate), 0).to(attended.dtype)
-        return add_feed_forward(layer, hidden + attended)
+        hidden = hidden + drop_path(attended, self.drop_rate if self.training else None)  # as stock, only here
+        return hidden + dropout_like(layer.dropout, layer.mlp(layer.layernorm_after(hidden)))
 
     def _attend(self, hidden: Tensor) -> Tensor:
         stock, windows = self.layer.attention, self.windows
