@@ -1,6 +1,7 @@
 """Several labels to a row, scores, segments and arrays, from the command line to the saved model."""
 
 import csv
+import inspect
 import json
 
 import numpy as np
@@ -54,6 +55,7 @@ def test_lists_in_a_csv_train_a_multi_label_model(classify, tmp_path, capsys):
     data, paths = write_chords(tmp_path / "chords")
     output = classify(*LEARNS, *NO_RANDOMNESS, *data, data=False)
     assert "This is multi-label classification" in capsys.readouterr().err
+    assert output.json("config.json")["problem_type"] == "multi_label_classification"
     assert output.json("config.json")["id2label"] == {"0": "high", "1": "low"}
     assert [output.results[f"eval_{name}"] for name in ("f1", "macro_f1", "map")] == [1, 1, 1]
     assert [(row["label"], row["rows"]) for row in output.table("eval_per_class.csv")] == [("high", "9"), ("low", "9")]
@@ -62,8 +64,10 @@ def test_lists_in_a_csv_train_a_multi_label_model(classify, tmp_path, capsys):
     assert output.results["eval_loss"] == pytest.approx(loss.item(), abs=1e-5)
 
     pipeline = transformers.pipeline("audio-classification", str(output.path), device="cpu")
+    is_older = "problem_type" not in inspect.getsource(type(pipeline))  # it then takes a softmax unless told
+    options = {"function_to_apply": "sigmoid"} if is_older else {}
     for path, chord, line in zip(paths, CHORDS, predictions(output.path, paths[:4], capsys), strict=False):
-        stock = {each["label"]: each["score"] for each in pipeline(soundfile.read(path, dtype="float32")[0])}
+        stock = {each["label"]: each["score"] for each in pipeline(soundfile.read(path, dtype="float32")[0], **options)}
         assert (sorted(line["labels"]), line["scores"]) == (sorted(chord), pytest.approx(stock, abs=1e-5))
     assert report(["html", str(output.path), "--output", str(tmp_path / "page.html")]) == 0
     assert "<td>low</td><td>9</td>" in (tmp_path / "page.html").read_text()

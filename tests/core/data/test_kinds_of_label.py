@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 
 import pytest
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PvtConfig
 
 from gaudi_core import UserError
 from gaudi_core.config.arguments import DataArguments
@@ -189,6 +189,11 @@ def test_a_data_set_keeps_its_declared_classes_and_finds_its_columns(tmp_path):
     datasets.DatasetDict(train=whole, marks=whole.remove_columns("label")).save_to_disk(tmp_path)
     assert settle(dataset_name=str(tmp_path)) == (MULTI_LABEL, ["sky", "fog", "sea"], [[1, 1, 0]] * 2)
     assert settle(dataset_name=str(tmp_path), train_split_name="marks") == (*TAGS[:2], [[1, 0], [0, 1]])
+
+
+def test_a_config_that_keeps_its_own_count_of_labels_follows_too(table):
+    assert table("a/b/c", config=(config := PvtConfig())) == (SINGLE_LABEL, ["a", "b", "c"], [0, 1, 2])
+    assert config.num_labels == 3
 
 
 def test_folders_are_classes_unless_a_flag_says_otherwise(tmp_path):

@@ -58,15 +58,20 @@ _METRICS = {
 }
 
 
-def _counts_from_zero(config: Any) -> bool:
-    return sorted(config.id2label) == list(range(config.num_labels))
+def _id2label(config: Any) -> Mapping[int, str]:
+    """Some configs, such as PVT's, keep `num_labels` apart from the names, and may have none."""
+    return config.id2label or {index: f"LABEL_{index}" for index in range(config.num_labels)}
+
+
+def _counts_from_zero(names: Mapping[int, str]) -> bool:
+    return sorted(names) == list(range(len(names)))
 
 
 def label_names(config: Any) -> list[str]:
     """The model's classes, in the order of its head."""
-    if not _counts_from_zero(config):
-        raise UserError(f"The ids in the model's id2label are not 0 to {config.num_labels - 1}. Mend its config.json.")
-    return [config.id2label[index] for index in range(config.num_labels)]
+    if not _counts_from_zero(names := _id2label(config)):
+        raise UserError(f"The ids in the model's id2label are not 0 to {len(names) - 1}. Mend its config.json.")
+    return [names[index] for index in range(len(names))]
 
 
 def problem_type(config: Any) -> ProblemType:
@@ -120,12 +125,13 @@ def _announce(problem: ProblemType, names: Sequence[str], split: Split, is_found
 
 def _name_head(config: Any, labels: Sequence[str], problem: ProblemType) -> None:
     """A head for the same classes keeps its order."""
-    if not _counts_from_zero(config) or set(labels) != set(label_names(config)):
-        earlier = [config.id2label[index] for index in sorted(config.id2label)]
+    if not _counts_from_zero(names := _id2label(config)) or set(labels) != set(names.values()):
+        earlier = [names[index] for index in sorted(names)]
         if len(earlier) == len(labels) and not earlier[0].startswith("LABEL_"):
             notice(f"The checkpoint's head, for {listing(earlier, 3)}, is trained on for the new classes.")
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
+    config.num_labels = len(_id2label(config))
     if config.problem_type not in (None, problem):
         notice(f"The checkpoint is for {config.problem_type}, and is now trained for {problem} (--problem_type).")
     config.problem_type = problem  # by which stock pipelines choose a softmax, a sigmoid or neither
