@@ -1,5 +1,6 @@
 """The `asr` recipe."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,15 @@ from transformers import set_seed
 from gaudi_audio.arguments import AsrArguments
 from gaudi_audio.commands.trial import trial
 from gaudi_audio.data.clips import ClipReader
+from gaudi_audio.data.frames import output_frames
+from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric
 from gaudi_audio.data.splits import read_audio_splits
 from gaudi_audio.data.utterances import Utterance, check_split, encode_transcripts
 from gaudi_audio.data.vocabulary import Vocabulary, apply_orthography, choose_vocabulary, has_ctc_head
-from gaudi_audio.models.loading import RECOGNIZER, load_extractor
-from gaudi_audio.models.recognition import Recognition, TranscribedClips, output_frames
+from gaudi_audio.models.languages import load_for_language, require_adapters
+from gaudi_audio.models.loading import RECOGNIZER, has_setting, load_extractor
+from gaudi_audio.models.recognition import Recognition, TranscribedClips
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
@@ -38,21 +42,27 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
         if name not in BUILT_IN and args.do_eval
     ]
     config = load_config(args, RECOGNIZER)
+    _check_flags(args, config)
     config.update(args.config_overrides())
     extractor = load_extractor(args, args.feature_extractor_name)
     texts = (apply_orthography(row.target, args) for row in rows.get("train", ()) if not row.fault)
     vocabulary, is_other = choose_vocabulary(args, config, texts)
 
-    check_full_training(RECOGNIZER.auto_class, config, args, runtime)
     set_seed(args.seed)
-    model = _load_for_vocabulary(args, config, vocabulary, replaces_head=is_other and has_ctc_head(config))
+    if language := args.target_language:
+        model = load_for_language(args, config, language, vocabulary.tokenizer, trains=args.do_train, is_other=is_other)
+    else:
+        check_full_training(RECOGNIZER.auto_class, config, args, runtime)
+        model = _load_for_vocabulary(args, config, vocabulary, replaces_head=is_other and has_ctc_head(config))
     reader = make_reader(config, extractor)
-    utterances, skipped = _check_rows(rows, vocabulary, reader, config, args)
+    utterances, skipped = _check_rows(rows, vocabulary, reader, output_frames(model, extractor), args)
     if args.preprocessing_only:
         say(f"The data is usable: {', '.join(f'{len(each)} {purpose} rows' for purpose, each in utterances.items())}")
         return {}
 
-    task = Recognition(model, extractor, vocabulary, reader, runtime, args.gradient_checkpointing, other_metrics)
+    task = Recognition(
+        model, extractor, vocabulary, reader, runtime, args.gradient_checkpointing, other_metrics, language
+    )
     if args.do_train:
         task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
@@ -60,6 +70,19 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
     tiny = None if runtime.record.kernels["forward"] == "stock" else trial("asr", config)
     names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+
+
+def _check_flags(args: AsrArguments, config: Any) -> None:
+    if args.add_adapter and not has_setting(config, "add_adapter"):
+        raise UserError(f"A {config.model_type} model has no convolutional adapter. Remove --add_adapter.")
+    if args.target_language is None:
+        return
+    if not re.fullmatch(r"\w[\w.-]*", args.target_language):
+        raise UserError(f"--target_language {args.target_language!r} names a file. Give a code such as tur.")
+    require_adapters(config, args.target_language, args)
+    if not args.freeze_feature_encoder or args.add_adapter:
+        flag = "--add_adapter" if args.add_adapter else "--no_freeze_feature_encoder"
+        raise UserError(f"--target_language trains only that language's adapter layers and head. Remove {flag}.")
 
 
 def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, replaces_head: bool) -> Any:
@@ -79,18 +102,20 @@ def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary
     model = load_model(args, config, RECOGNIZER, trains=args.do_train, replaces_mismatched=resizes)
     if replaces_head:  # also one of the same size, whose rows stand for other characters
         notice("The checkpoint's head was trained for another vocabulary, and is replaced.")
-        torch.nn.init.normal_(model.lm_head.weight, std=config.initializer_range)
-        torch.nn.init.zeros_(model.lm_head.bias)
+        head = model.lm_head if hasattr(model, "lm_head") else model.ctc_head
+        torch.nn.init.normal_(head.weight, std=getattr(config, "initializer_range", 0.02))
+        torch.nn.init.zeros_(head.bias)
     return model
 
 
 def _check_rows(
-    rows: dict[Purpose, list[Row]], vocabulary: Vocabulary, reader: ClipReader, config: Any, args: AsrArguments
+    rows: dict[Purpose, list[Row]], vocabulary: Vocabulary, reader: ClipReader, conv: ConvStack, args: AsrArguments
 ) -> tuple[dict[Purpose, list[Utterance]], list[Fault]]:
     # All transcripts first: a wrong vocabulary shows at once, where decoding the audio takes a while.
     targets = {purpose: encode_transcripts(each, purpose, vocabulary, args) for purpose, each in rows.items()}
-    frames = output_frames(config).frames
-    checked = {purpose: check_split(each, targets[purpose], reader, frames, args) for purpose, each in rows.items()}
+    checked = {
+        purpose: check_split(each, targets[purpose], reader, conv.frames, args) for purpose, each in rows.items()
+    }
     skipped = [fault for split in checked.values() for fault in split.faults]
     report_faults(skipped, args.skip_bad_samples)
     for purpose, split in checked.items():

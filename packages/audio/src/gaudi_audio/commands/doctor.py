@@ -20,5 +20,5 @@ def check_all(runtime: Runtime) -> dict[str, str | None]:
     }
     verdicts = check_attention(runtime) | ctc_kernels.check_kernels(runtime)
     for head, (family, config) in product((StaticLogits, StaticFrameLogits), families.items()):
-        verdicts[f"static {head.stock_class.__name__} ({family})"] = check_static_forward(config, head)
+        verdicts[f"static {head.stock_classes[type(config)].__name__} ({family})"] = check_static_forward(config, head)
     return verdicts | check_steps(runtime, *map(trial, ("classify", "asr"), families.values()))

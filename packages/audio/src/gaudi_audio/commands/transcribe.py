@@ -10,10 +10,12 @@ import numpy as np
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
 from gaudi_audio.data.clips import Clip
 from gaudi_audio.data.decoding import Waveform, stream
+from gaudi_audio.data.frames import output_frames
 from gaudi_audio.data.packing import ConvStack
-from gaudi_audio.data.vocabulary import Vocabulary, load_tokenizer
+from gaudi_audio.data.vocabulary import Vocabulary, load_language_tokenizer, load_tokenizer
+from gaudi_audio.models.languages import load_for_language, require_adapters
 from gaudi_audio.models.loading import RECOGNIZER, load_extractor
-from gaudi_audio.models.recognition import Recognition, output_frames
+from gaudi_audio.models.recognition import Recognition
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.prefetch import prefetch
@@ -57,15 +59,17 @@ def plan_windows(file: int, samples: int, window_frames: int, conv: ConvStack) -
 
 def transcribe(args: PredictArguments, config: Any, runtime: Runtime) -> Iterator[dict[str, Any]]:
     """The text of each file, in order."""
-    extractor, conv = load_extractor(args), output_frames(config)
+    extractor = load_extractor(args)
     reader = make_reader(config, extractor)
+    files = scan_files(reader.scan, args.files)
+    model, tokenizer = _load(args, config)
+    conv = output_frames(model, extractor)
     seconds = DEFAULT_MAX_SECONDS if args.max_length_seconds is None else args.max_length_seconds
     window_frames = conv.frames(round(seconds * reader.rate))
     if window_frames < _LEAST_WINDOW_FRAMES:
         raise UserError(f"--max_length_seconds must be at least {conv.samples(_LEAST_WINDOW_FRAMES) / reader.rate:g}.")
-    files = scan_files(reader.scan, args.files)
-    vocabulary = Vocabulary(load_tokenizer(args.model_name_or_path, args))
-    task = Recognition(load_model(args, config, RECOGNIZER, trains=False), extractor, vocabulary, reader, runtime)
+    vocabulary = Vocabulary(tokenizer)
+    task = Recognition(model, extractor, vocabulary, reader, runtime)
     place(task, runtime)
 
     windows = [
@@ -74,6 +78,17 @@ def transcribe(args: PredictArguments, config: Any, runtime: Runtime) -> Iterato
     frames = _frame_ids(task, files, windows, args.per_device_eval_batch_size)
     for _, parts in groupby(zip(windows, frames, strict=True), key=lambda pair: pair[0].file):
         yield {"text": vocabulary.decode([each for window, ids in parts for each in ids[window.kept]])}
+
+
+def _load(args: PredictArguments, config: Any) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    name, language = args.model_name_or_path, args.target_language
+    if language is None:
+        tokenizer = load_tokenizer(name, args)
+        return load_model(args, config, RECOGNIZER, trains=False), tokenizer
+    require_adapters(config, language, args)
+    tokenizer = load_language_tokenizer(name, language, args)
+    return load_for_language(args, config, language, tokenizer, trains=False), tokenizer
 
 
 def _frame_ids(

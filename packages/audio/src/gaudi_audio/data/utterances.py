@@ -50,6 +50,11 @@ def encode_transcripts(
         )
     if lacking:
         notice(f"Removed from the {purpose} transcripts, since the vocabulary lacks them: {counts}.")
+    if vocabulary.joins_words:
+        notice(
+            "As in the stock tokenizer, a space beside an entry of several letters gets no id, "
+            "so such words are joined in the targets and the references."
+        )
     if empty := [row.name for row, target in targets.items() if not target]:
         notice(
             f"{len(empty)} of the {purpose} transcripts are or become empty, and count as silence: {listing(empty, 5)}."

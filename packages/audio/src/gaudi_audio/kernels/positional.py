@@ -42,7 +42,12 @@ def spectral_positions(stock: Any, packed: Tensor, lengths: Sequence[int], dtype
     # The signal times the kernel's conjugate, as a convolution layer correlates.
     product = torch.stack([real_real + imag_imag, imag_real - real_imag], dim=1)
     mixed = inverse.bmm(product.view(groups, -1, blocks * size)).view(groups, hop, blocks, size).permute(2, 1, 0, 3)
-    result: Tensor = stock.activation(mixed.reshape(blocks * hop, -1).index_select(0, outputs) + conv.bias).to(dtype)
+    return activate(stock, mixed.reshape(blocks * hop, -1).index_select(0, outputs) + conv.bias).to(dtype)
+
+
+def activate(stock: Any, convolved: Tensor) -> Tensor:
+    """What follows the convolution in `stock`, on `[tokens, channels]`."""
+    result: Tensor = stock.activation(stock.layer_norm(convolved) if hasattr(stock, "layer_norm") else convolved)
     return result
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Wav2Vec2ForCTC, Wav2Vec2ForSequenceClassification
+from transformers import MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING, MODEL_FOR_CTC_MAPPING
 
 from gaudi_audio.kernels.ctc import CtcLoss
 from gaudi_audio.models.wav2vec2 import StaticHead
@@ -16,7 +16,7 @@ from gaudi_core.kernels.rows import take_rows
 class StaticLogits(StaticHead):
     """`[examples, classes]`."""
 
-    stock_class = Wav2Vec2ForSequenceClassification
+    stock_classes = MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
         if self.model.config.use_weighted_layer_sum:
@@ -36,7 +36,7 @@ class StaticLogits(StaticHead):
 class StaticFrameLogits(StaticHead):
     """`[examples, width, vocabulary]`. What lies past a clip's frames means nothing."""
 
-    stock_class = Wav2Vec2ForCTC
+    stock_classes = MODEL_FOR_CTC_MAPPING
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
         logits = self.model.lm_head(dropout_like(self.model.dropout, self.backbone(inputs)))

@@ -1,5 +1,6 @@
 """The kinds of audio model, and their preprocessor."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,11 +35,16 @@ CLASSIFIER = _AudioKind(
 RECOGNIZER = _AudioKind(
     auto_class=transformers.AutoModelForCTC,
     configs=transformers.MODEL_FOR_CTC_MAPPING,
-    head=("lm_head.",),
+    head=("lm_head.", "ctc_head."),
     noun="CTC speech recogniser",
     example=_EXAMPLE,
     if_untrained="Fine-tune it first, with `gaudi-audio asr --do_train`.",
 )
+
+
+def has_setting(config: Any, name: str) -> bool:
+    """Whether this kind of model reads it. Any config holds whatever it is given."""
+    return hasattr(type(config), name) or name in inspect.signature(type(config).__init__).parameters
 
 
 def load_extractor(args: ModelArguments, name: str | None = None) -> Any:

@@ -8,32 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Wav2Vec2Processor
+from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2BertProcessor, Wav2Vec2Processor
 
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import ClipReader
-from gaudi_audio.data.packing import ConvStack
+from gaudi_audio.data.frames import output_frames
 from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
 from gaudi_audio.data.utterances import Utterance
 from gaudi_audio.data.vocabulary import Vocabulary, keep_delimiter
 from gaudi_audio.kernels.ctc import choose_ctc, takes_device_lengths
 from gaudi_audio.models.heads import Recognizer, StaticFrameLogits
+from gaudi_audio.models.languages import save_adapter
 from gaudi_audio.models.task import AudioExamples, AudioTask
-from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import write_table
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.output import PREDICTIONS_NAME
 from gaudi_core.training.task import Batch, Shape, StepSeed
-
-
-def output_frames(config: Any) -> ConvStack:
-    """From samples to the frames that the head sees."""
-    if not hasattr(config, "conv_kernel"):
-        raise UserError(f"A {config.model_type} model does not take waveforms. Give a Wav2Vec2 or HuBERT checkpoint.")
-    conv = ConvStack.of(config)
-    adapters = config.num_adapter_layers if getattr(config, "add_adapter", False) else 0
-    strides = (config.adapter_stride,) * adapters if adapters else ()
-    return ConvStack(conv.kernels + (1,) * adapters, conv.strides + strides)  # an adapter pads its kernel away
 
 
 class TranscribedClips(AudioExamples):
@@ -44,7 +34,7 @@ class TranscribedClips(AudioExamples):
         super().__init__(task.audio_inputs([each.clip for each in utterances]), [each.target for each in utterances])
         self._targets_at = 4 if isinstance(self.audio, PackedInputs) else 3
         self.cheap_sizes = [self._targets_at]
-        frames_of = output_frames(task.model.config).frames
+        frames_of = output_frames(task.model, task.extractor).frames
         self.frames = [frames_of(each.clip.samples) for each in utterances]
         self._per_character = task.model.config.ctc_loss_reduction == "mean"
         self._as_lengths: Any = (
@@ -75,6 +65,7 @@ class Recognition(AudioTask):
     """The speech recognition task."""
 
     eval_data: TranscribedClips | None = None
+    settings_if_unsaid: Mapping[str, Any] = {"--target_language": None}
 
     def __init__(
         self,
@@ -85,12 +76,17 @@ class Recognition(AudioTask):
         runtime: Runtime,
         recompute: bool = False,
         other_metrics: Sequence[LoadedMetric] = (),
+        language: str | None = None,
     ) -> None:
         super().__init__(model, extractor, reader, runtime, StaticFrameLogits, recompute)
         self.module = Recognizer(self.logits, choose_ctc(runtime), model.config)
         self.metric_names = [*BUILT_IN, *(name for metric in other_metrics for name in metric.names)]
         self._vocabulary = vocabulary
         self._other_metrics = other_metrics
+        self._language = language
+
+    def settings(self) -> dict[str, Any]:
+        return {"--target_language": self._language}
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         assert self.eval_data is not None
@@ -115,7 +111,8 @@ class Recognition(AudioTask):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        Wav2Vec2Processor(feature_extractor=self.extractor, tokenizer=self._vocabulary.tokenizer).save_pretrained(
-            folder
-        )
+        kind = Wav2Vec2BertProcessor if isinstance(self.extractor, SeamlessM4TFeatureExtractor) else Wav2Vec2Processor
+        kind(feature_extractor=self.extractor, tokenizer=self._vocabulary.tokenizer).save_pretrained(folder)
         keep_delimiter(folder)
+        if self._language:
+            save_adapter(self.model, self._language, folder)

@@ -1,5 +1,7 @@
-"""A static forward pass against the stock one, on a small random copy of the run's architecture."""
+"""Our forward passes against the stock one, on a small random copy of the run's architecture."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +10,16 @@ from torch import Tensor
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.decoding import Waveform
-from gaudi_audio.data.packing import ConvStack
+from gaudi_audio.data.frames import Features, takes_waveforms
+from gaudi_audio.data.packing import ConvStack, as_tensors
+from gaudi_audio.data.padded import PaddedInputs
+from gaudi_audio.models.stock import StockLogits
 from gaudi_audio.models.wav2vec2 import StaticHead
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.runtime.selfcheck import find_mismatch, miniature, with_gradient
 
-NARROW = {
+NARROW: dict[str, Any] = {
     "num_hidden_layers": 2,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -27,27 +32,57 @@ NARROW = {
 
 def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
     """How logits or gradients differ, on the CPU in fp32. Leaves the random generators as they were."""
-    with miniature(config, NARROW | {"conv_dim": [16] * len(config.conv_dim)}) as narrow:
+    with miniature(config, _narrow_sizes(config)) as narrow:
         conv = ConvStack.of(narrow)
-        model = head.stock_class(narrow).eval()
+        model = head.stock_classes[type(narrow)](narrow).eval()
         waveforms = [torch.randn(conv.samples(frames) + conv.hop // 2) for frames in (9, 4)]
         expected = [model(waveform[None]).logits[0] for waveform in waveforms]
 
         def static() -> dict[str, Tensor]:
-            logits = head(model, plain_attention, torch.float32).eval()(_padded_inputs(waveforms, narrow))
-            real = [found[: len(wanted)] for found, wanted in zip(logits, expected, strict=False)]
-            return with_gradient(model, torch.cat(real))
+            inputs = _roomy_batch(waveforms, partial(PackedInputs, config=narrow, static=True))
+            return _results(model, head(model, plain_attention, torch.float32).eval()(inputs), expected)
 
-        return find_mismatch(static, lambda: with_gradient(model, torch.cat(expected)))
+        return find_mismatch(static, partial(_results, model, expected, expected))
+
+
+def check_fitted_forward(stock_class: Any, config: Any, extractor: Any) -> str | None:
+    """The same for a model's own pass: fitted and on a padded batch, against itself as it was on each clip alone."""
+    with miniature(config, _narrow_sizes(config) | {"_attn_implementation": "eager"}) as narrow:
+        twin = stock_class(narrow).eval()
+        waveforms = [torch.randn(samples) for samples in (4_100, 2_500, 2_700)]
+        features = None if takes_waveforms(narrow) else Features(extractor)
+        alone = [as_tensors(features(each.numpy())) if features else {"input_values": each} for each in waveforms]
+        expected = [twin(**{name: each[None] for name, each in clip.items()}).logits[0] for clip in alone]
+
+        def fitted() -> dict[str, Tensor]:
+            model = stock_class(narrow).eval()
+            model.load_state_dict(twin.state_dict())
+            logits = StockLogits(model)
+            inputs = _roomy_batch(
+                waveforms, partial(PaddedInputs, config=narrow, extractor=extractor, work=logits.work)
+            )
+            return _results(model, logits(inputs), expected)
+
+        return find_mismatch(fitted, partial(_results, twin, expected, expected))
+
+
+def _narrow_sizes(config: Any) -> dict[str, Any]:
+    convolutions = {"conv_dim": [16] * len(config.conv_dim)} if takes_waveforms(config) else {}
+    return NARROW | convolutions | {"output_hidden_size": NARROW["hidden_size"]}
+
+
+def _results(model: Any, logits: Iterable[Tensor], like: list[Tensor]) -> dict[str, Tensor]:
+    """Of the rows and frames that are no padding."""
+    return with_gradient(model, torch.cat([found[: len(wanted)] for found, wanted in zip(logits, like, strict=False)]))
 
 
 def clips_of(waveforms: list[Waveform], rate: int) -> list[Clip]:
     return [Clip(Row("", {"array": each, "sampling_rate": rate}.copy, ""), len(each), b"") for each in waveforms]
 
 
-def _padded_inputs(waveforms: list[Tensor], config: Any) -> dict[str, Any]:
+def _roomy_batch(waveforms: list[Tensor], make_inputs: Callable[..., PackedInputs | PaddedInputs]) -> dict[str, Any]:
     """A batch with room to spare in every size."""
     reader = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=max(map(len, waveforms)))
-    clips = clips_of([waveform.numpy() for waveform in waveforms], reader.rate)
-    audio, rows = PackedInputs(clips, reader, config, static=True), range(len(clips))
+    audio = make_inputs(clips_of([waveform.numpy() for waveform in waveforms], reader.rate), reader)
+    rows = range(len(waveforms))
     return audio.collate(rows, tuple(size + 2 for size in audio.needs(rows)), None).inputs

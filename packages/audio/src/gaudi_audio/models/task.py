@@ -2,23 +2,29 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from gaudi_audio.arguments import RecipeArguments
+from gaudi_audio.arguments import RecipeArguments, RegularizationArguments
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.cache import FeatureCache
 from gaudi_audio.data.clips import Clip, ClipReader
+from gaudi_audio.data.frames import least_samples, takes_waveforms
 from gaudi_audio.data.packing import ConvStack
-from gaudi_audio.models.selfcheck import check_static_forward
-from gaudi_audio.models.stock import PaddedInputs, StockLogits, fit_minimum_masks, frames_of
-from gaudi_audio.models.wav2vec2 import StaticHead
-from gaudi_core.kernels.attention import choose_attention
-from gaudi_core.kernels.recompute import enable_recompute
-from gaudi_core.kernels.stock import listed_blocks, prepare_stock
+from gaudi_audio.data.padded import PaddedInputs
+from gaudi_audio.models.fitting import descends_from_wav2vec2
+from gaudi_audio.models.loading import has_setting
+from gaudi_audio.models.selfcheck import check_fitted_forward, check_static_forward
+from gaudi_audio.models.stock import StockLogits, fit_minimum_masks
+from gaudi_audio.models.wav2vec2 import StaticHead, biases_attention
+from gaudi_core.common.console import notice
+from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, plain_attention
+from gaudi_core.kernels.stock import StockPass
 from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept
@@ -31,9 +37,9 @@ def make_reader(config: Any, extractor: Any, max_seconds: float | None = None) -
     """With `max_seconds`, longer clips are cropped."""
     rate = extractor.sampling_rate
     # A spectrogram model's do_normalize refers to its spectrogram.
-    normalizes = hasattr(config, "conv_kernel") and extractor.do_normalize
+    normalizes = takes_waveforms(config) and extractor.do_normalize
     max_samples = 2**62 if max_seconds is None else round(rate * max_seconds)
-    return ClipReader(rate, normalizes, frames_of(config).samples(1), max_samples)
+    return ClipReader(rate, normalizes, least_samples(config, extractor), max_samples)
 
 
 class AudioExamples(Examples):
@@ -62,29 +68,49 @@ class AudioTask(Task):
         self._runs_every_layer = choose_strategy(runtime).needs_every_gradient
         self._cache_args: RecipeArguments | None = None
         self._static: StaticHead | None = None
-        mismatch = head.obstacle(model) or check_static_forward(model.config, head)
-        if accept(runtime, "a static forward pass", mismatch, fallback="the stock model on padded batches"):
-            self._static = head(model, choose_attention(runtime), runtime.dtype, recompute)
-            self._varlen = choose_varlen(runtime, model.config.hidden_size // model.config.num_attention_heads)
-            self.blocks = list(self._static.backbone.blocks)
+        self._stock: StockLogits | None = None
+        fallback = "the stock model on padded batches"
+        if head.suits(model) and accept(
+            runtime, "a static forward pass", check_static_forward(model.config, head), fallback=fallback
+        ):
+            self.logits: nn.Module = self._build_static(head, recompute)
         else:
-            prepare_stock(model, runtime)
-            self.blocks = list(listed_blocks(model))
-            if recompute:
-                enable_recompute(model)
-        self.logits: nn.Module = self._static or StockLogits(model)
-        runtime.record.kernels["forward"] = "stock" if self._static is None else "static Wav2Vec2"
+            self.logits = self._build_stock(recompute)
         per_frame = [weight for name, weight in model.named_parameters() if ".feature_extractor." not in name]
         self.flops_per_token = 6.0 * sum(weight.numel() for weight in per_frame)
 
+    def _build_static(self, head: type[StaticHead], recompute: bool) -> StaticHead:
+        model, runtime = self.model, self.runtime
+        if biases_attention(model):
+            attention: Attention = plain_attention
+            runtime.record.kernels["attention"], self._varlen = "plain attention", False
+            if (flag := demanding_flag(runtime)) and runtime.args.attn_implementation != "eager":
+                notice(f"{flag} has no effect on this model, whose attention has a bias that needs a gradient.")
+        else:
+            attention = choose_attention(runtime)
+            self._varlen = choose_varlen(runtime, model.config.hidden_size // model.config.num_attention_heads)
+        self._static = head(model, attention, runtime.dtype, recompute)
+        self.blocks = list(self._static.backbone.blocks)
+        runtime.record.kernels["forward"] = f"static {type(model.base_model).__name__.removesuffix('Model')}"
+        return self._static
+
+    def _build_stock(self, recompute: bool) -> StockLogits:
+        model, runtime = self.model, self.runtime
+        is_checked = descends_from_wav2vec2(model)  # in any other, only LayerDrop changes
+        mismatch = check_fitted_forward(type(model), model.config, self.extractor) if is_checked else None
+        wanted, fallback = "a pass that ignores padding and never waits", "the stock model as it is"
+        self._is_fitted = accept(runtime, wanted, mismatch, fallback=fallback)
+        self._stock = StockLogits(model, partial(StockPass, runtime=runtime, recompute=recompute), self._is_fitted)
+        self.blocks = self._stock.network.blocks
+        return self._stock
+
     def sharded_blocks(self) -> Sequence[nn.Module]:
-        return self.blocks if self._static else ()  # the stock model may run clip by clip, and skip a layer
+        return self.blocks if self._static else ()  # a stock model need not call each of its own once
 
     def audio_inputs(self, clips: Sequence[Clip]) -> PackedInputs | PaddedInputs:
-        static = self.runtime.max_shapes is not None
-        if self._static is None:
-            return PaddedInputs(clips, self.reader, self.model.config, self.extractor, static)
-        on_cpu = self.runtime.device.type == "cpu"
+        if self._stock is not None:
+            return PaddedInputs(clips, self.reader, self.model.config, self.extractor, self._stock.work)
+        static, on_cpu = self.runtime.max_shapes is not None, self.runtime.device.type == "cpu"
         return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers, self._varlen)
 
     def _skips_layers(self) -> bool:
@@ -97,7 +123,8 @@ class AudioTask(Task):
         if freeze_encoder and hasattr(self.model, "freeze_feature_encoder"):
             self.model.freeze_feature_encoder()
             self._cache_args = args if args.encoder_cache else None
-        if self._static is None:
+        self._announce_idle_flags(args)
+        if self._stock is not None and not self._is_fitted:
             fit_minimum_masks(self.model.config, int(data.lengths.min()))
             if self._runs_every_layer and vars(self.model.config).get("layerdrop"):
                 self.runtime.record.fall_back(
@@ -106,6 +133,21 @@ class AudioTask(Task):
                 for owner in (self.model.config, *self.model.modules()):  # some modules keep a copy
                     if "layerdrop" in vars(owner):
                         owner.layerdrop = 0.0
+
+    def _announce_idle_flags(self, args: RecipeArguments) -> None:
+        model, config = self.model, self.model.config
+        settings = {entry.name for entry in fields(RegularizationArguments)} | {"final_dropout"}
+        idle = {name for name in settings if not has_setting(config, name)}
+        if not (descends_from_wav2vec2(model) and config.apply_spec_augment):
+            idle |= {name for name in settings if name.startswith("mask_")}
+        if self._stock is not None and self._stock.work.layer_drops:
+            idle.discard("layerdrop")
+            if getattr(config, "add_adapter", False):
+                notice("LayerDrop spares the adapter's layers, since each of them changes the number of frames.")
+        if not hasattr(model, "freeze_feature_encoder"):
+            idle.add("freeze_feature_encoder")
+        if typed := [f"--{name}" for name in sorted(idle & args.given_names()) if getattr(args, name)]:
+            notice(f"No effect on this {config.model_type} model, or turned off by its config: {', '.join(typed)}.")
 
     def prepare(self, epochs: float, evaluations: int) -> None:
         args, config, runtime = self._cache_args, self.model.config, self.runtime

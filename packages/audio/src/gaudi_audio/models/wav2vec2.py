@@ -1,17 +1,19 @@
-"""A static forward pass over a stock `Wav2Vec2Model`.
+"""A static forward pass over a stock model that is built as Wav2Vec2 is, such as HuBERT, WavLM or Data2Vec.
 
 Token-wise layers run on frames packed end to end. Attention and the positional convolution gather
 them to a few right-padded grids. Whatever varies from batch to batch arrives in `inputs`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gaudi_audio.kernels.positional import spectral_positions
+from gaudi_audio.kernels.distances import DistanceTable, has_distance_bias, query_gates, square_bias
+from gaudi_audio.kernels.positional import activate, spectral_positions
 from gaudi_audio.models.encoder import PackedEncoder
 from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
@@ -20,6 +22,10 @@ from gaudi_core.kernels.recompute import run_block
 from gaudi_core.kernels.rows import take_rows
 from gaudi_core.kernels.skipping import passing_over
 from gaudi_core.kernels.varlen import Runs
+
+_BASE_PARTS = {"feature_extractor", "feature_projection", "encoder"}
+_ENCODER_PARTS = {"pos_conv_embed", "layer_norm", "dropout", "layers"}
+_LAYER_PARTS = {"attention", "dropout", "layer_norm", "feed_forward", "final_layer_norm"}
 
 
 class Clips(NamedTuple):
@@ -33,6 +39,8 @@ class Clips(NamedTuple):
     """The clips' lengths, where each attends on its own. That suits a CPU, where small ops are cheap."""
     runs: Runs | None
     skips_layers: bool = False
+    distances: Tensor | None = None
+    """WavLM's first layer makes this table for all. See `DistanceTable`."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], dtype: torch.dtype) -> "Clips":
@@ -43,28 +51,49 @@ class Clips(NamedTuple):
         key_masks = [each[:, None, None, :] for each in masks]
         return cls(grids, key_masks, inputs["token_first"], apart, Runs.of(inputs), skips)
 
+    def with_distances(self, table: Tensor) -> "Clips":
+        return Clips(self.grids, self.key_masks, self.token_first, self.apart, self.runs, self.skips_layers, table)
 
-def _relative_keys(projection: nn.Linear, hidden: Tensor, clips: Clips) -> Tensor:
+    def on_grids(self, packed: Tensor | None) -> Sequence[Tensor | None]:
+        if packed is None or self.grids.cell_token is None:
+            return [None] * len(self.grids.sizes)
+        return self.grids.cut(take_rows(packed, self.grids.cell_token))
+
+
+def _relative_keys(projection: Any, hidden: Tensor, clips: Clips) -> Tensor:
     """Each key less the first key of its clip, which changes no softmax and no gradient.
 
     What the keys share can dwarf the rest: wav2vec2-base-960h has scores of 18,000, where bf16 counts in steps of 128.
     """
     relative = hidden - hidden.detach().index_select(0, clips.token_first)
-    return passing_over(functional.linear(relative, projection.weight), [projection.bias])
+    keys: Tensor = _without_bias(projection, relative) if type(projection) is nn.Linear else projection(relative)
+    return keys
+
+
+def _without_bias(linear: nn.Linear, hidden: Tensor) -> Tensor:
+    return passing_over(functional.linear(hidden, linear.weight), [linear.bias])
+
+
+def _leave_out_key_bias(projection: nn.Module) -> None:
+    """Of the linear layer inside an adapter, which would add it before the keys are rounded."""
+    for inner in projection.modules():
+        is_wrapped = inner is not projection and type(inner) is nn.Linear
+        if is_wrapped and inner.bias is not None and inner.bias is getattr(projection, "bias", None):
+            vars(inner)["forward"] = partial(_without_bias, inner)
 
 
 def _queries_and_values(stock: Any, hidden: Tensor, clips: Clips) -> tuple[Tensor, ...]:
     """One product for both saves a card ops and a cast of `hidden`. A CPU would lose more by joining the weights."""
     query, value = stock.q_proj, stock.v_proj
     # A joined gradient lies at another offset than a skipped layer's zeros, and each offset is compiled apart.
-    if hidden.is_cpu or clips.skips_layers:
+    if hidden.is_cpu or clips.skips_layers or type(query) is not nn.Linear or type(value) is not nn.Linear:
         return query(hidden), value(hidden)
     weight, bias = torch.cat([query.weight, value.weight]), torch.cat([query.bias, value.bias])
     return functional.linear(hidden, weight, bias).chunk(2, dim=-1)
 
 
 class Block(nn.Module):
-    """One transformer layer of either family, on packed frames."""
+    """One transformer layer, with its norms before or after, on packed frames."""
 
     index: Tensor
     """A tensor, so that all blocks share their compiled code."""
@@ -76,6 +105,7 @@ class Block(nn.Module):
         self.pre_norm = pre_norm
         self.attention = attention
         self.dtype = dtype
+        _leave_out_key_bias(layer.attention.k_proj)
 
     def forward(self, hidden: Tensor, clips: Clips, gates: Tensor | None) -> Tensor:
         """`gates` are those of all blocks: a Gaudi would compile the block again for each slice's offset."""
@@ -83,7 +113,7 @@ class Block(nn.Module):
         if self.pre_norm:
             output = output + self._attend(layer.layer_norm(output), clips)
             output = output + self._feed_forward(layer.final_layer_norm(output))
-            if layer.adapter_layer is not None:
+            if getattr(layer, "adapter_layer", None) is not None:
                 output = output + layer.adapter_layer(output)
         else:
             output = layer.layer_norm(output + self._attend(output, clips))
@@ -100,16 +130,21 @@ class Block(nn.Module):
         packed = [each.to(self.dtype).unflatten(-1, (stock.num_heads, -1)) for each in projected]
 
         # In quotes, because before 2.10 torch breaks the graph where it evaluates a union.
-        def mix(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None") -> Tensor:
+        def mix(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None", scales: "Tensor | None") -> Tensor:
+            if scales is not None and clips.distances is not None:
+                bias = (scales.mT.unsqueeze(-1) * square_bias(clips.distances, q.shape[1])).to(self.dtype)
+                mask = bias if mask is None else bias + mask
             return self.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, rate).transpose(1, 2)
 
+        scales = None if clips.distances is None else query_gates(stock, hidden)
         if clips.runs is not None:
             mixed = clips.runs.attend(packed[0], packed[1], packed[2], rate, causal=False)
         elif clips.apart is None:
-            mixed = clips.grids.map(mix, packed, clips.key_masks)
+            mixed = clips.grids.map(mix, packed, clips.key_masks, clips.on_grids(scales))
         else:
             each_clip = zip(*(each[None].split(clips.apart, dim=1) for each in packed), strict=True)
-            mixed = torch.cat([mix(q, k, v, None) for q, k, v in each_clip], dim=1)
+            own = [None] * len(clips.apart) if scales is None else scales[None].split(clips.apart, dim=1)
+            mixed = torch.cat([mix(*qkv, None, each) for qkv, each in zip(each_clip, own, strict=True)], dim=1)
         return dropout_like(self.layer.dropout, stock.out_proj(mixed.reshape(hidden.shape)))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
@@ -118,16 +153,31 @@ class Block(nn.Module):
         return dropout_like(stock.output_dropout, stock.output_dense(hidden))
 
 
+class LeadingBlock(nn.Module):
+    """WavLM's first layer. It owns the bias of all, and sharded weights exist only during their block's call."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+        self.table = DistanceTable(block.layer.attention)
+
+    def forward(self, hidden: Tensor, clips: Clips) -> tuple[Tensor, Tensor]:
+        distances = self.table(self.block.layer.attention.rel_attn_embed, clips.grids.sizes[0][1])
+        return self.block(hidden, clips.with_distances(distances), None), distances
+
+
 class StaticWav2Vec2(nn.Module):
     def __init__(self, stock: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
         super().__init__()
         self.stock = stock
         self.dtype = dtype
         self.recompute = recompute
-        self.pre_norm: bool = stock.config.do_stable_layer_norm
+        self.pre_norm: bool = type(stock.encoder).__name__.endswith("StableLayerNorm")
         self.encoder = PackedEncoder(stock.feature_extractor, dtype)
+        layers = stock.encoder.layers
+        blocks = [Block(layer, self.pre_norm, attention, dtype, index) for index, layer in enumerate(layers)]
         self.blocks = nn.ModuleList(
-            Block(layer, self.pre_norm, attention, dtype, index) for index, layer in enumerate(stock.encoder.layers)
+            LeadingBlock(block) if hasattr(block.layer.attention, "rel_attn_embed") else block for block in blocks
         )
 
     def forward(self, inputs: Mapping[str, Any], states: list[Tensor] | None = None) -> Tensor:
@@ -148,7 +198,10 @@ class StaticWav2Vec2(nn.Module):
         for index, block in enumerate(self.blocks):
             if states is not None:
                 states.append(hidden)
-            if gates is None or isinstance(gates, Tensor):
+            if isinstance(block, LeadingBlock):  # the stock model never drops it either
+                hidden, distances = self._run(block, hidden, clips)
+                clips = clips.with_distances(distances)
+            elif gates is None or isinstance(gates, Tensor):
                 hidden = self._run(block, hidden, clips, gates)
             else:
                 hidden = (
@@ -172,10 +225,16 @@ class StaticWav2Vec2(nn.Module):
 
     def _project(self, features: Tensor) -> Tensor:
         stock = self.stock.feature_projection
-        return dropout_like(stock.dropout, stock.projection(stock.layer_norm(features)))
+        normed = stock.layer_norm(features) if hasattr(stock, "layer_norm") else features
+        return dropout_like(stock.dropout, stock.projection(normed))
 
     def _positions(self, hidden: Tensor, grids: Grids, inputs: Mapping[str, Any]) -> Tensor:
         stock = self.stock.encoder.pos_conv_embed
+        for stage in getattr(stock, "layers", [stock]):  # Data2Vec has several
+            hidden = self._convolve(stage, hidden, grids, inputs)
+        return hidden
+
+    def _convolve(self, stock: Any, hidden: Tensor, grids: Grids, inputs: Mapping[str, Any]) -> Tensor:
         if "lengths" in inputs:
             return spectral_positions(stock, hidden, inputs["lengths"], self.dtype)
         conv, weight = stock.conv, stock.conv.weight  # each read of it computes its norm
@@ -187,8 +246,7 @@ class StaticWav2Vec2(nn.Module):
                 ..., : grid.shape[1]
             ].mT
 
-        positions: Tensor = stock.activation(grids.map(convolve, [hidden], grids.cut(inputs["cell_mask"])))
-        return positions
+        return activate(stock, grids.map(convolve, [hidden], grids.cut(inputs["cell_mask"])))
 
     def _mask(self, hidden: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         if "time_mask" in inputs:
@@ -202,16 +260,32 @@ class StaticWav2Vec2(nn.Module):
 class StaticHead(nn.Module):
     """The logits of a stock model with a head, each clip's as if it ran alone."""
 
-    stock_class: ClassVar[Any]
+    stock_classes: ClassVar[Any]
+    """transformers' map from a config's class to that of the model with this head."""
 
     def __init__(self, model: Any, attention: Attention, dtype: torch.dtype, recompute: bool = False) -> None:
         super().__init__()
         self.model = model
-        self.backbone = StaticWav2Vec2(model.wav2vec2, attention, dtype, recompute)
+        self.backbone = StaticWav2Vec2(model.base_model, attention, dtype, recompute)
 
     @classmethod
-    def obstacle(cls, model: Any) -> str | None:
-        """Why `model` has no static forward pass, if it has none."""
-        if type(model) is not cls.stock_class:
-            return f"{type(model).__name__} has none"
-        return "a model with --add_adapter has none" if model.config.add_adapter else None
+    def suits(cls, model: Any) -> bool:
+        """Whether `model` has the parts that this pass calls, and no others. The self-check then has the last word."""
+        base, config = model.base_model, model.config
+        if type(config) not in cls.stock_classes or type(model) is not cls.stock_classes[type(config)]:
+            return False
+        return (
+            _parts(base) == _BASE_PARTS
+            and _parts(base.encoder) == _ENCODER_PARTS
+            and all(_parts(layer) - {"adapter_layer"} == _LAYER_PARTS for layer in base.encoder.layers)
+            and "batch_norm" not in _parts(base.encoder.pos_conv_embed)
+        )
+
+
+def _parts(module: nn.Module) -> set[str]:
+    return {name for name, _ in module.named_children()}
+
+
+def biases_attention(model: nn.Module) -> bool:
+    """If so, the mask needs a gradient, which no fused kernel gives."""
+    return any(map(has_distance_bias, model.modules()))
