@@ -48,12 +48,11 @@ def recognize(args: AsrArguments, runtime: Runtime, checkpoint: Path | None = No
     texts = (apply_orthography(row.target, args) for row in rows.get("train", ()) if not row.fault)
     vocabulary, is_other = choose_vocabulary(args, config, texts)
 
-    set_seed(args.seed)
     if language := args.target_language:
+        set_seed(args.seed)
         model = load_for_language(args, config, language, vocabulary.tokenizer, trains=args.do_train, is_other=is_other)
     else:
-        check_full_training(RECOGNIZER.auto_class, config, args, runtime)
-        model = _load_for_vocabulary(args, config, vocabulary, replaces_head=is_other and has_ctc_head(config))
+        model = _load_for_vocabulary(args, config, vocabulary, runtime, replaces_head=is_other and has_ctc_head(config))
     reader = make_reader(config, extractor)
     utterances, skipped = _check_rows(rows, vocabulary, reader, output_frames(model, extractor), args)
     if args.preprocessing_only:
@@ -85,7 +84,7 @@ def _check_flags(args: AsrArguments, config: Any) -> None:
         raise UserError(f"--target_language trains only that language's adapter layers and head. Remove {flag}.")
 
 
-def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, replaces_head: bool) -> Any:
+def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, runtime: Runtime, replaces_head: bool) -> Any:
     tokenizer = vocabulary.tokenizer
     if replaces_head and not args.do_train:
         raise UserError(
@@ -98,6 +97,8 @@ def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary
     config.pad_token_id = tokenizer.pad_token_id
     if not keeps_head:
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    check_full_training(RECOGNIZER.auto_class, config, args, runtime)  # only now: w2v-BERT has no size before
+    set_seed(args.seed)
     resizes = args.do_train and (replaces_head or args.ignore_mismatched_sizes)
     model = load_model(args, config, RECOGNIZER, trains=args.do_train, replaces_mismatched=resizes)
     if replaces_head:  # also one of the same size, whose rows stand for other characters
