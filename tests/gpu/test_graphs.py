@@ -83,8 +83,9 @@ def test_an_update_that_is_not_finite_gets_a_zero_gradient(classify, monkeypatch
     assert all(weight.isfinite().all() for weight in output.weights.values())
 
 
-def test_a_stock_model_that_draws_on_the_host_is_not_replayed(classify, tmp_path):
-    model = write_model(tmp_path / "hubert", tiny_config(transformers.HubertConfig))
+def test_a_stock_model_that_draws_on_the_host_is_not_replayed(classify, tmp_path, monkeypatch):
+    monkeypatch.setattr("gaudi_audio.models.task.check_fitted_forward", lambda *_: "the test says so")
+    model = write_model(tmp_path / "model", tiny_config(transformers.Wav2Vec2ConformerConfig))
     flags = [*STEPS, f"--model_name_or_path={model}"]
     plain, asked = classify(*flags, "--cuda_graphs=False"), classify(*flags, out="asked")
     assert "training" not in plain.run["kernels"] | asked.run["kernels"]

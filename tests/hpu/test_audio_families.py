@@ -3,7 +3,7 @@
 import pytest
 
 from tests.audio_families import STATIC, STOCK, commands, write_family
-from tests.simulation import MODES, SIXTY_STEPS, WHOLE, simulated, static_faults
+from tests.simulation import SIXTY_STEPS, WHOLE, simulated, static_faults
 from tests.support import thorough
 
 pytestmark = simulated

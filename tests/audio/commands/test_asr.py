@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from collections import Counter
 
 import jiwer
 import numpy as np
@@ -16,7 +17,9 @@ from hypothesis import strategies as st
 from gaudi_audio.cli import main
 from gaudi_audio.commands.transcribe import plan_windows
 from gaudi_audio.data.packing import ConvStack
+from gaudi_audio.data.vocabulary import Vocabulary
 from gaudi_core.runtime.cpu import CpuRuntime
+from tests.audio_families import write_family
 from tests.support import (
     CLOSE,
     DROPOUTS,
@@ -24,6 +27,7 @@ from tests.support import (
     assert_same_run,
     snapshot,
     stock_inputs,
+    thorough,
     tiny_config,
     tone,
     write_recognizer,
@@ -49,7 +53,14 @@ def stock_transcripts(folder, paths):
     model, processor = (
         kind.from_pretrained(folder) for kind in (transformers.AutoModelForCTC, transformers.AutoProcessor)
     )
-    return [" ".join(processor.decode(model(stock_inputs(path)).logits[0].argmax(-1)).split()) for path in paths]
+    texts = []
+    for path in paths:
+        inputs = processor.feature_extractor(soundfile.read(path)[0], sampling_rate=16_000, return_tensors="pt")
+        ids = model(**inputs).logits[0].argmax(-1)
+        if "input_features" in inputs:  # w2v-BERT's last frame may be padding
+            ids = ids[: inputs["attention_mask"].sum()]
+        texts.append(" ".join(processor.decode(ids).split()))
+    return texts
 
 
 def references(output):
@@ -141,20 +152,82 @@ def test_bf16_keeps_the_loss_in_fp32(asr, monkeypatch):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("kind", ["hubert", "adapter"])
-def test_models_without_a_static_forward_pass_agree_with_stock(asr, speech, tmp_path, kind):
-    config = (
-        tiny_config(transformers.HubertConfig)
-        if kind == "hubert"
-        else tiny_config(add_adapter=True, num_adapter_layers=1)
-    )
-    folder = write_recognizer(tmp_path / "model", "дом", config)
-    output = asr("--do_train", "--do_eval", "--max_steps=2", "--model_name_or_path", folder)
+@pytest.mark.parametrize(
+    ("family", "forward"),
+    [("hubert", "static Hubert"), ("w2v-bert", "stock"), ("wav2vec2-adapter", "stock"), thorough("sew", "stock")],
+)
+def test_other_families_train_and_agree_with_stock(asr, speech, tmp_path, capsys, family, forward):
+    flags = ["--model_name_or_path", write_family(tmp_path / "model", family), "--ctc_zero_infinity"]
+    output = asr("--do_train", "--do_eval", "--max_steps=2", "--learning_rate=1e-5", "--max_shapes=2", *flags)
+    assert (output.run["kernels"]["forward"], output.run["fallbacks"]) == (forward, [])
     rows = output.table("eval_predictions.csv")
-    assert output.run["kernels"]["forward"] == "stock"
-    assert stock_transcripts(output.path, [speech / "test" / row["file"] for row in rows]) == [
-        row["prediction"] for row in rows
+    paths, ours = [speech / "test" / row["file"] for row in rows], [row["prediction"] for row in rows]
+    assert all(ours)
+    assert (
+        stock_transcripts(output.path, paths) == ours == [each["text"] for each in predict(capsys, output.path, *paths)]
+    )
+
+
+def test_a_fitted_pass_that_fails_its_check_falls_back_out_loud(asr, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("gaudi_audio.models.fitting.norm_inside", lambda norm, hidden, inside: hidden)
+    output = asr("--do_train", "--max_steps=2", "--model_name_or_path", write_family(tmp_path / "model", "sew"))
+    assert [each["used"] for each in output.run["fallbacks"]] == ["the stock model as it is"]
+    assert "mask_time_min_masks is lowered" in capsys.readouterr().err
+
+
+def test_what_a_model_cannot_use_is_announced(classify, asr, tmp_path, capsys):
+    model = write_family(tmp_path / "ast", "ast", max_length=30)
+    transformers.ASTFeatureExtractor(max_length=30, num_mel_bins=32).save_pretrained(model)
+    classify("--do_train", "--max_steps=1", "--model_name_or_path", model, "--mask_time_prob=0.1", "--layerdrop=0.1")
+    notices = capsys.readouterr().err
+    assert "turned off by its config: --mask_time_prob." in notices
+    assert "hears only 0.3 s of a clip" in notices
+    asr("--model_name_or_path", write_family(tmp_path / "hubert", "hubert"), "--add_adapter", out="asr", code=2)
+    assert "Remove --add_adapter" in capsys.readouterr().err
+
+
+def phoneme_tokenizer(folder, entries=("a", "t", "ʃ", "k", "tʃ", "aː", "kʰ")):  # noqa: RUF001
+    folder.mkdir()
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", "|", *entries]
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Wav2Vec2CTCTokenizer"}')
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.model
+def test_entries_of_several_letters_train_as_one_id_each(asr, tmp_path, capsys):
+    texts = ["tʃ a t", "t aː ʃ", "kʰ a t"]  # noqa: RUF001
+    tokenizer = phoneme_tokenizer(tmp_path / "vocab")
+    flags = [
+        *manifest(tmp_path / "data", *((0.5, text) for text in texts)),
+        "--tokenizer_name_or_path",
+        tmp_path / "vocab",
     ]
+    output = asr("--do_train", "--do_eval", "--max_steps=1", *flags, data=False)
+    notices = capsys.readouterr().err
+    assert "lacks" not in notices
+    assert "such words are joined" in notices
+    model = transformers.AutoModelForCTC.from_pretrained(output.path)
+    labels = [tokenizer(text, return_tensors="pt")["input_ids"] for text in texts]
+    assert [each.tolist() for each in labels] == [[[9, 5, 4, 6]], [[6, 10, 7]], [[11, 5, 4, 6]]]
+    losses = [model(stock_inputs(tmp_path / "data" / f"{row}.wav"), labels=ids).loss for row, ids in enumerate(labels)]
+    assert output.results["eval_loss"] == pytest.approx(sum(losses).item() / 3, rel=1e-5)
+
+
+def test_any_text_gets_the_stock_tokenizers_ids(tmp_path):
+    entries = ["a", "b", "c", "ab", "abc", "ca", "[NOISE]", "e\u0303"]
+    tokenizer = phoneme_tokenizer(tmp_path / "vocab", entries)
+    vocabulary, lacking = Vocabulary(tokenizer), Counter()
+
+    @given(st.lists(st.sampled_from([*entries, " "])).map(lambda parts: " ".join("".join(parts).split())))
+    def agrees(text):
+        assert vocabulary.encode(text, lacking) == tokenizer(text)["input_ids"]
+
+    agrees()
+    assert not lacking
+    # Case and accents are matched first, and a letter that only a longer entry has is lacking on its own.
+    assert vocabulary.encode("AB\u1ebd c\u0303b", lacking) == tokenizer("abe\u0303cb")["input_ids"]
+    assert lacking == {"\u0303": 1}
 
 
 def test_a_fine_tuned_vocabulary_stays_and_what_it_lacks_is_reported(asr, english, tmp_path, capsys):

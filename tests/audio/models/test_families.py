@@ -1,6 +1,7 @@
 """Each family's forward pass, on a batch with padding, against the stock model on each clip alone."""
 
 import copy
+import operator
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from gaudi_audio.models.task import make_reader
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.training.task import StepSeed
 from tests.audio_families import STATIC, STOCK, commands, family_extractor, family_model
-from tests.support import CLOSE, thorough
+from tests.support import CLOSE, DROPOUTS, thorough
 
 pytestmark = pytest.mark.model
 
@@ -27,6 +28,7 @@ STATIC_HEADS = {"classify": StaticLogits, "asr": StaticFrameLogits}
 WAVEFORMS = [
     np.random.default_rng(size).normal(0.1, 0.3, size).astype("float32") for size in (2_500, 11_000, 2_700, 900)
 ]
+NO_DROPOUT = dict.fromkeys([*DROPOUTS, "final_dropout", "conformer_conv_dropout"], 0.0)
 ROWS = range(len(WAVEFORMS))
 
 
@@ -138,6 +140,26 @@ def test_the_fitted_pass_is_stocks(family, command):
     assert logits.network.state_dict().keys() == model.state_dict().keys()
     if fitting.descends_from_wav2vec2(model):
         assert selfcheck.check_fitted_forward(type(model), model.config, family_extractor(family)) is None
+
+
+@pytest.mark.parametrize("family", [each if each == "sew" else thorough(each) for each in STOCK])
+def test_the_fitted_pass_traces_as_one_graph_that_indexes_by_no_mask(family):
+    model = family_model(family, commands(family)[0], layerdrop=0.5, use_weighted_layer_sum=True, **NO_DROPOUT)
+    logits, inputs = fitted(model, family, StepSeed(0, 0, 1))
+    logits.network.set_attn_implementation("eager")
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph.forward
+
+    torch.compiler.reset()
+    outputs = []
+    for forward in (logits.train().forward, torch.compile(logits.forward, backend=backend, fullgraph=True)):
+        outputs.append(forward(inputs))
+    assert targets
+    assert operator.setitem not in targets
+    torch.testing.assert_close(*outputs, **CLOSE[torch.float32])
 
 
 def test_the_self_check_sees_padding_that_leaks(monkeypatch):

@@ -84,7 +84,9 @@ def _check_flags(args: AsrArguments, config: Any) -> None:
         raise UserError(f"--target_language trains only that language's adapter layers and head. Remove {flag}.")
 
 
-def _load_for_vocabulary(args: AsrArguments, config: Any, vocabulary: Vocabulary, runtime: Runtime, replaces_head: bool) -> Any:
+def _load_for_vocabulary(
+    args: AsrArguments, config: Any, vocabulary: Vocabulary, runtime: Runtime, replaces_head: bool
+) -> Any:
     tokenizer = vocabulary.tokenizer
     if replaces_head and not args.do_train:
         raise UserError(

@@ -34,7 +34,8 @@ def time_mask(frames: int, config: Any, rng: np.random.Generator) -> NDArray[np.
 def feature_mask(config: Any, rng: np.random.Generator) -> NDArray[np.bool_]:
     """SpecAugment: which channels are zeroed in all of a clip's frames."""
     probability, span = config.mask_feature_prob, config.mask_feature_length
-    return span_mask(config.hidden_size, probability, span, config.mask_feature_min_masks, rng)
+    least = getattr(config, "mask_feature_min_masks", 0)  # WavLM's config lacks it
+    return span_mask(config.hidden_size, probability, span, least, rng)
 
 
 def layer_gates(config: Any, rng: np.random.Generator) -> NDArray[np.bool_]:

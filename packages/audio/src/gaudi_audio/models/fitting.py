@@ -14,13 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from gaudi_audio.data.frames import takes_waveforms
 from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.padded import HostWork
 from gaudi_audio.kernels.norms import norm_inside
+from gaudi_core.kernels.stock import listed_blocks
 
 Forward = Callable[..., Any]
+
+_BELOW = (Tensor.lt, Tensor.le, Tensor.__lt__, Tensor.__le__)
+_ABOVE = (Tensor.gt, Tensor.ge, Tensor.__gt__, Tensor.__ge__)
 
 
 class Current:
@@ -50,6 +56,8 @@ class StaticOps(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.rand and self.drops_layers and len(args) == 1 and args[0] == []:
             return math.inf  # the model's own LayerDrop then never drops
+        if self.drops_layers and func in _BELOW + _ABOVE and _is_host_draw(*args):
+            return func in _ABOVE  # older Dynamo shows a mode the comparison, but not the draw
         if func is functional.max_pool1d and self.pools_masks:  # alone, a clip's last part of a window is left out
             return -func(-args[0], *args[1:], **kwargs)
         if func == Tensor.__setitem__ and _fills_by_mask(*args):
@@ -58,26 +66,37 @@ class StaticOps(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _is_host_draw(left: object, right: object) -> bool:
+    is_scalar = isinstance(left, Tensor) and left.dim() == 0 and left.is_cpu and left.dtype == torch.float32
+    return is_scalar and isinstance(right, (int, float))
+
+
 def _fills_by_mask(target: Tensor, index: object, value: object) -> bool:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == target.shape
     return is_mask and isinstance(value, (int, float))
 
 
+def _backbone(model: Any) -> Any:
+    """Not `base_model`, which is the model itself where a class has its prefix wrong."""
+    return next((each for each in model.children() if isinstance(each, PreTrainedModel)), model)
+
+
 def descends_from_wav2vec2(model: Any) -> bool:
     """Such models share their helper methods, and their config's names for SpecAugment."""
     return all(
-        hasattr(model.base_model, name) for name in ("_mask_hidden_states", "_get_feature_vector_attention_mask")
+        hasattr(_backbone(model), name) for name in ("_mask_hidden_states", "_get_feature_vector_attention_mask")
     )
 
 
 def fit_to_padding(model: Any, current: Current) -> tuple[HostWork, StaticOps]:
     """The model must then run within the ops, with the batch in `current`."""
-    base, owners = model.base_model, [each for each in model.modules() if _layer_drop(each) is not None]
+    base, owners = _backbone(model), [each for each in model.modules() if _layer_drop(each) is not None]
     stacks = [each for each in owners if each is not getattr(base, "adapter", None) and _layer_drop(each)]
     gated = [(layer, float(_layer_drop(stack) or 0)) for stack in stacks for layer in stack.layers]
     for index, (layer, _) in enumerate(gated):
         layer.register_buffer("gate_index", torch.tensor([index]), persistent=False)
         _wrap(layer, _gated, current)
+    _install_capturing_hooks(model)
     drops = tuple(rate for _, rate in gated)
     if not descends_from_wav2vec2(model):
         return HostWork(drops), StaticOps(bool(owners), pools_masks=False)
@@ -92,6 +111,15 @@ def fit_to_padding(model: Any, current: Current) -> tuple[HostWork, StaticOps]:
     return HostWork(drops, True, _stages(model)), StaticOps(bool(owners), squeezes)
 
 
+def _install_capturing_hooks(model: Any) -> None:
+    """transformers would install them in the first pass, under a lock that cuts a graph. Classifiers always ask."""
+    hooks = {part: part._forward_hooks.copy() for block in listed_blocks(model) for part in list(block.modules())[1:]}
+    maybe_install_capturing_hooks(_backbone(model))
+    # One inside a block that is compiled apart would cut its graph too, and nothing here reads attention weights.
+    for part, before in hooks.items():
+        part._forward_hooks = before
+
+
 def _layer_drop(module: Any) -> float | None:
     """None where the module is no stack of layers with that setting."""
     if not isinstance(getattr(module, "layers", None), nn.ModuleList):
@@ -102,7 +130,7 @@ def _layer_drop(module: Any) -> float | None:
 def _stages(model: Any) -> tuple[ConvStack, ...]:
     """The transformer's first, then those of the adapter's layers, and of a group norm."""
     stages = [ConvStack.of(model.config) if takes_waveforms(model.config) else ConvStack((), ())]
-    for layer in getattr(getattr(model.base_model, "adapter", None), "layers", [])[:-1]:
+    for layer in getattr(getattr(_backbone(model), "adapter", None), "layers", [])[:-1]:
         conv, last = next(each for each in layer.modules() if isinstance(each, nn.Conv1d)), stages[-1]
         kernel = conv.kernel_size[0] - 2 * int(conv.padding[0])
         stages.append(ConvStack((*last.kernels, kernel), (*last.strides, conv.stride[0])))
