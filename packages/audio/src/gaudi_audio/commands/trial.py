@@ -24,7 +24,8 @@ _READER = ClipReader(rate=16_000, normalizes=False, min_samples=1, max_samples=1
 def trial(command: str, config: Any) -> Trial:
     """For `classify` or `asr`, in the family of `config`."""
     family = {name: getattr(config, name) for name in _FAMILY if hasattr(config, name)}
-    build, kind = _classify if command == "classify" else _recognize, type(config)
+    build = _classify if command == "classify" else _recognize
+    kind: Any = type(config)
     traits = [kind.__name__.removesuffix("Config"), f"{family.get('feat_extract_norm', 'layer')} norm"]
     traits += ["adapters"] * bool(family.get("adapter_attn_dim"))
     return Trial(f"{command} ({', '.join(traits)})", partial(build, partial(kind, **family)))

@@ -74,7 +74,7 @@ class PackedInputs:
             inputs |= runs
         if slots:
             inputs |= self._waveforms(rows, tokens, slots, visit)
-        if visit is not None and self._config.apply_spec_augment:
+        if visit is not None and masking.augments(self._config):
             inputs |= as_tensors(self._masks(rows, tokens, visit))
         if self.cache is not None:
             inputs["features"] = self._cached_features(self.cache, rows, tokens)

@@ -26,6 +26,11 @@ def span_mask(
     return mask
 
 
+def augments(config: Any) -> bool:
+    """Data2Vec's config has no switch."""
+    return bool(getattr(config, "apply_spec_augment", True))
+
+
 def time_mask(frames: int, config: Any, rng: np.random.Generator) -> NDArray[np.bool_]:
     """SpecAugment: which of a clip's frames are hidden."""
     return span_mask(frames, config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks, rng)

@@ -88,7 +88,7 @@ class PaddedInputs:
         config, work, arrays = self._config, self._work, {}
         if work.layer_drops:
             arrays["layer_gates"] = visit.step_rng().random(len(work.layer_drops)) >= work.layer_drops
-        if not (work.augments and config.apply_spec_augment):
+        if not (work.augments and masking.augments(config)):
             return arrays
         frames = work.stages[0].frames
         if config.mask_time_prob > 0:

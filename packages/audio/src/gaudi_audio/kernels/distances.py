@@ -32,7 +32,7 @@ def square_bias(table: Tensor, width: int) -> Tensor:
     """`[heads, queries, keys]`. Rows that are read one short shift by one, so no gradient needs a scatter."""
     middle = table.shape[1] // 2
     rows = table[:, middle - width : middle + width].repeat(1, width)[:, width - 1 : 2 * width**2 - 1]
-    return rows.unflatten(1, (width, -1))[..., :width]
+    return rows.reshape(len(table), width, -1)[..., :width]
 
 
 def query_gates(attention: Any, hidden: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.cache import FeatureCache
 from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.frames import least_samples, takes_waveforms
+from gaudi_audio.data.masking import augments
 from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.padded import PaddedInputs
 from gaudi_audio.models.fitting import descends_from_wav2vec2
@@ -138,7 +139,7 @@ class AudioTask(Task):
         model, config = self.model, self.model.config
         settings = {entry.name for entry in fields(RegularizationArguments)} | {"final_dropout"}
         idle = {name for name in settings if not has_setting(config, name)}
-        if not (descends_from_wav2vec2(model) and config.apply_spec_augment):
+        if not (descends_from_wav2vec2(model) and augments(config)):
             idle |= {name for name in settings if name.startswith("mask_")}
         if self._stock is not None and self._stock.work.layer_drops:
             idle.discard("layerdrop")

@@ -77,8 +77,9 @@ def _without_bias(linear: nn.Linear, hidden: Tensor) -> Tensor:
 def _leave_out_key_bias(projection: nn.Module) -> None:
     """Of the linear layer inside an adapter, which would add it before the keys are rounded."""
     for inner in projection.modules():
-        is_wrapped = inner is not projection and type(inner) is nn.Linear
-        if is_wrapped and inner.bias is not None and inner.bias is getattr(projection, "bias", None):
+        if inner is projection or type(inner) is not nn.Linear:
+            continue
+        if inner.bias is not None and inner.bias is getattr(projection, "bias", None):
             vars(inner)["forward"] = partial(_without_bias, inner)
 
 
@@ -144,7 +145,7 @@ class Block(nn.Module):
         else:
             each_clip = zip(*(each[None].split(clips.apart, dim=1) for each in packed), strict=True)
             own = [None] * len(clips.apart) if scales is None else scales[None].split(clips.apart, dim=1)
-            mixed = torch.cat([mix(*qkv, None, each) for qkv, each in zip(each_clip, own, strict=True)], dim=1)
+            mixed = torch.cat([mix(q, k, v, None, each) for (q, k, v), each in zip(each_clip, own, strict=True)], dim=1)
         return dropout_like(self.layer.dropout, stock.out_proj(mixed.reshape(hidden.shape)))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:
