@@ -8,7 +8,9 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
+from tests.audio_families import write_family
 from tests.launching import run_here, run_ranks, write_json
 from tests.llamas import make_llama, write_llama
 from tests.pictures import make_classifier, write_classifier
@@ -133,11 +135,29 @@ def test_fp16_adapters_and_dropped_layers_train_under_zero(recipes, strategies, 
     for key in ("fp16-lora", "fp16-resnet"):
         assert Output(tmp_path / key).run["precision"] == "fp16"
         assert Output(tmp_path / key).logged("loss")[-1] < Output(tmp_path / key).logged("loss")[0]
-    assert "LayerDrop" in [each["wanted"] for each in Output(tmp_path / "adapter").run["fallbacks"]]
+    assert Output(tmp_path / "adapter").run["fallbacks"] == []
     start, dropped = Output(tiny_model).weights, Output(tmp_path / "dropped").weights
     changed = {name for name in start if not torch.equal(start[name], dropped[f"wav2vec2.{name}"])}
     assert changed
     assert not any(name.startswith("encoder.layers.") for name in changed)
+
+
+@pytest.mark.thorough
+def test_other_audio_families_end_with_the_same_weights_when_sharded(recipes, strategies, tmp_path):
+    ways = {"ddp": [], "zero3": strategies["zero3"], "fsdp": ["--fsdp", "full_shard auto_wrap"]}
+    own = {"wavlm": ["--gradient_checkpointing"], "mms": ["--target_language=rus"], "w2v-bert": []}
+    for family, flags in own.items():
+        model = write_family(tmp_path / f"{family}-start", family, conformer_conv_dropout=0.0)
+        flags[:0] = [*recipes["asr"], "--model_name_or_path", model]
+    halved = "--per_device_train_batch_size=2"
+    run_ranks(tmp_path, {f"{way}-{name}": [*own[name], *ways[way], halved] for way in ways for name in own})
+    for name, command in own.items():
+        run_here([*command, "--per_device_train_batch_size=4"], tmp_path / name)
+        for way in ways:
+            assert_same_run(Output(tmp_path / f"{way}-{name}"), Output(tmp_path / name))
+    for way in ways:
+        adapter = load_file(tmp_path / f"{way}-mms" / "adapter.rus.safetensors")
+        torch.testing.assert_close(adapter, {name: Output(tmp_path / f"{way}-mms").weights[name] for name in adapter})
 
 
 def test_stored_deepspeed_checkpoints_of_format_1_resume(tmp_path):

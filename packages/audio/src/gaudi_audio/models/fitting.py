@@ -56,7 +56,7 @@ class StaticOps(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.rand and self.drops_layers and len(args) == 1 and args[0] == []:
             return math.inf  # the model's own LayerDrop then never drops
-        if self.drops_layers and func in _BELOW + _ABOVE and _is_host_draw(*args):
+        if self.drops_layers and torch.compiler.is_compiling() and func in _BELOW + _ABOVE and _is_host_draw(*args):
             return func in _ABOVE  # older Dynamo shows a mode the comparison, but not the draw
         if func is functional.max_pool1d and self.pools_masks:  # alone, a clip's last part of a window is left out
             return -func(-args[0], *args[1:], **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2BertProcessor, Wav2Vec2Processor
 
 from gaudi_audio.data.batches import PackedInputs
@@ -84,6 +84,10 @@ class Recognition(AudioTask):
         self._vocabulary = vocabulary
         self._other_metrics = other_metrics
         self._language = language
+
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        # A language's run saves its frozen weights too, and ZeRO-3 gathers only the trained ones for that.
+        return () if self._language else super().sharded_blocks()
 
     def settings(self) -> dict[str, Any]:
         return {"--target_language": self._language}
