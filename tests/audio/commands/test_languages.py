@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from gaudi_audio.cli import main
 from tests.audio_families import family_extractor, family_model
-from tests.support import assert_identical, stock_inputs, write_recognizer
+from tests.support import assert_identical, stock_inputs, thorough, write_recognizer
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "|"]
 LETTERS = {"eng": "abcdefghijklmnopqrstuvwxyz'", "rus": [*"дом", "да"], "ukr": "домії"}
@@ -47,7 +47,7 @@ def predict(model, *words, code=0):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("language", ["rus", "ukr", "bul"])
+@pytest.mark.parametrize("language", ["rus", thorough("ukr"), "bul"])
 def test_only_the_languages_weights_train_and_stock_loads_them_into_the_base(asr, mms, speech, tmp_path, language):
     output = asr("--do_train", "--do_eval", "--max_steps=2", "--model_name_or_path", mms, "--target_language", language)
     assert (output.run["kernels"]["forward"], output.run["fallbacks"]) == ("static Wav2Vec2", [])
