@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gaudi_core.kernels.attention import cpu_attention, plain_attention
 from gaudi_core.kernels.grids import Grids
+from gaudi_core.kernels.loss import Head, summed_scores, token_losses
 from gaudi_core.kernels.recompute import recompute_inside_hooks
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels import fp8
-from gaudi_llm.kernels.loss import Head, summed_scores, token_losses
 from gaudi_llm.kernels.pointwise import cpu_norm, plain_norm, torch_norm
 from gaudi_llm.models.decoding import CachedDecoder
 from gaudi_llm.models.packed import PackedDecoder

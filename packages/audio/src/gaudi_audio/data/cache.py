@@ -4,12 +4,14 @@ import hashlib
 import os
 import shutil
 import weakref
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.packing import SLOTS_PER_PASS, ConvStack, as_tensors, fill_bins, pack_waveforms
@@ -25,16 +27,13 @@ from gaudi_core.training.task import Batch
 _MOST_OF_FREE_DISK = 0.5  # checkpoints need the rest
 
 
-class FeatureCache:
+class ClipCache(ABC):
     """Files of `[frames, channels]` blocks, as raw bytes, because NumPy has no bf16. Each rank fills one."""
 
-    def __init__(
-        self, clips: Sequence[Clip], reader: ClipReader, conv: ConvStack, channels: int, runtime: Runtime
-    ) -> None:
+    def __init__(self, clips: Sequence[Clip], reader: ClipReader, channels: int, runtime: Runtime) -> None:
         distinct, world = list({clip.digest: clip for clip in clips}.values()), current_world()
         self._clips = distinct[world.rank :: world.size]
         self._reader = reader
-        self._conv = conv
         self._runtime = runtime
         self.dtype = runtime.dtype
         self.frame_bytes = channels * self.dtype.itemsize
@@ -43,16 +42,22 @@ class FeatureCache:
         for index, clip in enumerate(distinct):
             part = index % world.size
             self._places[clip.digest] = part, self._sizes[part]
-            self._sizes[part] += conv.frames(clip.samples) * self.frame_bytes
-        self._longest = max(conv.slots(clip.samples) for clip in distinct)
+            self._sizes[part] += self._frames(clip) * self.frame_bytes
         self._files: list[int] = []
+
+    @abstractmethod
+    def _frames(self, clip: Clip) -> int: ...
+
+    @abstractmethod
+    def _encode(self, encode: Inference, threads: int) -> Iterator[tuple[Clip, Tensor]]:
+        """Each of this rank's clips, with its features on the host."""
 
     def __contains__(self, clip: Clip) -> bool:
         return clip.digest in self._places
 
     def read(self, clip: Clip) -> NDArray[np.uint8]:
         part, offset = self._places[clip.digest]
-        content = os.pread(self._files[part], self._conv.frames(clip.samples) * self.frame_bytes, offset)
+        content = os.pread(self._files[part], self._frames(clip) * self.frame_bytes, offset)
         return np.frombuffer(content, np.uint8).reshape(-1, self.frame_bytes)
 
     def open(self, folder: Path, encoder: torch.nn.Module, most_gb: float, threads: int, hidden: bool) -> bool:
@@ -72,7 +77,7 @@ class FeatureCache:
                     raise OSError(f"it needs {size / 1e9:.3g} GB, which is over --max_encoder_cache_gb {most_gb:g}")
                 if size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
                     raise OSError(f"it needs {size / 1e9:.1f} GB, which is over half of the free disk")
-                self._fill(path, Inference(encoder, runtime), runtime.max_shapes is not None, threads, hidden)
+                self._fill(path, self._encode(Inference(encoder, runtime), max(threads, 1)), hidden)
                 write_text(receipt, checksum(path))
             except (OSError, FullDisk) as error:
                 problem = str(error)
@@ -95,23 +100,39 @@ class FeatureCache:
         key.update(b"".join(self._places) + bytes(len(self._sizes)))
         return key.hexdigest()
 
-    def _fill(self, path: Path, encode: Inference, one_shape: bool, threads: int, hidden: bool) -> None:
+    def _fill(self, path: Path, encoded: Iterator[tuple[Clip, Tensor]], hidden: bool) -> None:
+        with path.open("wb") as file:
+            for clip, features in track(encoded, "Encoding clips", len(self._clips), hidden=hidden):
+                file.seek(self._places[clip.digest][1])
+                file.write(features.contiguous().view(torch.uint8).numpy().data)
+
+
+class FeatureCache(ClipCache):
+    """Of Wav2Vec2's convolutional encoder."""
+
+    def __init__(
+        self, clips: Sequence[Clip], reader: ClipReader, conv: ConvStack, channels: int, runtime: Runtime
+    ) -> None:
+        self._conv = conv
+        super().__init__(clips, reader, channels, runtime)
+        longest = max(conv.slots(clip.samples) for clip in clips)
+        self._capacity = SLOTS_PER_PASS if runtime.max_shapes is None else max(longest, SLOTS_PER_PASS)
+
+    def _frames(self, clip: Clip) -> int:
+        return self._conv.frames(clip.samples)
+
+    def _encode(self, encode: Inference, threads: int) -> Iterator[tuple[Clip, Tensor]]:
         sizes = [self._conv.slots(clip.samples) for clip in self._clips]
-        capacity = max(self._longest, SLOTS_PER_PASS) if one_shape else SLOTS_PER_PASS
-        groups = list(fill_bins(sizes, capacity))
 
         def collate(rows: list[int]) -> Batch:
             used = sum(sizes[row] for row in rows)
-            slots = max(used, capacity)
+            slots = max(used, self._capacity)
             arrays, _ = pack_waveforms([self._reader.read(self._clips[row]) for row in rows], slots, self._conv)
             return Batch(as_tensors(arrays), rows, count=0, tokens=used, positions=slots)
 
-        results = read_outputs(prefetch(collate, groups, max(threads, 1)), encode)
-        with path.open("wb") as file:
-            for batch, outputs in track(results, "Encoding clips", len(groups), hidden=hidden):
-                features, start = outputs["features"].view(torch.uint8).numpy(), 0
-                for row in batch.rows:
-                    clip = self._clips[row]
-                    file.seek(self._places[clip.digest][1])
-                    file.write(features[start : start + self._conv.frames(clip.samples)].tobytes())
-                    start += sizes[row]
+        for batch, outputs in read_outputs(prefetch(collate, fill_bins(sizes, self._capacity), threads), encode):
+            start = 0
+            for row in batch.rows:
+                clip = self._clips[row]
+                yield clip, outputs["features"][start : start + self._frames(clip)]
+                start += sizes[row]

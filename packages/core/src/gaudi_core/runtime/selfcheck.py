@@ -49,10 +49,16 @@ def miniature(config: Any, sizes: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def with_gradient(model: nn.Module, logits: Tensor, loss: Tensor | None = None) -> dict[str, Tensor]:
-    """What to compare of a forward pass. Without a `loss`, the gradient is that of the logits' squares."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    gradients = torch.autograd.grad(logits.square().sum() if loss is None else loss, weights, materialize_grads=True)
-    results = {"logits": logits, "gradient": torch.cat([gradient.flatten() for gradient in gradients])}
+    """What to compare of a forward pass. Without a `loss`, the gradient is that of the logits' squares.
+
+    Each weight that gets a gradient is named too, since a small one that is lost would hide among the others.
+    """
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    target = logits.square().sum() if loss is None else loss
+    gradients = dict(zip(weights, torch.autograd.grad(target, list(weights.values()), allow_unused=True), strict=True))
+    results = {f"gradient of {name}": torch.ones(()) for name, each in gradients.items() if each is not None}
+    filled = [torch.zeros_like(weights[name]) if each is None else each for name, each in gradients.items()]
+    results |= {"logits": logits, "gradient": torch.cat([each.flatten() for each in filled])}
     return results if loss is None else {"loss": loss} | results
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ import transformers
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.storage.adapters import base_of, merge_adapter
+from gaudi_core.storage.output import ADAPTED_CONFIG_NAME
 from gaudi_core.storage.pretrained import load_pretrained
+from gaudi_core.storage.targets import lies_in
 
 __all__ = ["ModelKind", "load_config", "load_model"]
 
@@ -39,6 +43,9 @@ class ModelKind:
 
 def load_config(args: ModelArguments, *kinds: ModelKind) -> Any:
     name = args.config_name or args.model_name_or_path
+    if (base := base_of(args)) and not args.config_name:
+        own = Path(name, ADAPTED_CONFIG_NAME)
+        name, args = (str(own), args) if own.exists() else (base.model_name_or_path, base)
     config = load_pretrained(transformers.AutoConfig, "config", name, args)
     if not any(kind.covers(config) for kind in kinds):
         raise UserError(
@@ -58,25 +65,30 @@ def load_model(
     replaces_head: bool = False,
     dtype: torch.dtype | str = torch.float32,
 ) -> Any:
-    """Only a model that `trains` may start with some weights at random."""
-    name = args.model_name_or_path
+    """Only a model that `trains` may start with some weights at random. An adapter is merged into its base."""
+    name, base = args.model_name_or_path, base_of(args)
+    if base and trains:
+        raise UserError(f"{name} holds an adapter. To train on from it, `merge` it first, and give the merged model.")
     model, report = load_pretrained(
         kind.auto_class,
         "weights",
-        name,
-        args,
+        (base or args).model_name_or_path,
+        base or args,
         config=config,
         dtype=dtype,
         ignore_mismatched_sizes=True,  # judged below, where the message can name the cure
         output_loading_info=True,
         use_kernels=False,  # by default transformers swaps in code from the Hub
     )
-    resized = sorted(entry[0] for entry in report["mismatched_keys"])
+    resized, missing = sorted(entry[0] for entry in report["mismatched_keys"]), sorted(report["missing_keys"])
+    if base:
+        replaced = merge_adapter(model, Path(name))
+        resized, missing = ([key for key in keys if not lies_in(key, replaced)] for keys in (resized, missing))
     only_the_head = all(key.startswith(kind.head) for key in resized)
     if resized and not (replaces_mismatched or (replaces_head and trains and only_the_head)):
         cure = "To train new ones, add --do_train --ignore_mismatched_sizes." if kind.head else kind.if_untrained
         raise UserError(f"{name} has weights of another size than this run needs: {listing(resized, 3)}. {cure}")
-    new = [*kind.repair(model, sorted(report["missing_keys"])), *resized]
+    new = [*kind.repair(model, missing), *resized]
     if len(new) > len(model.state_dict()) / 2:
         raise UserError(
             f"{name} lacks most weights of a {config.model_type} model, such as {new[-1]}. "
@@ -88,5 +100,7 @@ def load_model(
         had = " The checkpoint's was for another number of labels." * any(key.startswith(kind.head) for key in resized)
         notice(f"The model's head is new, and starts at random.{had}")
     if others := [key for key in new if not key.startswith(kind.head)]:
+        if getattr(args, "lora_rank", None):
+            raise UserError(f"{name} lacks {listing(others, 3)}, which LoRA would leave at random. Remove --lora_rank.")
         notice(f"Not in the checkpoint, and so starting at random: {listing(others, 5)}.")
     return model

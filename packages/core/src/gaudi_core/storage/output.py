@@ -10,6 +10,7 @@ from gaudi_core.common.console import is_main_process, notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import PARTIAL_PREFIX, finish_replacing
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
+from gaudi_core.config.lora import LoraArguments
 from gaudi_core.storage.checkpoints import (
     STATE_NAME,
     find_damage,
@@ -21,6 +22,8 @@ from gaudi_core.storage.checkpoints import (
 __all__ = ["ADAPTER_CONFIG_NAME", "PREDICTIONS_NAME", "SCRATCH_NAME", "check_output", "check_writable"]
 
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+ADAPTED_CONFIG_NAME = "model_config.json"
+"""Of the model that an adapter makes. Under its usual name, transformers would take the folder for a whole model."""
 SCRATCH_NAME = ".scratch"
 """A task's caches. They outlive a crash, for the resume, and go when the run ends."""
 
@@ -85,6 +88,11 @@ def check_output(args: TrainingArguments) -> Path | None:
                 "Choose another --output_dir, or add --overwrite_output_dir."
             )
         return None
+    if isinstance(args, LoraArguments):  # the two would load as one model
+        kinds = [("a whole model", "config.json"), ("an adapter", ADAPTER_CONFIG_NAME)]
+        (other, its_file), (made, _) = kinds if args.lora_rank else kinds[::-1]
+        if (output / its_file).exists():
+            raise UserError(f"{output} holds {other}, and this run makes {made}. Choose another --output_dir.")
     checkpoints = list_checkpoints(output)
     contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
     if not (args.overwrite_output_dir or checkpoints) and any(path.name not in _LEFTOVERS for path in contents):

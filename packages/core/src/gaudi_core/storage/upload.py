@@ -12,13 +12,14 @@ from gaudi_core.config.arguments import HubArguments
 from gaudi_core.config.flags import REQUIRED, flag
 from gaudi_core.storage.output import holds_model, locked
 
+PREPROCESSING_NAMES = """preprocessor_config.json processor_config.json normalizer.json
+tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt
+merges.txt spiece.model spm.model sentencepiece.bpe.model chat_template.jinja additional_chat_templates/*.jinja
+tokenization_*.py feature_extraction_*.py image_processing_*.py"""
 # Named one by one, because the folder may also hold a user's own files, and tables that quote the data.
-_UPLOADED = """model.safetensors model-*.safetensors model.safetensors.index.json adapter_model.safetensors config.json
-adapter.*.safetensors adapter_config.json generation_config.json gaudi_config.json preprocessor_config.json
-processor_config.json tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json
-vocab.json vocab.txt merges.txt spiece.model spm.model sentencepiece.bpe.model chat_template.jinja
-additional_chat_templates/*.jinja
-configuration_*.py modeling_*.py tokenization_*.py feature_extraction_*.py image_processing_*.py prompt_form.json
+_UPLOADED = f"""model.safetensors model-*.safetensors model.safetensors.index.json adapter_model.safetensors config.json
+adapter.*.safetensors adapter_config.json model_config.json generation_config.json gaudi_config.json
+configuration_*.py modeling_*.py prompt_form.json {PREPROCESSING_NAMES}
 README.md run.json trainer_state.json train_results.json eval_results.json all_results.json"""
 
 

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.files import publish_folder, read_json_object, staging_folder, write_json
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
+from gaudi_core.config.lora import LoraArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.generators import host_generators, set_host_generators
 from gaudi_core.runtime.world import World, current_world
@@ -30,7 +31,7 @@ from gaudi_core.storage.checkpoints import (
     remove_checkpoints,
     tensor_checksums,
 )
-from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
+from gaudi_core.storage.output import ADAPTED_CONFIG_NAME, ADAPTER_CONFIG_NAME
 from gaudi_core.storage.portable import make_portable
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_core.storage.state import Totals, TrainerState
@@ -64,6 +65,8 @@ class Checkpointer:
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
         self._settings["the number of trained weights"] = sum(map(torch.numel, task.trained_weights().values()))
         self._settings |= strategy.resume_settings(args)
+        if isinstance(args, LoraArguments):
+            self._settings |= {f"--{entry.name}": getattr(args, entry.name) for entry in fields(LoraArguments)}
         # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.
         if isinstance(args, ModelArguments) and not Path(args.model_name_or_path, MANIFEST_NAME).exists():
             self._settings["--model_name_or_path"] = Path(args.model_name_or_path).name
@@ -180,7 +183,8 @@ class Checkpointer:
         changes = _changes(
             {**_IF_UNSAID, **self._task.settings_if_unsaid, **manifest.get("settings", {})}, self._settings
         )
-        saved = {} if (folder / ADAPTER_CONFIG_NAME).exists() else read_json_object(folder / "config.json")
+        config = folder / (ADAPTED_CONFIG_NAME if (folder / ADAPTER_CONFIG_NAME).exists() else "config.json")
+        saved = {} if config.name == ADAPTED_CONFIG_NAME and not config.exists() else read_json_object(config)
         current = json.loads(self._task.model.config.to_json_string())
         changes += [
             f"the model's {key} has changed"

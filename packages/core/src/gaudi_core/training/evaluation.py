@@ -45,7 +45,7 @@ class Evaluator:
         with profiled(args, runtime, args.profiling_warmup_steps_eval, profiling_steps) as profiler_step:
 
             def launch(batch: Batch) -> dict[str, Tensor]:
-                outputs = self._infer(batch)
+                outputs = self._task.infer(batch, self._infer)
                 rows = next(rounds)
                 stopwatch.count_step(len(rows), batch.tokens if rows == batch.rows else int(data.lengths[rows].sum()))
                 profiler_step()

@@ -117,7 +117,8 @@ def _fewest_changes(
 
 
 def check_full_training(auto_class: Any, config: Any, args: Any, runtime: Runtime) -> None:
-    """For a recipe that trains nearly every weight. Activations are not counted."""
+    """For a recipe that trains nearly every weight, or with `--lora_rank` nearly none. Activations are not counted."""
     if args.do_train:
         weights = empty_model(auto_class, config, args.trust_remote_code).num_parameters()
-        check_fit(lambda setup: setup.trained_bytes(weights), args, runtime)
+        adapts = getattr(args, "lora_rank", None)
+        check_fit(lambda setup: setup.share(4 * weights, 3) if adapts else setup.trained_bytes(weights), args, runtime)

@@ -1,7 +1,7 @@
 """What a task package gives the trainer: a model, batches, a summed loss and additive statistics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gaudi_core.storage.adapters import adapter_of
 from gaudi_core.storage.pretrained import cpu_state_dict
 
 __all__ = ["Batch", "Companion", "Examples", "Shape", "StepSeed", "Task"]
@@ -143,6 +144,10 @@ class Task(ABC):
     def prepare(self, epochs: float, evaluations: int) -> None:  # noqa: B027 - optional
         """Work that pays off over a run of this length, such as filling a cache. It counts as training time."""
 
+    def infer(self, batch: Batch, forward: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Launch the evaluation of a batch. `forward` runs `module` once, and a task that decodes calls it often."""
+        return forward(batch)
+
     @abstractmethod
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         """Values that add up over evaluation batches. `outputs` are on the host."""
@@ -164,9 +169,14 @@ class Task(ABC):
 
     def save(self, folder: Path) -> None:
         """Write what the stock libraries need to load the model."""
-        self.model.save_pretrained(folder, state_dict=cpu_state_dict(self.model))
+        if adapter := adapter_of(self.model):
+            adapter.save(folder)
+        else:
+            self.model.save_pretrained(folder, state_dict=cpu_state_dict(self.model))
 
     def load_weights(self, folder: Path) -> None:
         """Read back what `save` wrote, by copying into the parameters. Under ZeRO they may be stand-ins."""
-        # Through from_pretrained, because transformers renames some weights as it saves them.
-        self.model.load_state_dict(type(self.model).from_pretrained(folder, use_kernels=False).state_dict())
+        if adapter := adapter_of(self.model):
+            adapter.read(folder)
+        else:  # through from_pretrained, because transformers renames some weights as it saves them
+            self.model.load_state_dict(type(self.model).from_pretrained(folder, use_kernels=False).state_dict())

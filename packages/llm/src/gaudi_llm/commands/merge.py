@@ -7,8 +7,8 @@ from torch import nn
 
 from gaudi_core.common.console import say
 from gaudi_core.common.errors import UserError
-from gaudi_core.common.files import PARTIAL_PREFIX, replacing_files
-from gaudi_core.storage.output import ADAPTER_CONFIG_NAME, check_writable
+from gaudi_core.common.files import replacing_files
+from gaudi_core.recipes.merge import check_merge
 from gaudi_core.storage.portable import make_portable
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_llm.arguments import MergeArguments
@@ -22,11 +22,7 @@ from gaudi_llm.models.tying import untie_for_merging
 def merge(args: MergeArguments) -> None:
     """On the host, so it needs no card."""
     folder, output = Path(args.model_name_or_path), Path(args.output_dir)
-    if not (folder / ADAPTER_CONFIG_NAME).is_file():
-        raise UserError(f"{folder} has no {ADAPTER_CONFIG_NAME}. Give --model_name_or_path the output of `lora`.")
-    check_writable(output)
-    if any(not path.name.startswith(PARTIAL_PREFIX) for path in output.glob("*")):
-        raise UserError(f"{output} is not empty. Choose another --output_dir.")
+    check_merge(folder, output)
     source, form = Source.open(args), read_form(folder)
     stock = source.load_stock(args.dtype)
     adapted = load_adapter(stock, source)

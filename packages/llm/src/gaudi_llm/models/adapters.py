@@ -17,10 +17,10 @@ from safetensors import SafetensorError
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line, listing
+from gaudi_core.storage.adapter_files import WEIGHTS_NAME, read_weights
 from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.storage import narrowing_flag
-from gaudi_llm.models.adapter_files import WEIGHTS_NAME, read_weights
 from gaudi_llm.models.anatomy import has_stacked_experts, repeated_blocks
 from gaudi_llm.models.dora import use_static_dora
 from gaudi_llm.models.loading import Source

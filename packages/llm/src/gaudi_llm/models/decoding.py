@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.caching import remember
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.inference import Inference
 from gaudi_core.training.task import Batch
@@ -20,20 +21,17 @@ PROMPT_PIECE = 128
 
 
 class _Cache(NamedTuple):
-    """Keys and values in buffers of one size. Each attention layer holds its own, so that blocks compile alike."""
+    """Attention over the tokens so far."""
 
     positions: Tensor
     size: int
 
     def attend(self, layer: Any, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
-        for name, new in (("cached_keys", k), ("cached_values", v)):
-            if not hasattr(layer, name):
-                layer.register_buffer(name, new.new_zeros(1, new.shape[1], self.size, new.shape[3]), persistent=False)
-            getattr(layer, name).index_copy_(2, self.positions, new)
+        keys, values = remember(layer, k, v, self.positions, self.size)
         # This also hides what a piece's padding or an earlier text left in later slots, until it is overwritten.
         mask = rule.mask(self.positions, self.size, q.dtype)
-        return rule.mix(q, layer.cached_keys, layer.cached_values, mask)[0].transpose(0, 1)
+        return rule.mix(q, keys, values, mask)[0].transpose(0, 1)
 
 
 class CachedDecoder(nn.Module):

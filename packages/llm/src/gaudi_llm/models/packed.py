@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.lora import swap_lora
+from gaudi_core.kernels.loss import Head
 from gaudi_core.kernels.rows import take_rows
-from gaudi_llm.kernels.loss import Head
 from gaudi_llm.models.attending import IMPLEMENTATION, Context, Packing
-from gaudi_llm.models.swaps import Kernels, swap_lora, swap_norms, swap_rope
+from gaudi_llm.models.swaps import Kernels, swap_norms, swap_rope
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class PackedDecoder(nn.Module):
             if hasattr(module, "config"):
                 module.config._attn_implementation = IMPLEMENTATION
         swap_norms(self.decoder, anatomy.norms, kernels)
-        swap_lora(self, kernels)
+        swap_lora(self, kernels.dtype, kernels.adapter_dtype)
         if anatomy.has_usual_rope:
             swap_rope(self.decoder, kernels, positions)
         self.last_norm: Any = getattr(self.decoder, anatomy.last_norm) if anatomy.last_norm else nn.Identity()

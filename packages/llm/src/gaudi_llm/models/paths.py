@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from gaudi_core.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
 from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hooks
 from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
@@ -13,7 +14,6 @@ from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
-from gaudi_llm.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
 from gaudi_llm.models.anatomy import repeated_blocks
 from gaudi_llm.models.balancing import choose_balancing
 from gaudi_llm.models.packed import Anatomy

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_core.kernels.loss import Head, summed_scores, token_losses
 from gaudi_core.kernels.rows import take_rows
-from gaudi_llm.kernels.loss import Head, summed_scores, token_losses
 from gaudi_llm.models.attending import Rows
 from gaudi_llm.models.balancing import Balancing
 from gaudi_llm.models.packed import PackedDecoder, unrecorded, with_noise

@@ -13,6 +13,7 @@ from torch.nn import functional
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import first_line
 from gaudi_core.kernels.attention import choose_attention, demanding_flag
+from gaudi_core.kernels.loss import Head, summed_scores
 from gaudi_core.kernels.stock import prepare_stock
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept, find_mismatch, with_gradient
@@ -21,7 +22,6 @@ from gaudi_llm.arguments import KernelArguments
 from gaudi_llm.data.batches import PackedExamples, PaddedExamples
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.experts import choose_experts, use_static_experts
-from gaudi_llm.kernels.loss import Head, summed_scores
 from gaudi_llm.kernels.pointwise import choose_norm, choose_rope
 from gaudi_llm.models.attending import Rows, Rule
 from gaudi_llm.models.decoding import CachedDecoder

@@ -1,4 +1,4 @@
-"""Our kernels in place of a stock model's norms, rotary embedding and LoRA layers. Only instances change."""
+"""Our kernels in place of a stock model's norms and rotary embedding. Only instances change."""
 
 import copy
 import inspect
@@ -9,11 +9,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 
 from gaudi_core.kernels.attention import Attention, plain_attention
-from gaudi_core.kernels.dropout import dropout_like
 from gaudi_llm.kernels.pointwise import Norm, Rope, plain_norm, plain_rope
 
 _ROTATE = "apply_rotary_pos_emb"
@@ -65,24 +63,6 @@ def _normalize(norm: Any, hidden: Tensor) -> Tensor:
     # An offset is added in fp32, as bf16 would round most of a small weight away.
     weight = norm.weight.float() + norm._offset if norm._offset else norm.weight.to(kernels.dtype)
     return kernels.norm(hidden.to(weight.dtype), weight, norm._eps).to(kernels.dtype)
-
-
-def swap_lora(model: nn.Module, kernels: Kernels) -> None:
-    """Any layer with more than two plain products keeps PEFT's forward pass."""
-    for layer in model.modules():
-        if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
-            _replace_forward(layer, _adapt, _kernels=kernels)
-
-
-def _adapt(layer: Any, hidden: Tensor) -> Tensor:
-    """PEFT's own would widen the input, and scale the wide output."""
-    kernels: Kernels = layer._kernels
-    output: Tensor = layer.base_layer(hidden)
-    for name in layer.active_adapters if not layer.disable_adapters else ():
-        dropped = dropout_like(layer.lora_dropout[name], hidden.to(kernels.adapter_dtype))
-        narrow = layer.lora_A[name](dropped) * layer.scaling[name]
-        output = output + layer.lora_B[name](narrow.to(kernels.adapter_dtype))
-    return output.to(kernels.dtype)
 
 
 def rotary_tables(rotary: Any, positions: int) -> dict[str, Tensor]:

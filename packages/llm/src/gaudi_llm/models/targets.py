@@ -1,12 +1,24 @@
 """Which layers a new adapter goes on, and names for them that mean the same layers to stock PEFT."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from peft.utils import constants
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError, listing, suggestion
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.storage.targets import (
+    ALL_LINEAR,
+    KEYS,
+    QUERIES,
+    VALUES,
+    check_names,
+    leaf,
+    lies_in,
+    matching,
+    shortest,
+    split_names,
+)
 from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
 from gaudi_llm.models.anatomy import (
     dimensions,
@@ -17,36 +29,33 @@ from gaudi_llm.models.anatomy import (
     text_modules,
 )
 
-_ALL_LINEAR = "all-linear"
-# The words in a projection's name that say what it computes.
-_VALUES = {"v", "wv", "value", "kv", "qkv", "wqkv"}
-_QUERIES, _KEYS = {"q", "wq", "query"}, {"k", "wk", "key"}
-
 
 def choose_targets(stock: Any, args: AdapterArguments) -> dict[str, Any]:
     """The entries of PEFT's config that name modules."""
     method, model = args.peft_type, _Layers(stock)
     flag = next(name for name, key in METHOD_FLAGS[method].items() if key == "target_modules")
-    known, names = model.norms if method == "ln_tuning" else model.matrices, _words(getattr(args, flag))
-    if takes_all := names == [_ALL_LINEAR] and method != "ln_tuning":
+    known, names = model.norms if method == "ln_tuning" else model.matrices, split_names(getattr(args, flag))
+    if takes_all := names == [ALL_LINEAR] and method != "ln_tuning":
         names = model.linear
         if model.has_experts:
-            notice(f"{_ALL_LINEAR} leaves the routers and the stacked experts frozen.")
+            notice(f"{ALL_LINEAR} leaves the routers and the stacked experts frozen.")
     elif names:
-        _check(names, known, flag, f"; {_ALL_LINEAR}, given alone, takes all in the blocks" * (method != "ln_tuning"))
+        check_names(
+            names, known, flag, f"; {ALL_LINEAR}, given alone, takes all in the blocks" * (method != "ln_tuning")
+        )
     elif isinstance(usual := model.usual(f"{method.upper().replace('_', '')}_TARGET"), str):
         return {"target_modules": usual, "modules_to_save": _choose_saved(model, args, ())}  # a pattern
-    elif not (names := usual if _matching(usual or (), model.text) else model.defaults(method)):
+    elif not (names := usual if matching(usual or (), model.text) else model.defaults(method)):
         raise UserError(f"A {stock.config.model_type} model has no layers that {method} usually takes. Give --{flag}.")
-    chosen = _matching(names, known if getattr(args, flag) else model.text)
+    chosen = matching(names, known if getattr(args, flag) else model.text)
     saved = _choose_saved(model, args, () if takes_all else chosen)
     if takes_all:
-        chosen = names = [each for each in chosen if not _lies_in(each, _matching(saved or (), model.text))]
+        chosen = names = [each for each in chosen if not lies_in(each, matching(saved or (), model.text))]
     targets: Any = model.spell(names, chosen)
     if method == "ia3":
         return _with_feedforward(model, args, targets, chosen) | {"modules_to_save": saved}
     if takes_all and not model.has_experts and len(model.text) == len(model.everything):
-        targets = _ALL_LINEAR
+        targets = ALL_LINEAR
     return {"target_modules": targets, "modules_to_save": saved}
 
 
@@ -73,24 +82,24 @@ class _Layers:
     def defaults(self, method: str) -> list[str]:
         """For a family that PEFT has none for: the layers that each method's paper takes."""
         if method == "ln_tuning":
-            return _shortest(self.norms, self.text)
-        words = _VALUES | (_KEYS if method == "ia3" else _QUERIES)
-        found = [name for name in self._inner if words.intersection(_leaf(name).lower().split("_"))]
+            return shortest(self.norms, self.text)
+        words = VALUES | (KEYS if method == "ia3" else QUERIES)
+        found = [name for name in self._inner if words.intersection(leaf(name).lower().split("_"))]
         # Without attention, or where its names say nothing, those that read the hidden states.
         found = found or [name for name in self._inner if features(self.text[name])[0] == self._width]
-        return _shortest(found + self.feedforward() * (method == "ia3"), self.text)
+        return shortest(found + self.feedforward() * (method == "ia3"), self.text)
 
     def feedforward(self) -> list[str]:
         """The layers that end an MLP."""
         found = [name for name in self._inner if not self._attends(name)]
         sizes = {name: features(self.text[name]) for name in found}
-        usual = _matching(self.usual("IA3_FEEDFORWARD") or (), self.linear)
+        usual = matching(self.usual("IA3_FEEDFORWARD") or (), self.linear)
         return usual or [name for name, (inputs, outputs) in sizes.items() if inputs != outputs == self._width]
 
     def spell(self, names: Sequence[str], chosen: Sequence[str]) -> list[str]:
         """`names`, unless PEFT would take more for them: a tower's layers, or experts named like an MLP's layers."""
         means_experts = self.has_experts and not all(map(self._attends, chosen))
-        return list(chosen if means_experts or set(_matching(names, self.everything)) != set(chosen) else names)
+        return list(chosen if means_experts or set(matching(names, self.everything)) != set(chosen) else names)
 
     def _attends(self, name: str) -> bool:
         return "Attention" in type(self.everything[name.rpartition(".")[0]]).__name__
@@ -100,55 +109,20 @@ def _with_feedforward(
     model: _Layers, args: AdapterArguments, targets: list[str], chosen: Sequence[str]
 ) -> dict[str, list[str]]:
     """PEFT wants the names of IA3's feed-forward layers to be among those of its targets."""
-    given = _words(args.feedforward_modules)
-    _check(given, chosen, "feedforward_modules", among="layer that IA3 scales")
-    wanted = sorted(set(chosen).intersection(_matching(given, chosen) if given else model.feedforward()))
-    names = [name for name in targets if set(_matching([name], chosen)) <= set(wanted)]
-    if sorted(_matching(names, chosen)) != wanted:
+    given = split_names(args.feedforward_modules)
+    check_names(given, chosen, "feedforward_modules", among="layer that IA3 scales")
+    wanted = sorted(set(chosen).intersection(matching(given, chosen) if given else model.feedforward()))
+    names = [name for name in targets if set(matching([name], chosen)) <= set(wanted)]
+    if sorted(matching(names, chosen)) != wanted:
         targets, names = list(chosen), wanted
     return {"target_modules": targets, "feedforward_modules": names}
 
 
 def _choose_saved(model: _Layers, args: AdapterArguments, adapted: Sequence[str]) -> list[str] | None:
-    names = _words(args.modules_to_save)
+    names = split_names(args.modules_to_save)
     known = [name for name, each in model.text.items() if name and next(each.parameters(), None) is not None]
-    _check(names, known, "modules_to_save")
-    chosen = _matching(names, known)
-    if both := [name for name in adapted if _lies_in(name, chosen)]:
-        notice(f"--modules_to_save trains {listing(_shortest(both, model.text))} whole, in place of an adapter.")
-    return (chosen if _matching(names, model.everything) != chosen else names) or None
-
-
-def _check(names: Sequence[str], known: Sequence[str], flag: str, hint: str = "", among: str | None = None) -> None:
-    """PEFT says nothing of a misspelt name as long as another one matches."""
-    leaves = sorted({_leaf(name) for name in known if not _leaf(name).isdigit()})
-    for name in names:
-        if not _matching([name], known):
-            raise UserError(
-                f"--{flag} names {name!r}, which is no {among or 'layer of this model'}.{suggestion(name, leaves)} "
-                f"It takes {listing(leaves, 20)}{hint}."
-            )
-
-
-def _words(items: Sequence[str] | None) -> list[str]:
-    return [name for item in items or () for name in item.replace(",", " ").split()]
-
-
-def _leaf(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def _lies_in(name: str, owners: Iterable[str]) -> bool:
-    return f"{name}.".startswith(tuple(f"{owner}." for owner in owners))
-
-
-def _matching(names: Iterable[str], among: Iterable[str]) -> list[str]:
-    """As in PEFT, a name stands for each module whose path ends with it."""
-    endings = tuple(f".{name}" for name in names)
-    return [path for path in among if f".{path}".endswith(endings)]
-
-
-def _shortest(paths: list[str], among: Iterable[str]) -> list[str]:
-    """Their last parts, if those stand for no other module."""
-    leaves = sorted(set(map(_leaf, paths)))
-    return leaves if set(_matching(leaves, among)) == set(paths) else paths
+    check_names(names, known, "modules_to_save")
+    chosen = matching(names, known)
+    if both := [name for name in adapted if lies_in(name, chosen)]:
+        notice(f"--modules_to_save trains {listing(shortest(both, model.text))} whole, in place of an adapter.")
+    return (chosen if matching(names, model.everything) != chosen else names) or None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gaudi_core.data.splits import Purpose
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.adapter_files import read_weights, save_adapter
 from gaudi_core.training.task import Batch, Examples, Task
 from gaudi_llm.arguments import FormName, TuningArguments
 from gaudi_llm.data.encoding import Example
@@ -18,7 +19,6 @@ from gaudi_llm.data.forms import save_form
 from gaudi_llm.kernels.experts import expert_layers
 from gaudi_llm.kernels.nf4 import Nf4Linear
 from gaudi_llm.models.adalora import AdaLora, Penalized
-from gaudi_llm.models.adapter_files import read_weights, save_adapter
 from gaudi_llm.models.adapters import SETTINGS_IF_UNSAID, adapter_settings
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.paths import ForwardPath, choose_path

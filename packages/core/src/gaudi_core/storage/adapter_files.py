@@ -11,6 +11,8 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
 
+__all__ = ["WEIGHTS_NAME", "read_weights", "save_adapter"]
+
 WEIGHTS_NAME = "adapter_model.safetensors"
 _CARRIED = "_carried_weights"
 """Those of the base model that an adapter came with, and that it must keep."""
@@ -28,10 +30,18 @@ def read_weights(model: Any, folder: Path) -> None:
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if missing := sorted(wanted.keys() - weights.keys()):
         raise KeyError(missing[0])
+    carried = {name: weights[name] for name in sorted(weights.keys() - wanted.keys())}
+    if carried:
+        _check_carried(model, carried, folder)
+    peft.set_peft_model_state_dict(model, weights)
+    vars(model)[_CARRIED] = carried
+
+
+def _check_carried(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     base = {name: weight.shape for name, weight in model.named_parameters()}
-    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()} if model.can_generate() else set()
     copies = _COPIES + tuple(f"{name}.weight" for name, each in model.named_modules() if each in ends)
-    for name in sorted(weights.keys() - wanted.keys()):
+    for name in weights:
         if not name.endswith(copies):
             raise UserError(f"{folder} has {name}, which is no weight of this model. Check --base_model.")
         if base.get(name, weights[name].shape) != weights[name].shape:
@@ -39,8 +49,6 @@ def read_weights(model: Any, folder: Path) -> None:
                 f"{folder} was trained with a vocabulary of {len(weights[name])} tokens, and its base model has "
                 f"{base[name][0]}. Resize and save the base model, and give it as --base_model."
             )
-    peft.set_peft_model_state_dict(model, weights)
-    vars(model)[_CARRIED] = {name: weights[name] for name in weights.keys() - wanted.keys()}
 
 
 def _pad_ranks(weights: dict[str, Tensor], pattern: dict[str, list[bool]]) -> None:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+__all__ = ["LEAST_ROWS_PER_CHUNK", "Head", "rows_per_chunk", "summed_scores", "token_losses"]
+
 LEAST_ROWS_PER_CHUNK = 256
 _LOGITS_PER_CHUNK = 2**27  # half a gigabyte in fp32
 

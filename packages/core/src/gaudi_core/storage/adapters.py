@@ -1,0 +1,170 @@
+"""LoRA on an audio or image model, through stock PEFT, which is imported only when it is asked for.
+
+The adapters go into the stock model in place, so a task runs that model as it would any other.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from gaudi_core.common.console import say
+from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.files import read_json_object
+from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
+from gaudi_core.kernels.lora import swap_lora
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage import targets
+from gaudi_core.storage.output import ADAPTED_CONFIG_NAME, ADAPTER_CONFIG_NAME
+
+__all__ = ["adapt_like", "add_lora"]
+
+_ATTRIBUTE = "_gaudi_adapter"
+
+
+@dataclass
+class Adapter:
+    """The `PeftModel` around a stock model."""
+
+    wrapper: Any
+
+    def save(self, folder: Path) -> None:
+        """With the model's configs, which hold its labels or its language."""
+        from gaudi_core.storage.adapter_files import save_adapter
+
+        save_adapter(self.wrapper, folder)
+        stock = self.wrapper.get_base_model()
+        stock.config.architectures = [type(stock).__name__]
+        stock.config.to_json_file(folder / ADAPTED_CONFIG_NAME)
+        if stock.can_generate():
+            stock.generation_config.save_pretrained(folder)
+
+    def read(self, folder: Path) -> None:
+        from gaudi_core.storage.adapter_files import read_weights
+
+        read_weights(self.wrapper, folder)
+
+
+def adapter_of(model: nn.Module) -> Adapter | None:
+    return vars(model).get(_ATTRIBUTE)
+
+
+@contextmanager
+def _using_peft(subject: str) -> Iterator[Any]:
+    if find_spec("peft") is None:
+        raise UserError(f"{subject} needs the PEFT library. Run `pip install peft`.")
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning, module="peft")
+        yield peft
+
+
+def add_lora(model: Any, head: Sequence[str], args: LoraArguments, runtime: Runtime) -> None:
+    """With `--lora_rank`, leave only adapters and the `head` to train. A layer that is already frozen gets none."""
+    if not args.lora_rank:
+        return
+    assert isinstance(args, ModelArguments)
+    modules = dict(model.named_modules())
+    trained = [name for name, each in modules.items() if name and any(w.requires_grad for w in each.parameters())]
+    whole = targets.split_names(args.modules_to_save)
+    targets.check_names(whole, trained, "modules_to_save")
+    whole = [name for name in trained if f"{name}." in head] + targets.matching(whole, trained)
+    layers = [
+        name
+        for name in trained
+        if type(modules[name]) in (nn.Linear, nn.Conv2d)
+        and not targets.lies_in(name, whole)
+        and not (model.can_generate() and modules[name] is model.get_output_embeddings())  # tied to the embedding
+    ]
+    chosen = _choose_targets(targets.split_names(args.lora_target_modules), {name: modules[name] for name in layers})
+    with _using_peft("--lora_rank") as peft:
+        config = peft.LoraConfig(
+            r=args.lora_rank,
+            lora_alpha=args.lora_alpha,
+            lora_dropout=args.lora_dropout,
+            use_rslora=args.use_rslora,
+            target_modules=targets.shortest(chosen, modules),
+            modules_to_save=whole or None,
+        )
+        try:
+            vars(model)[_ATTRIBUTE] = Adapter(peft.get_peft_model(model, config))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check the LoRA flags.") from error
+    name = args.model_name_or_path
+    # Absolute, so that the adapter finds a local base model from any working directory.
+    config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+    config.revision = None if args.model_revision == "main" else args.model_revision
+    swap_lora(model, runtime.linear_dtype(), runtime.linear_dtype())
+    say(f"LoRA on {len(chosen)} layers: {model.num_parameters(only_trainable=True):,} weights train")
+
+
+def _choose_targets(names: list[str], layers: dict[str, nn.Module]) -> list[str]:
+    linear = [name for name, each in layers.items() if isinstance(each, nn.Linear)]
+    if names == [targets.ALL_LINEAR]:
+        chosen = linear
+    elif names:
+        targets.check_names(names, list(layers), "lora_target_modules", among="layer that LoRA can train in this run")
+        chosen = targets.matching(names, layers)
+    else:
+        words = targets.QUERIES | targets.VALUES
+        chosen = [name for name in linear if words.intersection(targets.leaf(name).lower().split("_"))]
+    if not chosen:
+        others = ", ".join(sorted(set(map(targets.leaf, layers))))
+        raise UserError(f"This model has no such layers as LoRA usually takes. Give --lora_target_modules: {others}.")
+    return chosen
+
+
+def adapt_like(small: Any, model: nn.Module) -> Any:
+    """Give a self-check's `small` copy random adapters on each kind of layer where `model` has them. Returns it."""
+    if adapter_of(model) is not None:
+        kinds = {targets.leaf(name) for name, each in model.named_modules() if hasattr(each, "lora_A")}
+        layers = [name for name, each in small.named_modules() if type(each) in (nn.Linear, nn.Conv2d)]
+        with _using_peft("--lora_rank") as peft:
+            config = peft.LoraConfig(r=2, target_modules=targets.matching(kinds, layers), init_lora_weights=False)
+            peft.inject_adapter_in_model(config, small)
+        swap_lora(small, torch.float32, torch.float32)
+    return small
+
+
+def base_of(args: ModelArguments) -> ModelArguments | None:
+    """The flags that load the base model, if these name the folder of an adapter."""
+    if not isinstance(args, AdaptedModelArguments):
+        return None
+    folder = Path(args.model_name_or_path)
+    if not (folder / ADAPTER_CONFIG_NAME).is_file() or (folder / "config.json").exists():
+        if args.base_model:
+            raise UserError(f"--base_model goes with the folder of an adapter, and {folder} is none. Remove the flag.")
+        return None
+    saved, base = read_json_object(folder / ADAPTER_CONFIG_NAME), copy.copy(args)
+    base.model_name_or_path = args.base_model or saved.get("base_model_name_or_path") or ""
+    if not base.model_name_or_path:
+        raise UserError(f"The adapter in {folder} does not name its base model. Give --base_model.")
+    if not args.base_model:
+        base.model_revision = saved.get("revision") or args.model_revision
+    return base
+
+
+def merge_adapter(model: Any, folder: Path) -> list[str]:
+    """Fold a saved adapter into `model`. Returns the modules that it replaced whole."""
+    with _using_peft(f"The adapter in {folder}") as peft:
+        try:
+            config = peft.PeftConfig.from_pretrained(str(folder))
+            adapter = Adapter(peft.get_peft_model(model, config))
+            adapter.read(folder)
+            adapter.wrapper.merge_and_unload(safe_merge=True)
+        except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot load the adapter in {folder}: {first_line(error)}.\n"
+                "It needs a whole adapter_model.safetensors, and the base model that it was trained on."
+            ) from error
+    return targets.matching(config.modules_to_save or (), dict(model.named_modules()))
