@@ -1,5 +1,6 @@
 """The flags of the audio commands."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -8,8 +9,12 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
 from gaudi_core.config.labels import LabelArguments
+from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
 
 DEFAULT_MAX_SECONDS = 20.0
+_MASK_FLAGS = ["mask_time_prob", "mask_time_length", "mask_feature_prob", "mask_feature_length"]
+_CTC_ONLY = """target_language new_vocabulary unk_token pad_token word_delimiter_token ctc_loss_reduction add_adapter
+ctc_zero_infinity final_dropout feat_proj_dropout ignore_mismatched_sizes""".split()  # noqa: SIM905
 
 
 @dataclass(kw_only=True)
@@ -32,7 +37,7 @@ class RegularizationArguments(Arguments):
 
 
 @dataclass(kw_only=True)
-class RecipeArguments(ModelArguments, DataArguments, RegularizationArguments, TrainingArguments):
+class RecipeArguments(AdaptedModelArguments, DataArguments, RegularizationArguments, LoraArguments, TrainingArguments):
     """Audio."""
 
     feature_extractor_name: str | None = flag(None, "another preprocessor than the model's own")
@@ -62,12 +67,40 @@ class ClassifyArguments(LabelArguments, RecipeArguments):
 
 
 @dataclass(kw_only=True)
-class AsrArguments(RecipeArguments):
+class PromptArguments(Arguments):
+    """Whisper."""
+
+    language: str | None = flag(None, "what is spoken, as a name or a code (default: the checkpoint's, or detected)")
+    task: Literal["transcribe", "translate"] | None = flag(None, "translate gives English (default: the checkpoint's)")
+
+    def announce_idle(self, names: Iterable[str], model: str) -> None:
+        if idle := sorted(self.given_names().intersection(names)):
+            notice(f"No effect on {model}: {', '.join(f'--{name}' for name in idle)}.")
+
+
+@dataclass(kw_only=True)
+class WhisperArguments(PromptArguments):
+    """Whisper."""
+
+    freeze_encoder: bool = flag(False, "train the decoder alone, and run the encoder once for each clip")
+    do_lower_case: bool = flag(True, "put the transcripts in lower case")
+    predict_with_generate: bool = flag(True, "decode in evaluation, for WER and CER; if false, only the loss")
+    generation_max_length: int | None = flag(None, "most tokens to decode (default: the checkpoint's)", minimum=1)
+
+    label_features_max_length: int | None = ignored("transcripts are packed, and never cut")
+    use_fast_tokenizer: bool | None = ignored("there is one tokenizer")
+    generation_num_beams: int = refused(1, "decoding is greedy")
+    forced_decoder_ids: list[str] | None = refused(None, "--language and --task make the prompt")
+    suppress_tokens: list[str] | None = refused(None, "those of the model's generation_config.json are used")
+
+
+@dataclass(kw_only=True)
+class AsrArguments(WhisperArguments, RecipeArguments):
     """Speech recognition."""
 
     do_train: bool = flag(None, "train; also if training data is named and neither this nor --do_eval is typed")
     do_eval: bool = with_default(TrainingArguments, "do_eval", None)
-    train_split_name: str = with_default(DataArguments, "train_split_name", "train+validation")
+    train_split_name: str = flag("train+validation", "split to train on; a+b and slices work. For Whisper: train")
     eval_split_name: str = with_default(DataArguments, "eval_split_name", "test")
     max_train_samples: int | None = flag(None, "train on the first this many rows", minimum=1)
     text_column_name: str | None = flag(
@@ -76,7 +109,7 @@ class AsrArguments(RecipeArguments):
     chars_to_ignore: list[str] | None = flag(None, "characters to delete from the transcripts; no regular expression")
     orthography: Literal["librispeech", "timit", "buckwalter"] | None = flag(None, "a corpus's rules of spelling")
     min_duration_in_seconds: float = flag(0.0, "shorter clips are left out, and listed in skipped.csv", minimum=0)
-    max_duration_in_seconds: float = flag(DEFAULT_MAX_SECONDS, "and so are longer ones", minimum=0)
+    max_duration_in_seconds: float = flag(DEFAULT_MAX_SECONDS, "and so are longer ones. For Whisper: 30", minimum=0)
     preprocessing_only: bool = flag(False, "check the data and stop")
     verbose_logging: bool = flag(False, "print each transcript that is changed")
     eval_metrics: list[str] | None = flag(None, "more names or paths for evaluate; wer and cer are always reported")
@@ -93,6 +126,7 @@ class AsrArguments(RecipeArguments):
     )
     ctc_zero_infinity: bool = flag(False, "a transcript too long for its clip gets no loss, and is no fault")
     add_adapter: bool | None = flag(None, "add convolutional adapter layers; the stock forward pass then runs")
+    apply_spec_augment: bool | None = flag(None, "SpecAugment (default: off for Whisper, else the checkpoint's)")
     final_dropout: float = flag(0.0, "before the CTC head", minimum=0, maximum=1)
     attention_dropout: float = with_default(RegularizationArguments, "attention_dropout", 0.0)
     activation_dropout: float = with_default(RegularizationArguments, "activation_dropout", 0.0)
@@ -123,22 +157,51 @@ class AsrArguments(RecipeArguments):
         ):
             raise UserError("--unk_token, --pad_token and --word_delimiter_token must differ, the last one character.")
 
+    def settle_for_ctc(self) -> None:
+        active = [entry.name for entry in WhisperArguments.flags() if entry.info.kind == "active"]
+        if self.freeze_encoder or self.task == "translate":
+            raise UserError("--freeze_encoder and --task translate are for Whisper, and this is a CTC model.")
+        self.announce_idle(active, "a CTC model")
+
+    def settle_for_whisper(self) -> None:
+        """Some defaults are those of the CTC recipe, and some flags mean nothing here."""
+        given = self.given_names()
+        self.announce_idle(_CTC_ONLY + ["freeze_feature_encoder"] * self.freeze_feature_encoder, "Whisper")
+        if not self.apply_spec_augment:
+            self.announce_idle(_MASK_FLAGS, "Whisper without --apply_spec_augment")
+        if not self.predict_with_generate:
+            self.announce_idle(["generation_max_length", "eval_metrics"], "an evaluation that does not decode")
+        for name, default in {"train_split_name": "train", "max_duration_in_seconds": 30.0}.items():
+            setattr(self, name, getattr(self, name) if name in given else default)
+
+    def whisper_overrides(self) -> dict[str, Any]:
+        names = {name: [name] for name in ("attention_dropout", "activation_dropout", *_MASK_FLAGS)}
+        names |= {"hidden_dropout": ["dropout"], "layerdrop": ["encoder_layerdrop", "decoder_layerdrop"]}
+        given = {key: getattr(self, name) for name in self.given_names() & names.keys() for key in names[name]}
+        return given | {"apply_spec_augment": bool(self.apply_spec_augment)}
+
     def config_overrides(self) -> dict[str, Any]:
         own = {
             name: getattr(self, name)
-            for name in ("final_dropout", "ctc_loss_reduction", "ctc_zero_infinity", "add_adapter")
+            for name in (
+                "final_dropout",
+                "ctc_loss_reduction",
+                "ctc_zero_infinity",
+                "add_adapter",
+                "apply_spec_augment",
+            )
         }
         return super().config_overrides() | {name: value for name, value in own.items() if value is not None}
 
 
 @dataclass(kw_only=True)
-class PredictArguments(ModelArguments, DeviceArguments):
+class PredictArguments(AdaptedModelArguments, PromptArguments, DeviceArguments):
     """Prediction."""
 
     files: list[str] = flag(REQUIRED, "audio files", positional=True)
     max_length_seconds: float | None = flag(
         None,
-        "how much of a file a classifier scores (default: as in training), or a CTC model's window (20)",
+        "how much of a file a classifier scores (default: as in training), or the window of a CTC model (20) or Whisper (30)",
         minimum=0,
     )
     target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")

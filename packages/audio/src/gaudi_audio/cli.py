@@ -13,7 +13,9 @@ COMMANDS = {
         deferred("gaudi_audio.commands.classify:classify"),
     ),
     "asr": Command(
-        "Fine-tune or evaluate a CTC speech recogniser.", AsrArguments, deferred("gaudi_audio.commands.asr:recognize")
+        "Fine-tune or evaluate a speech recogniser: Whisper or a CTC model.",
+        AsrArguments,
+        deferred("gaudi_audio.commands.speech:recognize"),
     ),
     "predict": Command(
         "Print one JSON line for each audio file, with its label or its text.",

@@ -60,8 +60,19 @@ class ClipCache(ABC):
         content = os.pread(self._files[part], self._frames(clip) * self.frame_bytes, offset)
         return np.frombuffer(content, np.uint8).reshape(-1, self.frame_bytes)
 
-    def open(self, folder: Path, encoder: torch.nn.Module, most_gb: float, threads: int, hidden: bool) -> bool:
-        """Reuse an interrupted run's files if they are whole, else fill new ones. False where that cannot be."""
+    def open(
+        self,
+        folder: Path,
+        encoder: torch.nn.Module,
+        most_gb: float,
+        threads: int,
+        hidden: bool,
+        through: torch.nn.Module | None = None,
+    ) -> bool:
+        """Reuse an interrupted run's files if they are whole, else fill new ones. False where that cannot be.
+
+        `through` is the compiled module that runs `encoder`, if that is not compiled on its own.
+        """
         runtime, world, key = self._runtime, current_world(), self._key(encoder)
         paths = [folder / f"{key}-{part}.features" for part in range(world.size)]
         path, problem = paths[world.rank], None
@@ -77,7 +88,7 @@ class ClipCache(ABC):
                     raise OSError(f"it needs {size / 1e9:.3g} GB, which is over --max_encoder_cache_gb {most_gb:g}")
                 if size > _MOST_OF_FREE_DISK * shutil.disk_usage(folder).free:
                     raise OSError(f"it needs {size / 1e9:.1f} GB, which is over half of the free disk")
-                self._fill(path, self._encode(Inference(encoder, runtime), max(threads, 1)), hidden)
+                self._fill(path, self._encode(Inference(through or encoder, runtime), max(threads, 1)), hidden)
                 write_text(receipt, checksum(path))
             except (OSError, FullDisk) as error:
                 problem = str(error)

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 import jiwer
 
+from gaudi_audio.arguments import AsrArguments
 from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.files import write_table
+from gaudi_core.storage.output import PREDICTIONS_NAME
 
 BUILT_IN = ("wer", "cer")
 
@@ -73,3 +76,22 @@ class LoadedMetric:
             for name, value in values.items()
             if isinstance(value, Real)
         }
+
+
+def load_metrics(args: AsrArguments) -> list[LoadedMetric]:
+    names = [name for name in args.eval_metrics or () if name not in BUILT_IN and args.do_eval]
+    return [LoadedMetric(name, args.trust_remote_code) for name in names]
+
+
+def score_transcripts(transcripts: Sequence[Transcript], others: Sequence[LoadedMetric]) -> dict[str, float]:
+    metrics = error_rates(transcripts)
+    for metric in others:
+        metrics |= metric.compute(sorted(transcripts))
+    return metrics
+
+
+def write_predictions(folder: Path, transcripts: Sequence[Transcript]) -> None:
+    """The worst first."""
+    rows = [(*each[:3], *error_rates([each]).values()) for each in sorted(transcripts)]
+    rows.sort(key=lambda row: row[3:], reverse=True)
+    write_table(folder / PREDICTIONS_NAME, ["file", "reference", "prediction", "wer", "cer"], rows)

@@ -33,6 +33,6 @@ def _adapt(layer: Any, hidden: Tensor) -> Tensor:
 def merged_weight(layer: Any) -> Tensor:
     """The matrix of a linear layer, with its plain LoRA adapter if it has one."""
     weight: Tensor = layer.weight
-    for name in getattr(layer, "active_adapters", ()):
+    for name in getattr(layer, "lora_A", ()):
         weight = weight + layer.lora_B[name].weight @ (layer.lora_A[name].weight * layer.scaling[name])
     return weight

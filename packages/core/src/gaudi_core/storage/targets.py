@@ -23,9 +23,7 @@ VALUES = {"v", "wv", "value", "kv", "qkv", "wqkv"}
 QUERIES, KEYS = {"q", "wq", "query"}, {"k", "wk", "key"}
 
 
-def check_names(
-    names: Sequence[str], known: Sequence[str], flag: str, hint: str = "", among: str | None = None
-) -> None:
+def check_names(names: Sequence[str], known: Sequence[str], flag: str, hint: str = "", among: str = "") -> None:
     """PEFT says nothing of a misspelt name as long as another one matches."""
     leaves = sorted({leaf(name) for name in known if not leaf(name).isdigit()})
     for name in names:
