@@ -25,7 +25,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"classify", "asr", "lora", "classify_images"} & set(item.fixturenames):
+        if {"classify", "asr", "lora", "classify_images", "whisper"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -85,6 +85,18 @@ def classify(tiny_model, sounds, tmp_path):
 @pytest.fixture
 def asr(tiny_model, speech, tmp_path):
     return _folder_runner("audio", "asr", tiny_model, speech, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_whisper(tmp_path_factory):
+    from tests import whispers
+
+    return whispers.write_whisper(tmp_path_factory.mktemp("tiny-whisper"))
+
+
+@pytest.fixture
+def whisper(tiny_whisper, speech, tmp_path):
+    return _folder_runner("audio", "asr", tiny_whisper, speech, tmp_path)
 
 
 @pytest.fixture(scope="session")

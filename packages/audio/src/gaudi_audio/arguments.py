@@ -181,16 +181,8 @@ class AsrArguments(WhisperArguments, RecipeArguments):
         return given | {"apply_spec_augment": bool(self.apply_spec_augment)}
 
     def config_overrides(self) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name)
-            for name in (
-                "final_dropout",
-                "ctc_loss_reduction",
-                "ctc_zero_infinity",
-                "add_adapter",
-                "apply_spec_augment",
-            )
-        }
+        names = "final_dropout", "ctc_loss_reduction", "ctc_zero_infinity", "add_adapter", "apply_spec_augment"
+        own = {name: getattr(self, name) for name in names}
         return super().config_overrides() | {name: value for name, value in own.items() if value is not None}
 
 
@@ -201,7 +193,7 @@ class PredictArguments(AdaptedModelArguments, PromptArguments, DeviceArguments):
     files: list[str] = flag(REQUIRED, "audio files", positional=True)
     max_length_seconds: float | None = flag(
         None,
-        "how much of a file a classifier scores (default: as in training), or the window of a CTC model (20) or Whisper (30)",
+        "how much of a file a classifier scores (default: as in training), or a recogniser's window (20, Whisper 30)",
         minimum=0,
     )
     target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")

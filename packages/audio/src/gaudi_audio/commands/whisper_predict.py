@@ -60,9 +60,7 @@ def transcribe_with_whisper(args: PredictArguments, config: Any, runtime: Runtim
     for index, own in groupby(track(rows, "Transcribing", least), key=lambda pair: pair[0]):
         parts = [ids for _, ids in own]
         if any(map(task.speller.is_cut_off, parts)):
-            notice(
-                f"Some text of {files[index].row.name} was cut off at the token limit. Try a lower --max_length_seconds."
-            )
+            notice(f"{files[index].row.name} has text cut off at the token limit. Try a lower --max_length_seconds.")
         yield {"text": " ".join(filter(None, map(task.speller.decode, parts)))}
 
 

@@ -92,7 +92,9 @@ class Speller:
 
     def decode(self, row: Sequence[int]) -> str:
         ids = [each for each in row[len(self.prompt.ids) :] if each != OPEN]
-        return " ".join(self.tokenizer.decode(ids, skip_special_tokens=True).split())
+        return " ".join(
+            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split()
+        )
 
     def is_cut_off(self, row: Sequence[int]) -> bool:
         return self.prompt.end not in row

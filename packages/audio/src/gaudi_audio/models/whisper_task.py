@@ -72,7 +72,7 @@ class StaticWhisper(nn.Module):
 
 
 class Whisper(Task):
-    """Without a `speller` it only scores the loss."""
+    """Unless it `decodes`, an evaluation gives the loss alone."""
 
     train_data: Transcripts | None = None
     eval_data: Transcripts | None = None
@@ -95,13 +95,23 @@ class Whisper(Task):
         self.blocks = [*self._static.encoder.blocks, *self._static.decoder.blocks]
         self._shards_weights = choose_strategy(runtime).shards_weights
         runtime.record.kernels["forward"] = "static Whisper"
-        self.flops_per_token = 6.0 * (model.model.decoder.num_parameters())
         if decodes:
             self._static.search = Search(speller.prompt, model.config.vocab_size)
             names = [*BUILT_IN, *(f"normalized_{name}" for name in BUILT_IN)]
             self.metric_names = names + [name for metric in other_metrics for name in metric.names]
 
     def prepare(self, epochs: float, evaluations: int) -> None:
+        self._cache_states(epochs, evaluations)
+        assert self.train_data is not None
+        encoder, decoder = (
+            sum(w.numel() for w in stack.blocks.parameters()) for stack in (self._static.encoder, self._static.decoder)
+        )
+        passes = 3 if self._static.trains_encoder else 1 / epochs if self.train_data.cache else 1
+        frames = self.model.config.max_source_positions / float(self.train_data.lengths.mean())  # for each token
+        self.flops_per_token = 6.0 * decoder + 2.0 * passes * encoder * frames
+        self.flops_per_term = 6.0 * self.model.config.vocab_size * self.model.config.d_model
+
+    def _cache_states(self, epochs: float, evaluations: int) -> None:
         args, runtime, config = self._runtime.args, self._runtime, self.model.config
         assert isinstance(args, AsrArguments)
         if self._static.trains_encoder or not args.encoder_cache:
