@@ -30,9 +30,9 @@ def start(on_hpu, tiny_whisper, speech):
     ],
 )
 def test_it_is_static_with_its_evaluation(start, tmp_path, mode, more):
-    """The second run has many more distinct lengths, and decodes three times the batches and twice the tokens."""
+    """The second run has many more distinct lengths, and decodes more batches and twice the tokens."""
     runs = []
-    for name, pauses, rows, tokens in (("few", [0.1], 8, 12), ("many", None, 24, 24)):
+    for name, pauses, rows, tokens in (("few", [0.1], 16, 12), ("many", None, 24, 24)):
         data = tmp_path / f"{name}-data"
         write_speech(data / "train", 99, 0, pauses=pauses)
         write_speech(data / "test", rows, 1, pauses=pauses)

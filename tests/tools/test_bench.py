@@ -15,6 +15,7 @@ from tests.launching import write_json
 from tests.llamas import make_rows, write_rows
 from tests.simulation import Running
 from tests.support import write_recognizer
+from tests.whispers import write_whisper
 
 pytestmark = pytest.mark.slow
 TOOLS = str(Path(__file__).parents[2] / "tools")
@@ -26,6 +27,12 @@ def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
         (tmp_path / name).symlink_to(folder)
     write_rows(tmp_path / "code-alpaca-2k.json", make_rows(100, seed=0))
 
+    (tmp_path / "spoken-digits-asr").mkdir()
+    for split in ("train", "test"):
+        rows = (speech / split / "metadata.csv").read_text().splitlines()[1:]
+        lines = ["audio,text", *(f"{speech / split}/{row}" for row in rows)]
+        (tmp_path / f"spoken-digits-asr/{split}.csv").write_text("\n".join(lines))
+
     def for_job(job):
         model = {"vit": tiny_vit, **dict.fromkeys(["lora", "sft", "dpo"], tiny_llama)}.get(job, tmp_path / "model")
         if job == "bert":
@@ -35,6 +42,8 @@ def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
                 parts[name].save_pretrained(model)
         elif job in ("classify", "asr"):
             write_recognizer(model, "ДОМ")
+        elif job.startswith("whisper"):
+            write_whisper(model)
         return [f"--data={tmp_path}", f"--jobs={job}", f"--model={model}", "--steps=2", "--rounds=1", "--skip_compile"]
 
     return for_job
@@ -46,7 +55,14 @@ def qualities(table):
 
 
 @pytest.mark.parametrize(
-    "job", [*(pytest.param(job, marks=pytest.mark.thorough) for job in ("classify", "asr", "vit", "bert")), "lora"]
+    "job",
+    [
+        *(
+            pytest.param(job, marks=pytest.mark.thorough)
+            for job in ("classify", "asr", "whisper_frozen", "vit", "bert")
+        ),
+        "lora",
+    ],
 )
 def test_all_sides_run_and_the_ratios_are_printed(words, job, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", TOOLS)

@@ -1,5 +1,6 @@
 """One job's runs: each side in a process of its own, in alternating order."""
 
+import csv
 import json
 import os
 import random
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from bench.jobs import RANDOM_SWIN, Job
+from gaudi_core.common.files import write_table
 from gaudi_llm.data.forms import prompt_text
 
 OURS, STOCK, TUNED = "ours", "stock", "tuned"
@@ -61,6 +63,8 @@ class Contest:
         folder.mkdir(parents=True, exist_ok=True)
         if job.held_out:
             job = _cut_rows(job, folder)
+        if job.sampled:
+            job = _sample_rows(job, folder)
         if job.model == RANDOM_SWIN:
             job = replace(job, model=str(folder / "model"))
             subprocess.run(python(["-m", "bench.random_swin", job.model]), check=True)
@@ -162,3 +166,11 @@ def _cut_rows(job: Job, folder: Path) -> Job:
     for flag, part in parts.items():
         (folder / f"{flag}.json").write_text(json.dumps(part))
     return replace(job, data={flag: str(folder / f"{flag}.json") for flag in parts})
+
+
+def _sample_rows(job: Job, folder: Path) -> Job:
+    source = Path(job.data["train_file"])
+    with source.open(encoding="utf-8", newline="") as file:
+        rows = [[source.parent.absolute() / row["audio"], row["text"]] for row in csv.DictReader(file)]
+    write_table(folder / "train.csv", ["audio", "text"], random.Random(0).sample(rows, min(job.sampled, len(rows))))
+    return replace(job, data=job.data | {"train_file": str(folder / "train.csv")})

@@ -21,6 +21,8 @@ class Job:
     """If positive, it wins over `epochs`."""
     held_out: int = 0
     """How many of the last rows of `train_file`, a JSON array, are evaluated on and not trained on."""
+    sampled: int = 0
+    """If positive, the run takes only this many rows of `train_file`, a CSV file with an `audio` column."""
     lengths_vary: bool = True
     warmup_ratio: float = 0.1
     adam_epsilon: float = 1e-6
@@ -62,6 +64,20 @@ _VIT = Job(
     lengths_vary=False,
     flags={"augmentation": "none"},
 )
+_WHISPER = Job(
+    package="audio",
+    command="asr",
+    model="openai/whisper-tiny",
+    data={"train_file": "spoken-digits-asr/train.csv", "validation_file": "spoken-digits-asr/test.csv"},
+    quality="eval_wer",
+    peer="whisper",
+    sampled=160,
+    steps=40,
+    batch_size=4,
+    learning_rate=3e-5,
+    lengths_vary=False,
+    flags={"language": "en"},
+)
 _CODE_ALPACA: dict[str, Any] = {
     "package": "llm",
     "model": "HuggingFaceTB/SmolLM2-135M",
@@ -99,6 +115,8 @@ JOBS = {
         learning_rate=2e-5,
         flags=dict.fromkeys([*_DROPOUTS, "layerdrop"], 0.1),  # the checkpoint's own, which `asr` would set to 0
     ),
+    "whisper": _WHISPER,
+    "whisper_frozen": replace(_WHISPER, steps=-1, epochs=3, flags={"language": "en", "freeze_encoder": True}),
     "vit": _VIT,
     "swin": replace(_VIT, model=RANDOM_SWIN),
     "lora": Job(

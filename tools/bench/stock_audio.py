@@ -19,7 +19,7 @@ from bench.jobs import Job
 def read_clip(path: Path, extractor: Any) -> Any:
     samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
     samples = soxr.resample(samples.mean(axis=1), rate, extractor.sampling_rate)
-    return extractor(samples, sampling_rate=extractor.sampling_rate)["input_values"][0]
+    return extractor(samples, sampling_rate=extractor.sampling_rate)[extractor.model_input_names[0]][0]
 
 
 def classification(job: Job, extractor: Any) -> dict[str, Any]:

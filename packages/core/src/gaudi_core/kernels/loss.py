@@ -113,7 +113,7 @@ class _TrainedHeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: Any, targets: Tensor, scored: Tensor, rows: int) -> Any:
-        losses, gradients, total = [], [], torch.zeros_like(weight, dtype=torch.float32)
+        losses, gradients, total = [], [], None
         with torch.autocast(hidden.device.type, enabled=False):
             # A spare row is zero, and so adds nothing to the weight's gradient.
             narrow, kept = weight.to(hidden.dtype), torch.where(scored[:, None], hidden, 0)
@@ -121,7 +121,7 @@ class _TrainedHeadLoss(torch.autograd.Function):
                 own, errors = _losses_and_errors(head, narrow, states, wanted)
                 losses.append(own)
                 gradients.append(errors @ narrow)
-                total += errors.T @ states
+                total = (errors.T @ states).float() if total is None else total.add_(errors.T @ states)
             ctx.save_for_backward(torch.where(scored[:, None], torch.cat(gradients), 0), total)
             ctx.dtype = weight.dtype
             return torch.where(scored, torch.cat(losses), 0).sum()
