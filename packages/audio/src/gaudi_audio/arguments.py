@@ -45,6 +45,7 @@ class RecipeArguments(AdaptedModelArguments, DataArguments, RegularizationArgume
     audio_column_name: str | None = flag(
         None, "default: audio, file_name, file, path or the like", aliases=("speech_file_column",)
     )
+    segments: bool = flag(True, "let columns such as start and end select part of a recording")
     freeze_feature_encoder: bool = flag(
         True, "do not train the convolutional encoder", aliases=("freeze_feature_extractor",)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gaudi_audio.arguments import AsrArguments, ClassifyArguments, PredictArguments
+from gaudi_core.config.lora import MergeArguments
 from gaudi_core.recipes.demo import DemoArguments
 from gaudi_core.recipes.program import Command, deferred, run_program
 
@@ -21,6 +22,9 @@ COMMANDS = {
         "Print one JSON line for each audio file, with its label or its text.",
         PredictArguments,
         deferred("gaudi_audio.commands.predict:predict"),
+    ),
+    "merge": Command(
+        "Fold a LoRA adapter into its base model.", MergeArguments, deferred("gaudi_audio.commands.merge:merge")
     ),
     "demo": Command(
         "Train a tiny model on synthetic sounds. Needs no download.",

@@ -19,6 +19,7 @@ from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import load_config, load_model
 from gaudi_core.training.memory import check_full_training
 
@@ -40,6 +41,8 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     reader = make_reader(config, extractor, args.max_length_seconds)
     clips, skipped = _check_clips(splits, label_names(config), reader, args)
 
+    if args.do_train:
+        add_lora(model, CLASSIFIER.head, args, runtime)
     task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
     if args.do_train:
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)

@@ -1,14 +1,17 @@
 """The `predict` command."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
 from gaudi_audio.commands.transcribe import transcribe
+from gaudi_audio.commands.whisper_predict import transcribe_with_whisper
 from gaudi_audio.data.vocabulary import has_ctc_head
 from gaudi_audio.models.classification import Classification
 from gaudi_audio.models.loading import CLASSIFIER, RECOGNIZER, load_extractor
 from gaudi_audio.models.task import make_reader
+from gaudi_audio.models.whisper_loading import WHISPER, is_whisper
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import listing
 from gaudi_core.data.scanning import scan_files
@@ -17,8 +20,13 @@ from gaudi_core.storage.models import load_config, load_model
 
 
 def predict(args: PredictArguments, runtime: Runtime) -> None:
-    config = load_config(args, CLASSIFIER, RECOGNIZER)
-    results = (transcribe if has_ctc_head(config) else _predict_labels)(args, config, runtime)
+    config = load_config(args, CLASSIFIER, RECOGNIZER, WHISPER)
+    if is_whisper(config):
+        args.announce_idle(["target_language"], "Whisper")
+        results: Iterable[dict[str, Any]] = transcribe_with_whisper(args, config, runtime)
+    else:
+        args.announce_idle(["language", "task"] + ["target_language"] * (not has_ctc_head(config)), "this model")
+        results = (transcribe if has_ctc_head(config) else _predict_labels)(args, config, runtime)
     for file, result in zip(args.files, results, strict=True):
         print(json.dumps({"file": file, **result}), flush=True)
 

@@ -70,7 +70,8 @@ def _bounds(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
     first, end = round(segment["start"] * rate), segment["end"]
     last = frames if end is None else round(end * rate)
     if first >= frames or last > frames + ROUNDING_SECONDS * rate:
-        raise ClipError(f"its segment lies outside the recording, which lasts {frames / rate:.6g} s")
+        cure = "if the clips are cut already, add --no_segments"
+        raise ClipError(f"its segment lies outside the recording, which lasts {frames / rate:.6g} s; {cure}")
     return first, min(last, frames)
 
 

@@ -14,5 +14,5 @@ def read_audio_splits(args: RecipeArguments, target: Column, has_classes: bool =
     """Only those that the run uses."""
     media = Column.named(args.audio_column_name, _AUDIO_COLUMNS, "--audio_column_name")
     labels = args if isinstance(args, LabelArguments) else None
-    layout = Layout("audio file", EXTENSIONS, media, target, has_classes, labels, has_segments=True)
+    layout = Layout("audio file", EXTENSIONS, media, target, has_classes, labels, has_segments=args.segments)
     return read_splits(args, MediaReader(layout, args.cache_dir))

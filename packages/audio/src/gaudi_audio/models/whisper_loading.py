@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -93,8 +92,6 @@ def load_whisper(
     if tokenizer.eos_token_id != config.eos_token_id:
         raise UserError(f"The vocabulary of {tokenizer_name or name} is missing, or is not that of this Whisper.")
     model = load_model(args, config, WHISPER, trains=trains)
-    if Path(name, "generation_config.json").is_file():  # an adapter's own
-        model.generation_config = load_pretrained(transformers.GenerationConfig, "generation config", name, args)
     set_language(model.generation_config, vars(args)["language"], vars(args)["task"])
     model.generation_config.return_timestamps, model.config.forced_decoder_ids = False, None
     model.model.encoder.embed_positions.requires_grad_(False)  # sinusoids, which loading makes trainable

@@ -83,6 +83,8 @@ def load_model(
     resized, missing = sorted(entry[0] for entry in report["mismatched_keys"]), sorted(report["missing_keys"])
     if base:
         replaced = merge_adapter(model, Path(name))
+        if Path(name, "generation_config.json").is_file():
+            model.generation_config = load_pretrained(transformers.GenerationConfig, "generation config", name, args)
         resized, missing = ([key for key in keys if not lies_in(key, replaced)] for keys in (resized, missing))
     only_the_head = all(key.startswith(kind.head) for key in resized)
     if resized and not (replaces_mismatched or (replaces_head and trains and only_the_head)):
