@@ -38,6 +38,7 @@ def make_whisper(multilingual=True, **changes):
     languages = {
         "lang_to_id": {f"<|{name}|>": id_of[name] for name in LANGUAGES},
         "task_to_id": {name: id_of[name] for name in _CONTROLS[:2]},
+        "forced_decoder_ids": [[1, None], [2, id_of["transcribe"]]],
     }
     model.generation_config = transformers.GenerationConfig(
         max_length=32,

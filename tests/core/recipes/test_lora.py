@@ -130,7 +130,7 @@ def test_the_adapter_and_the_merged_model_predict_alike(case, tmp_path, capsys):
     assert results == case.predict(output.path, capsys) == case.predict(output.path, capsys, "--base_model", moved)
     if case.kind == "whisper":  # also from the adapter's folder in one line
         texts = [each["text"] for each in results]
-        assert texts == stock_texts(merged, case.files) == stock_texts(output.path, case.files)
+        assert texts == stock_texts(merged, case.files) == stock_texts(output.path, case.files, language="ru")
 
 
 @pytest.mark.parametrize("case", ["classify", thorough("whisper"), thorough("swin")], indirect=True)
