@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from tests.launching import run_here, run_ranks
+from tests.launching import run_here, run_ranks, write_json
 from tests.support import Output, thorough
 
 pytestmark = pytest.mark.slow
 
 FROZEN, LORA = ["--freeze_encoder"], ["--lora_rank=2", "--lora_dropout=0", "--gradient_checkpointing"]
-ZERO3, FSDP = ["--deepspeed=zero3"], ["--fsdp=full_shard"]
+ZERO3, FSDP = ["--deepspeed=zero3.json"], ["--fsdp=full_shard"]
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,7 @@ def test_two_ranks_train_and_decode_as_one(tiny_whisper, speech, tmp_path, recip
     command = ["gaudi-audio", "asr", "--model_name_or_path", tiny_whisper, "--device=cpu", "--report_to=none", *recipe]
     command += ["--train_dir", speech / "train", "--validation_dir", speech / "test", "--do_train", "--do_eval"]
     command += ["--max_steps=12", "--learning_rate=1e-2", "--language=ru", "--per_device_eval_batch_size=2"]
+    write_json(tmp_path / "zero3.json", {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})
     each_rank = [*command, "--per_device_train_batch_size=4"]
     run_ranks(tmp_path, {str(index): each_rank + flags for index, flags in enumerate(strategies)})
     run_here(command, tmp_path / "one")

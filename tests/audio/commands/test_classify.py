@@ -97,11 +97,10 @@ def test_a_checkpoint_without_a_mask_embedding_gets_a_proper_one(classify, tiny_
 
 
 @pytest.mark.model
-def test_another_architecture_takes_the_stock_path_out_loud(classify, sounds, tmp_path, capsys):
+def test_hubert_takes_the_static_pass(classify, sounds, tmp_path):
     folder = write_model(tmp_path / "hubert", tiny_config(transformers.HubertConfig))
     output = classify("--do_train", "--do_eval", "--per_device_train_batch_size=1", "--model_name_or_path", folder)
-    assert "HubertForSequenceClassification has none" in capsys.readouterr().err
-    assert output.run["kernels"]["forward"] == "stock"
+    assert output.run["kernels"]["forward"] == "static Hubert"
     assert_stock_agrees(output, sounds)
 
 

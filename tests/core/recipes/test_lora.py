@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gaudi_core.training.step import Step
-from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, stock_inputs, thorough
+from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, stock_inputs, thorough, tiny_config, write_model
 from tests.whispers import stock_features, stock_texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
@@ -179,3 +179,13 @@ def test_the_self_check_names_an_adapter_that_gets_no_gradient(case, monkeypatch
     monkeypatch.setattr("gaudi_audio.models.wav2vec2._relative_keys", reading_the_weight)
     (fallback,) = case.run(*LORA, "--lora_target_modules", "k_proj", "v_proj").run["fallbacks"]
     assert "k_proj.lora_A.default.weight is missing" in fallback["reason"]
+
+
+def test_a_layer_that_the_stock_model_does_not_call_gets_no_adapter(classify, tmp_path, capsys):
+    wavlm = ["--model_name_or_path", write_model(tmp_path / "wavlm", tiny_config(transformers.WavLMConfig))]
+    classify(*LORA, *wavlm, code=2)
+    assert "does not call k_proj, out_proj, q_proj" in capsys.readouterr().err
+    output = classify(*LORA, *wavlm, "--lora_target_modules=all-linear")
+    assert (output.run["kernels"]["forward"], output.run["fallbacks"]) == ("static WavLM", [])
+    assert "output_dense" in {name.split(".")[-3] for name in output.weights}
+    assert not any("_proj.lora" in name for name in output.weights)

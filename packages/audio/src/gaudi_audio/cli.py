@@ -16,7 +16,7 @@ COMMANDS = {
     "asr": Command(
         "Fine-tune or evaluate a speech recogniser: Whisper or a CTC model.",
         AsrArguments,
-        deferred("gaudi_audio.commands.speech:recognize"),
+        deferred("gaudi_audio.commands.asr:recognize"),
     ),
     "predict": Command(
         "Print one JSON line for each audio file, with its label or its text.",

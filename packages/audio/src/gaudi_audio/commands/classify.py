@@ -10,7 +10,7 @@ from gaudi_audio.commands.trial import trial
 from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.splits import read_audio_splits
 from gaudi_audio.models.classification import Classification
-from gaudi_audio.models.loading import CLASSIFIER, load_extractor
+from gaudi_audio.models.loading import CLASSIFIER, load_extractor, sample_inputs
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice
 from gaudi_core.data.labels import scan_labelled
@@ -42,7 +42,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     clips, skipped = _check_clips(splits, label_names(config), reader, args)
 
     if args.do_train:
-        add_lora(model, CLASSIFIER.head, args, runtime)
+        add_lora(model, CLASSIFIER.head, args, runtime, sample_inputs(extractor))
     task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
     if args.do_train:
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)

@@ -5,6 +5,7 @@ from itertools import product
 from transformers import Wav2Vec2Config
 
 from gaudi_audio.commands.trial import trial
+from gaudi_audio.commands.whisper import WHISPER_TRIAL
 from gaudi_audio.kernels import ctc as ctc_kernels
 from gaudi_audio.models.heads import StaticFrameLogits, StaticLogits
 from gaudi_audio.models.selfcheck import check_static_forward
@@ -21,4 +22,4 @@ def check_all(runtime: Runtime) -> dict[str, str | None]:
     verdicts = check_attention(runtime) | ctc_kernels.check_kernels(runtime)
     for head, (family, config) in product((StaticLogits, StaticFrameLogits), families.items()):
         verdicts[f"static {head.stock_classes[type(config)].__name__} ({family})"] = check_static_forward(config, head)
-    return verdicts | check_steps(runtime, *map(trial, ("classify", "asr"), families.values()))
+    return verdicts | check_steps(runtime, *map(trial, ("classify", "asr"), families.values()), WHISPER_TRIAL)

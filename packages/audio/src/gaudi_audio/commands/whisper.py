@@ -10,8 +10,8 @@ import transformers
 from gaudi_audio.arguments import AsrArguments
 from gaudi_audio.data.clips import Clip
 from gaudi_audio.data.scoring import load_metrics
-from gaudi_audio.data.transcribed import announce_empty, outside_limits, read_transcribed, settle_rows
-from gaudi_audio.data.utterances import CheckedSplit, Utterance
+from gaudi_audio.data.transcribed import read_transcribed, settle_rows
+from gaudi_audio.data.utterances import CheckedSplit, Utterance, announce_empty, outside_limits
 from gaudi_audio.data.vocabulary import apply_orthography
 from gaudi_audio.data.whisper_batches import Transcripts, WhisperAudio
 from gaudi_audio.data.whisper_text import Speller

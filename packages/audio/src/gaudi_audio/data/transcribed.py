@@ -38,17 +38,3 @@ def settle_rows(
     if args.preprocessing_only:
         say(f"The data is usable: {', '.join(f'{len(each)} {purpose} rows' for purpose, each in utterances.items())}")
     return utterances, skipped
-
-
-def outside_limits(name: str, seconds: float, args: AsrArguments) -> Fault | None:
-    if args.min_duration_in_seconds <= seconds <= args.max_duration_in_seconds:
-        return None
-    limit = "max" if seconds > args.max_duration_in_seconds else "min"
-    return Fault(name, f"it lasts {seconds:.4g} s, past --{limit}_duration_in_seconds")
-
-
-def announce_empty(names: Sequence[str], purpose: str) -> None:
-    if names:
-        notice(
-            f"{len(names)} of the {purpose} transcripts are or become empty, and count as silence: {listing(names, 5)}."
-        )

@@ -55,10 +55,7 @@ def encode_transcripts(
             "As in the stock tokenizer, a space beside an entry of several letters gets no id, "
             "so such words are joined in the targets and the references."
         )
-    if empty := [row.name for row, target in targets.items() if not target]:
-        notice(
-            f"{len(empty)} of the {purpose} transcripts are or become empty, and count as silence: {listing(empty, 5)}."
-        )
+    announce_empty([row.name for row, target in targets.items() if not target], purpose)
     for row, target in targets.items() if args.verbose_logging else ():
         if (spelt := vocabulary.decode(target, merge_repeats=False)) != row.target:
             say(f"{row.name}: {row.target!r} becomes {spelt!r}")
@@ -82,9 +79,8 @@ def check_split(
     checked, unalignable = CheckedSplit(faults=faults), []
     for clip in clips:
         name, target, seconds = clip.row.name, targets[clip.row], clip.samples / reader.rate
-        if not args.min_duration_in_seconds <= seconds <= args.max_duration_in_seconds:
-            limit = "max" if seconds > args.max_duration_in_seconds else "min"
-            checked.outside_limits.append(Fault(name, f"it lasts {seconds:.4g} s, past --{limit}_duration_in_seconds"))
+        if fault := outside_limits(name, seconds, args):
+            checked.outside_limits.append(fault)
             continue
         overflow = _overflow(target, frames(clip.samples))
         if reason := reader.shortness(clip.samples) or (None if args.ctc_zero_infinity else overflow):
@@ -104,3 +100,17 @@ def _overflow(target: list[int], frames: int) -> str | None:
         if needed > frames
         else None
     )
+
+
+def outside_limits(name: str, seconds: float, args: AsrArguments) -> Fault | None:
+    if args.min_duration_in_seconds <= seconds <= args.max_duration_in_seconds:
+        return None
+    limit = "max" if seconds > args.max_duration_in_seconds else "min"
+    return Fault(name, f"it lasts {seconds:.4g} s, past --{limit}_duration_in_seconds")
+
+
+def announce_empty(names: Sequence[str], purpose: str) -> None:
+    if names:
+        notice(
+            f"{len(names)} of the {purpose} transcripts are or become empty, and count as silence: {listing(names, 5)}."
+        )

@@ -1,9 +1,10 @@
 """The kinds of audio model, and their preprocessor."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -49,3 +50,9 @@ def has_setting(config: Any, name: str) -> bool:
 
 def load_extractor(args: ModelArguments, name: str | None = None) -> Any:
     return load_pretrained(transformers.AutoFeatureExtractor, "preprocessor", name or args.model_name_or_path, args)
+
+
+def sample_inputs(extractor: Any) -> Callable[[], Any]:
+    """Makes a second of silence, as the stock model takes it."""
+    rate = extractor.sampling_rate
+    return lambda: extractor(np.zeros(rate, np.float32), sampling_rate=rate, return_tensors="pt")

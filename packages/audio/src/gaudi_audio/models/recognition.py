@@ -13,16 +13,20 @@ from transformers import SeamlessM4TFeatureExtractor, Wav2Vec2BertProcessor, Wav
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import ClipReader
 from gaudi_audio.data.frames import output_frames
-from gaudi_audio.data.scoring import BUILT_IN, LoadedMetric, Transcript, error_rates
+from gaudi_audio.data.scoring import (
+    BUILT_IN,
+    LoadedMetric,
+    Transcript,
+    score_transcripts,
+    write_predictions,
+)
 from gaudi_audio.data.utterances import Utterance
 from gaudi_audio.data.vocabulary import Vocabulary, keep_delimiter
 from gaudi_audio.kernels.ctc import choose_ctc, takes_device_lengths
 from gaudi_audio.models.heads import Recognizer, StaticFrameLogits
 from gaudi_audio.models.languages import save_adapter
 from gaudi_audio.models.task import AudioExamples, AudioTask
-from gaudi_core.common.files import write_table
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.storage.output import PREDICTIONS_NAME
 from gaudi_core.training.task import Batch, Shape, StepSeed
 
 
@@ -103,15 +107,10 @@ class Recognition(AudioTask):
         return {"transcripts": transcripts}
 
     def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
-        metrics = error_rates(totals["transcripts"])
-        for metric in self._other_metrics:
-            metrics |= metric.compute(sorted(totals["transcripts"]))
-        return metrics
+        return score_transcripts(totals["transcripts"], self._other_metrics)
 
     def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:
-        rows = [(*each[:3], *error_rates([each]).values()) for each in sorted(totals["transcripts"])]
-        rows.sort(key=lambda row: row[3:], reverse=True)
-        write_table(folder / PREDICTIONS_NAME, ["file", "reference", "prediction", "wer", "cer"], rows)
+        write_predictions(folder, totals["transcripts"])
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -18,6 +18,7 @@ from gaudi_audio.models.wav2vec2 import StaticHead
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.runtime.selfcheck import find_mismatch, miniature, with_gradient
+from gaudi_core.storage.adapters import adapt_like
 
 NARROW: dict[str, Any] = {
     "num_hidden_layers": 2,
@@ -30,11 +31,11 @@ NARROW: dict[str, Any] = {
 }
 
 
-def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
-    """How logits or gradients differ, on the CPU in fp32. Leaves the random generators as they were."""
+def check_static_forward(config: Any, head: type[StaticHead], like: Any = None) -> str | None:
+    """How logits or gradients differ, on the CPU in fp32, with adapters `like` those of the run's model."""
     with miniature(config, _narrow_sizes(config)) as narrow:
         conv = ConvStack.of(narrow)
-        model = head.stock_classes[type(narrow)](narrow).eval()
+        model = adapt_like(head.stock_classes[type(narrow)](narrow), like).eval()
         waveforms = [torch.randn(conv.samples(frames) + conv.hop // 2) for frames in (9, 4)]
         expected = [model(waveform[None]).logits[0] for waveform in waveforms]
 
@@ -45,17 +46,17 @@ def check_static_forward(config: Any, head: type[StaticHead]) -> str | None:
         return find_mismatch(static, partial(_results, model, expected, expected))
 
 
-def check_fitted_forward(stock_class: Any, config: Any, extractor: Any) -> str | None:
+def check_fitted_forward(stock_class: Any, config: Any, extractor: Any, like: Any = None) -> str | None:
     """The same for a model's own pass: fitted and on a padded batch, against itself as it was on each clip alone."""
     with miniature(config, _narrow_sizes(config) | {"_attn_implementation": "eager"}) as narrow:
-        twin = stock_class(narrow).eval()
+        twin = adapt_like(stock_class(narrow), like).eval()
         waveforms = [torch.randn(samples) for samples in (4_100, 2_500, 2_700)]
         features = None if takes_waveforms(narrow) else Features(extractor)
         alone = [as_tensors(features(each.numpy())) if features else {"input_values": each} for each in waveforms]
         expected = [twin(**{name: each[None] for name, each in clip.items()}).logits[0] for clip in alone]
 
         def fitted() -> dict[str, Tensor]:
-            model = stock_class(narrow).eval()
+            model = adapt_like(stock_class(narrow), like).eval()
             model.load_state_dict(twin.state_dict())
             logits = StockLogits(model)
             inputs = _roomy_batch(

@@ -72,7 +72,7 @@ class AudioTask(Task):
         self._stock: StockLogits | None = None
         fallback = "the stock model on padded batches"
         if head.suits(model) and accept(
-            runtime, "a static forward pass", check_static_forward(model.config, head), fallback=fallback
+            runtime, "a static forward pass", check_static_forward(model.config, head, model), fallback=fallback
         ):
             self.logits: nn.Module = self._build_static(head, recompute)
         else:
@@ -98,7 +98,7 @@ class AudioTask(Task):
     def _build_stock(self, recompute: bool) -> StockLogits:
         model, runtime = self.model, self.runtime
         is_checked = descends_from_wav2vec2(model)  # in any other, only LayerDrop changes
-        mismatch = check_fitted_forward(type(model), model.config, self.extractor) if is_checked else None
+        mismatch = check_fitted_forward(type(model), model.config, self.extractor, model) if is_checked else None
         wanted, fallback = "a pass that ignores padding and never waits", "the stock model as it is"
         self._is_fitted = accept(runtime, wanted, mismatch, fallback=fallback)
         self._stock = StockLogits(model, partial(StockPass, runtime=runtime, recompute=recompute), self._is_fitted)
@@ -121,6 +121,8 @@ class AudioTask(Task):
 
     def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
         self.train_data = data
+        if args.lora_rank and not freeze_encoder:
+            notice("--no_freeze_feature_encoder has no effect with --lora_rank, which freezes all but the adapters.")
         if freeze_encoder and hasattr(self.model, "freeze_feature_encoder"):
             self.model.freeze_feature_encoder()
             self._cache_args = args if args.encoder_cache else None

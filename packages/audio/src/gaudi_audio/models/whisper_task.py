@@ -100,6 +100,10 @@ class Whisper(Task):
             names = [*BUILT_IN, *(f"normalized_{name}" for name in BUILT_IN)]
             self.metric_names = names + [name for metric in other_metrics for name in metric.names]
 
+    def sharded_blocks(self) -> Sequence[nn.Module]:
+        """A frozen encoder stays whole, so that each rank can run it alone."""
+        return self.blocks if self._static.trains_encoder else list(self._static.decoder.blocks)
+
     def prepare(self, epochs: float, evaluations: int) -> None:
         self._cache_states(epochs, evaluations)
         assert self.train_data is not None
@@ -122,14 +126,11 @@ class Whisper(Task):
         visits = ((self.train_data, 0 if causes else epochs), (self.eval_data, evaluations + args.do_eval))
         if not (revisited := [data for data, count in visits if data and count > 1]):
             return
-        if self._shards_weights:
-            runtime.record.fall_back("the encoder cache", "the encoder in every epoch", "its weights are sharded")
-            return
         clips = [each.clip for data in revisited for each in data.utterances]
         cache = StateCache(clips, self.audio, args.per_device_train_batch_size, runtime)
         folder = Path(args.output_dir, SCRATCH_NAME, "features")
         options = args.max_encoder_cache_gb, args.dataloader_num_workers, args.disable_tqdm
-        if cache.open(folder, self._static.encoder, *options, through=self._static):
+        if cache.open(folder, self._static.encoder, *options, through=None if self._shards_weights else self._static):
             runtime.record.kernels["encoder"] = "cached"
             for data in revisited:
                 data.cache = cache

@@ -5,8 +5,8 @@ The adapters go into the stock model in place, so a task runs that model as it w
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,8 +16,8 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from gaudi_core.common.console import say
-from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.console import notice, say
+from gaudi_core.common.errors import UserError, first_line, listing
 from gaudi_core.common.files import read_json_object
 from gaudi_core.config.arguments import ModelArguments
 from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
@@ -69,8 +69,17 @@ def _using_peft(subject: str) -> Iterator[Any]:
         yield peft
 
 
-def add_lora(model: Any, head: Sequence[str], args: LoraArguments, runtime: Runtime) -> None:
-    """With `--lora_rank`, leave only adapters and the `head` to train. A layer that is already frozen gets none."""
+def add_lora(
+    model: Any,
+    head: Sequence[str],
+    args: LoraArguments,
+    runtime: Runtime,
+    sample: Callable[[], Mapping[str, Any]] | None = None,
+) -> None:
+    """With `--lora_rank`, leave only adapters and the `head` to train. A layer that is already frozen gets none.
+
+    Nor does one that the model does not call on the inputs that `sample` makes.
+    """
     if not args.lora_rank:
         return
     assert isinstance(args, ModelArguments)
@@ -86,6 +95,10 @@ def add_lora(model: Any, head: Sequence[str], args: LoraArguments, runtime: Runt
         and not targets.lies_in(name, whole)
         and not (model.can_generate() and modules[name] is model.get_output_embeddings())  # tied to the embedding
     ]
+    if sample and (uncalled := _uncalled(model, {name: modules[name] for name in layers}, sample())):
+        names = listing(targets.shortest(uncalled, modules))
+        notice(f"This model does not call {names} as layers, so an adapter there would have no effect and is left out.")
+        layers = [name for name in layers if name not in uncalled]
     chosen = _choose_targets(targets.split_names(args.lora_target_modules), {name: modules[name] for name in layers})
     with _using_peft("--lora_rank") as peft:
         config = peft.LoraConfig(
@@ -108,6 +121,17 @@ def add_lora(model: Any, head: Sequence[str], args: LoraArguments, runtime: Runt
     say(f"LoRA on {len(chosen)} layers: {model.num_parameters(only_trainable=True):,} weights train")
 
 
+@torch.no_grad()
+def _uncalled(model: nn.Module, layers: Mapping[str, nn.Module], inputs: Mapping[str, Any]) -> list[str]:
+    """Some models, such as WavLM, read a layer's weight."""
+    called: set[nn.Module] = set()
+    with ExitStack() as hooks, torch.random.fork_rng(devices=[]):
+        for layer in layers.values():
+            hooks.enter_context(layer.register_forward_pre_hook(lambda each, _: called.add(each)))
+        model.eval()(**inputs)
+    return [name for name, layer in layers.items() if layer not in called]
+
+
 def _choose_targets(names: list[str], layers: dict[str, nn.Module]) -> list[str]:
     linear = [name for name, each in layers.items() if isinstance(each, nn.Linear)]
     if names == [targets.ALL_LINEAR]:
@@ -124,9 +148,9 @@ def _choose_targets(names: list[str], layers: dict[str, nn.Module]) -> list[str]
     return chosen
 
 
-def adapt_like(small: Any, model: nn.Module) -> Any:
+def adapt_like(small: Any, model: nn.Module | None) -> Any:
     """Give a self-check's `small` copy random adapters on each kind of layer where `model` has them. Returns it."""
-    if adapter_of(model) is not None:
+    if model is not None and adapter_of(model):
         kinds = {targets.leaf(name) for name, each in model.named_modules() if hasattr(each, "lora_A")}
         layers = [name for name, each in small.named_modules() if type(each) in (nn.Linear, nn.Conv2d)]
         with _using_peft("--lora_rank") as peft:
