@@ -66,7 +66,8 @@ def test_columns_that_select_nothing_are_named(table, capsys, header, cells):
 
 def test_bad_segments_are_named_with_their_line(table):
     expected = {
-        "2;4;": "line 2 (talk.wav, 2 to 4 s): its segment lies outside the recording, which lasts 3 s; if the clips are cut already, add --no_segments",
+        "2;4;": "line 2 (talk.wav, 2 to 4 s): its segment lies outside the recording, which lasts 3 s; "
+        "if the clips are cut already, add --no_segments",
         "3;;": "line 3 (talk.wav, from 3 s): its segment lies outside",
         "2;1;": "does not end after it starts (start 2, end 1)",
         "1;;0": "does not end after it starts",

@@ -10,7 +10,7 @@ from gaudi_audio.commands.trial import trial
 from gaudi_audio.data.clips import Clip, ClipReader
 from gaudi_audio.data.splits import read_audio_splits
 from gaudi_audio.models.classification import Classification
-from gaudi_audio.models.loading import CLASSIFIER, load_extractor, sample_inputs
+from gaudi_audio.models.loading import CLASSIFIER, adapt, load_extractor
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice
 from gaudi_core.data.labels import scan_labelled
@@ -19,7 +19,6 @@ from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import load_config, load_model
 from gaudi_core.training.memory import check_full_training
 
@@ -41,8 +40,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     reader = make_reader(config, extractor, args.max_length_seconds)
     clips, skipped = _check_clips(splits, label_names(config), reader, args)
 
-    if args.do_train:
-        add_lora(model, CLASSIFIER.head, args, runtime, sample_inputs(extractor))
+    adapt(model, CLASSIFIER, extractor, args, runtime)
     task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
     if args.do_train:
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)

@@ -17,7 +17,7 @@ from gaudi_audio.data.transcribed import read_transcribed, settle_rows
 from gaudi_audio.data.utterances import Utterance, check_split, encode_transcripts
 from gaudi_audio.data.vocabulary import Vocabulary, apply_orthography, choose_vocabulary, has_ctc_head
 from gaudi_audio.models.languages import load_for_language, require_adapters
-from gaudi_audio.models.loading import RECOGNIZER, has_setting, load_extractor, sample_inputs
+from gaudi_audio.models.loading import RECOGNIZER, adapt, has_setting, load_extractor
 from gaudi_audio.models.recognition import Recognition, TranscribedClips
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice
@@ -26,7 +26,6 @@ from gaudi_core.data.rows import Fault, Row
 from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
 
@@ -50,8 +49,7 @@ def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint:
     if args.preprocessing_only:
         return {}
 
-    if args.do_train:
-        add_lora(model, RECOGNIZER.head, args, runtime, sample_inputs(extractor))
+    adapt(model, RECOGNIZER, extractor, args, runtime)
     task = Recognition(
         model, extractor, vocabulary, reader, runtime, args.gradient_checkpointing, other_metrics, language
     )

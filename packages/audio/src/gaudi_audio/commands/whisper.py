@@ -108,7 +108,8 @@ def _encode(
 def _build_trial(runtime: Runtime, dropout: float) -> Task:
     rates = dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), dropout)
     masks = {"apply_spec_augment": True, "mask_time_length": 1, "decoder_layerdrop": 0.2}
-    config = transformers.WhisperConfig(**NARROW | rates | masks | {"d_model": 32, "init_std": 0.1})
+    settings: dict[str, Any] = NARROW | rates | masks | {"d_model": 32, "init_std": 0.1}
+    config = transformers.WhisperConfig(**settings)
     unread: Any = None  # only evaluation and saving need a tokenizer
     model, recomputes = (
         transformers.WhisperForConditionalGeneration(config),

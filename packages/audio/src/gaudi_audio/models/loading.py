@@ -1,14 +1,18 @@
 """The kinds of audio model, and their preprocessor."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
+from gaudi_audio.arguments import RecipeArguments
+from gaudi_core.common.console import notice
 from gaudi_core.config.arguments import ModelArguments
+from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import ModelKind
 from gaudi_core.storage.pretrained import load_pretrained
 
@@ -52,7 +56,15 @@ def load_extractor(args: ModelArguments, name: str | None = None) -> Any:
     return load_pretrained(transformers.AutoFeatureExtractor, "preprocessor", name or args.model_name_or_path, args)
 
 
-def sample_inputs(extractor: Any) -> Callable[[], Any]:
-    """Makes a second of silence, as the stock model takes it."""
+def adapt(model: Any, kind: ModelKind, extractor: Any, args: RecipeArguments, runtime: Runtime) -> None:
+    """Add the adapters that `--lora_rank` asks for."""
+    if not (args.do_train and args.lora_rank):
+        return
+    if args.freeze_feature_encoder and hasattr(model, "freeze_feature_encoder"):
+        model.freeze_feature_encoder()
+    elif not (args.freeze_feature_encoder or args.modules_to_save):
+        notice("With --lora_rank, --no_freeze_feature_encoder needs --modules_to_save feature_extractor to train it.")
     rate = extractor.sampling_rate
-    return lambda: extractor(np.zeros(rate, np.float32), sampling_rate=rate, return_tensors="pt")
+    add_lora(
+        model, kind.head, args, runtime, extractor(np.zeros(rate, np.float32), sampling_rate=rate, return_tensors="pt")
+    )

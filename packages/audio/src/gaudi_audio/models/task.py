@@ -121,8 +121,6 @@ class AudioTask(Task):
 
     def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
         self.train_data = data
-        if args.lora_rank and not freeze_encoder:
-            notice("--no_freeze_feature_encoder has no effect with --lora_rank, which freezes all but the adapters.")
         if freeze_encoder and hasattr(self.model, "freeze_feature_encoder"):
             self.model.freeze_feature_encoder()
             self._cache_args = args if args.encoder_cache else None

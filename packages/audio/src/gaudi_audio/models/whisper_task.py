@@ -138,7 +138,7 @@ class Whisper(Task):
     def infer(self, batch: Batch, forward: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
         if not self._decodes:
             return forward(batch)
-        search, examples = self._static.search, len(batch.inputs.get("states", batch.inputs.get("signals")))
+        search, examples = self._static.search, len(batch.inputs["states" if "states" in batch.inputs else "signals"])
         search.reserve(examples, self._static.decoder)
         self._runtime.mark_step()
         first = {"first_tokens": search.first_tokens(len(batch.rows), examples)}

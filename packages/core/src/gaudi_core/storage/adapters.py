@@ -5,7 +5,7 @@ The adapters go into the stock model in place, so a task runs that model as it w
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -74,11 +74,11 @@ def add_lora(
     head: Sequence[str],
     args: LoraArguments,
     runtime: Runtime,
-    sample: Callable[[], Mapping[str, Any]] | None = None,
+    sample: Mapping[str, Any] | None = None,
 ) -> None:
     """With `--lora_rank`, leave only adapters and the `head` to train. A layer that is already frozen gets none.
 
-    Nor does one that the model does not call on the inputs that `sample` makes.
+    Nor does one that the model does not call on the inputs in `sample`.
     """
     if not args.lora_rank:
         return
@@ -95,7 +95,7 @@ def add_lora(
         and not targets.lies_in(name, whole)
         and not (model.can_generate() and modules[name] is model.get_output_embeddings())  # tied to the embedding
     ]
-    if sample and (uncalled := _uncalled(model, {name: modules[name] for name in layers}, sample())):
+    if sample and (uncalled := _uncalled(model, {name: modules[name] for name in layers}, sample)):
         names = listing(targets.shortest(uncalled, modules))
         notice(f"This model does not call {names} as layers, so an adapter there would have no effect and is left out.")
         layers = [name for name in layers if name not in uncalled]
