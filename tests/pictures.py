@@ -40,6 +40,10 @@ STOCK = {
     "pvt": _STAGES
     | {"num_encoder_blocks": 2, "sequence_reduction_ratios": [2, 1], "patch_sizes": [4, 2], "strides": [4, 2]}
     | {"num_attention_heads": [1, 2], "mlp_ratios": [2, 2]},
+    "poolformer": _STAGES
+    | {"num_encoder_blocks": 2, "patch_sizes": [7, 3], "strides": [4, 2], "padding": [2, 1], "drop_path_rate": 0.1},
+    "cvt": {"embed_dim": [8, 8, 16], "num_heads": [1, 1, 2], "depth": [1, 2, 3]},
+    "focalnet": _STAGES | {"embed_dim": 8, "focal_levels": [2, 2], "focal_windows": [3, 3]},
 }
 SIZES = OURS | STOCK
 

@@ -5,7 +5,7 @@ import pytest
 from tests.pictures import make_classifier, write_classifier
 
 
-@pytest.mark.parametrize("family", ["vit", "swin"])
+@pytest.mark.parametrize("family", ["vit", "swin", "dinov2", "convnext"])
 def test_losses_are_the_cpus_without_waiting_for_the_device(classify_images, tmp_path, family, no_waiting):
     model = write_classifier(tmp_path / "model", make_classifier(family, drop_path_rate=0.0))
     flags = ["--do_train", "--do_eval", "--max_steps=20", "--logging_steps=1", "--model_name_or_path", model]

@@ -71,6 +71,25 @@ def test_a_recomputed_batch_norm_ends_as_the_cpus(vision_on_hpu, classify_images
     torch.testing.assert_close(output.weights, classify_images(*flags).weights, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("resnet", []),
+        ("resnet", ["--gradient_checkpointing", "--use_regional_compilation"]),
+        ("resnet", MODES["graphs"]),
+        ("distilled deit", []),
+        ("dinov2_with_registers", ["--gradient_checkpointing"]),
+    ],
+)
+def test_the_step_passes_its_check(vision_on_hpu, monkeypatch, tmp_path, family, flags):
+    monkeypatch.delenv("GAUDI_SKIP_STEP_CHECK")
+    model = write_classifier(tmp_path / "start", make_classifier(family))
+    simulation, _ = vision_on_hpu("run", "--do_train", "--max_steps=1", "--bf16", *flags, "--model_name", model)()
+    assert "Checking the step on a tiny model" in simulation.stderr
+    assert "could not be checked" not in simulation.stderr
+
+
 def test_weights_are_the_cpus_the_position_bias_included(vision_on_hpu, classify_images, tiny_vit, tmp_path):
     swin = write_classifier(tmp_path / "swin", make_classifier("swin", drop_path_rate=0.0), size=26)
     flags = ["--do_train", "--do_eval", "--max_steps=8", "--logging_steps=1", "--adam_epsilon=1e-12"]

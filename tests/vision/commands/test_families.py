@@ -86,7 +86,8 @@ RESIZED = ("vit", "resnet", *map(thorough, ("distilled deit", "dinov2", "swin", 
 @pytest.mark.model
 @pytest.mark.parametrize("family", RESIZED)
 def test_a_model_at_another_size_works_in_stock_transformers(classify_images, images, tmp_path, family):
-    output = classify_images(*TRAIN, "--model_name_or_path", start_of(family, tmp_path), "--image_size=64")
+    output = classify_images(*TRAIN, "--model_name_or_path", start := start_of(family, tmp_path), "--image_size=64")
+    assert output.weights.keys() == Output(start).weights.keys()
     assert output.run["fallbacks"] == []
     processor = AutoImageProcessor.from_pretrained(output.path, backend="pil")
     assert processor(Image.new("RGB", (90, 70)), return_tensors="np")["pixel_values"].shape == (1, 3, 64, 64)

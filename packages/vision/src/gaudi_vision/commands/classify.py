@@ -15,7 +15,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
 from gaudi_vision.arguments import ClassifyArguments
-from gaudi_vision.commands.trial import trial
+from gaudi_vision.commands.trial import stock_trial, trial
 from gaudi_vision.data.images import scan
 from gaudi_vision.data.splits import hold_out_share, read_image_splits
 from gaudi_vision.models.loading import CLASSIFIER, kind_of, load_classifier_config, load_framing
@@ -44,7 +44,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:
         task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
-    tiny = None if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
+    tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
 
