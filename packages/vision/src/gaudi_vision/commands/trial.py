@@ -45,7 +45,7 @@ def stock_trial() -> Trial:
 
 
 def _build_stock(runtime: Runtime, dropout: float) -> Task:
-    settings = _CONVOLUTIONS | {"num_labels": 3, "dropout_rate": dropout, "drop_connect_rate": dropout}
+    settings: dict[str, Any] = _CONVOLUTIONS | {"num_labels": 3, "dropout_rate": dropout, "drop_connect_rate": dropout}
     config = transformers.EfficientNetConfig(initializer_range=0.1, **settings)
     return _task(transformers.EfficientNetForImageClassification(config), runtime)
 
