@@ -20,6 +20,7 @@ from tests.launching import write_json
 from tests.public_api import ROOT, SOURCES
 from tests.simulation import Running
 from tests.support import write_recognizer
+from tests.whispers import write_whisper
 
 PAGES = [str(page.relative_to(ROOT)) for each in ("*.md", "docs/*.md", "[pt]*/*/README.md") for page in ROOT.glob(each)]
 COMMANDS = {name: each for package in SOURCES for name, each in public_api.commands(package).items()}
@@ -113,6 +114,7 @@ def test_commands_run(
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(source)
     write_recognizer(tmp_path / "facebook" / "wav2vec2-base-960h", "ДОМ")
+    write_whisper(tmp_path / "openai" / "whisper-small")
     shutil.copytree(speech / "train", tmp_path, dirs_exist_ok=True)
     for name in ("train.csv", "test.csv"):
         shutil.copy("metadata.csv", name)

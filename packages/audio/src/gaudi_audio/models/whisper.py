@@ -134,13 +134,13 @@ class _Stack(nn.Module):
 
 
 class Encoder(_Stack):
-    """Maps the inputs that `WhisperAudio` makes to `[clips, frames, width]`."""
+    """Maps the inputs that `WhisperAudio` makes to states of `[clips, frames, width]`."""
 
     def __init__(self, stock: Any, extractor: Any, attention: Attention, dtype: torch.dtype, recompute: bool) -> None:
         super().__init__(stock, EncoderBlock, attention, dtype, recompute)
         self.log_mel = LogMel(extractor)
 
-    def forward(self, inputs: Mapping[str, Any]) -> Tensor:
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         stock, features = self.stock, self.log_mel(inputs["signals"])
         if "time_mask" in inputs:
             features = torch.where(inputs["time_mask"].unsqueeze(2) | inputs["bin_mask"].unsqueeze(1), 0, features)
@@ -150,7 +150,7 @@ class Encoder(_Stack):
         # The signals end in silence. Each later frame equals the last but one, except for the one at the edge.
         if (missing := stock.max_source_positions - hidden.shape[1]) > 0:
             hidden = torch.cat([hidden[:, :-1], hidden[:, -2:-1].expand(-1, missing, -1), hidden[:, -1:]], dim=1)
-        return self._run((hidden + stock.embed_positions.weight).contiguous(), inputs.get("encoder_gates"))
+        return {"states": self._run((hidden + stock.embed_positions.weight).contiguous(), inputs.get("encoder_gates"))}
 
 
 class Decoder(_Stack):

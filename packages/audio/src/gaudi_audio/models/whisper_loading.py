@@ -120,7 +120,7 @@ def check_static_whisper(model: Any, extractor: Any) -> None:
 
     def ours(row: int) -> Tensor:
         inputs = data.collate([row], tuple(size + 1 for size in data.needs([row])), None).inputs
-        logits: Tensor = static.head(static.read(inputs, static.encoder(inputs)))
+        logits: Tensor = static.head(static.read(inputs, static.encoder(inputs)["states"]))
         return logits[: data.lengths[row]]
 
     def stock(waveform: Tensor, ids: Tensor) -> Tensor:

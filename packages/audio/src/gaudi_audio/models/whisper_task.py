@@ -55,7 +55,7 @@ class StaticWhisper(nn.Module):
         if "position" in inputs:
             return {"tokens": self.search.step(inputs, self.decoder, self.head)}
         with nullcontext() if self.trains_encoder else torch.no_grad():
-            states = inputs["states"] if "states" in inputs else self.encoder(inputs)
+            states = (inputs if "states" in inputs else self.encoder(inputs))["states"]
         if "first_tokens" in inputs:
             self.search.begin(inputs["first_tokens"], states)
         if "ids" not in inputs:
