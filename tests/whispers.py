@@ -33,7 +33,8 @@ def make_whisper(multilingual=True, **changes):
     for stack in ("encoder", "decoder"):
         sizes |= {f"{stack}_layers": 2, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": 48}
     torch.manual_seed(0)
-    config = transformers.WhisperConfig(vocab_size=len(tokenizer), begin_suppress_tokens=None, **ends | sizes | changes)
+    sizes["vocab_size"] = len(tokenizer)
+    config = transformers.WhisperConfig(begin_suppress_tokens=None, **ends | sizes | changes)
     model = transformers.WhisperForConditionalGeneration(config)
     languages = {
         "lang_to_id": {f"<|{name}|>": id_of[name] for name in LANGUAGES},

@@ -38,10 +38,12 @@ def test_it_learns_and_stock_generate_needs_no_argument(whisper, speech, tmp_pat
     assert output.json("normalizer.json") == {"colour": "color"}
     assert stock_texts(output.path, paths) == texts == _predict(capsys, output.path, *paths)
 
-    # Each second of this recording ends in a pause.
+    # Each second of this recording ends in a pause, and silence follows.
     clips = [soundfile.read(path)[0] for path in paths[:3]]
     padded = [np.pad(clip, (0, 16_000 - len(clip))) for clip in clips]
-    soundfile.write(tmp_path / "long.wav", np.concatenate([each[:10_720] for each in padded]), 16_000)
+    soundfile.write(
+        tmp_path / "long.wav", np.concatenate([*(each[:10_720] for each in padded), np.zeros(40_000)]), 16_000
+    )
     assert _predict(capsys, output.path, tmp_path / "long.wav", paths[3]) == [" ".join(texts[:3]), texts[3]]
 
 
@@ -88,7 +90,12 @@ def test_scores_come_with_and_without_the_normaliser(whisper, speech, tmp_path, 
     row = [0] * 4 + tokenizer("A color 2.", add_special_tokens=False)["input_ids"] + [tokenizer.eos_token_id]
     monkeypatch.setattr("gaudi_audio.models.whisper_decoding.Search.run", lambda *_: torch.tensor([row]))
     results = whisper("--do_eval", "--validation_dir", folder, "--language=en").results
-    assert [results[f"eval_{name}"] for name in ("wer", "cer", "normalized_wer", "normalized_cer")] == [1, 5 / 12, 0, 0]
+    assert [results[f"eval_{name}"] for name in ("wer", "cer", "normalized_wer", "normalized_cer")] == [
+        2 / 3,
+        4 / 12,
+        0,
+        0,
+    ]
 
 
 def test_a_frozen_encoder_runs_once_for_each_clip_and_changes_nothing(whisper, tiny_whisper, monkeypatch):
@@ -163,3 +170,31 @@ def test_whispers_flags_on_other_models(whisper, asr, tmp_path, capsys):
     assert "are for Whisper" in capsys.readouterr().err
     asr("--do_train", "--preprocessing_only", "--language=de")
     assert "No effect on a CTC model: --language" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kept", [None, {"_from_model_config": True}, {"temperature": 0.2, "num_beams": 2}])
+def test_an_old_or_odd_generation_config_gives_the_same_prompt(whisper, speech, tmp_path, capsys, kept):
+    folder = write_whisper(tmp_path / "model", vocab_size=51_865, d_model=8)
+    flags = ["--model_name_or_path", folder, "--do_train", "--max_steps=1", "--language=de"]
+    wanted, path = whisper(*flags, out="whole"), folder / "generation_config.json"
+    settings = json.loads(path.read_text())
+    path.write_text(json.dumps(settings | kept)) if kept else path.unlink()
+    found = whisper(*flags)
+    assert_identical(found, wanted)
+    saved = transformers.GenerationConfig.from_pretrained(found.path)
+    assert (saved.language, saved.lang_to_id, saved.task_to_id) == (
+        "de",
+        settings["lang_to_id"],
+        settings["task_to_id"],
+    )
+    notes = capsys.readouterr().err
+    assert ("num_beams has no effect" in notes) == ("temperature would have" in notes) == ("num_beams" in (kept or ()))
+
+
+def test_the_published_commands_flags_are_taken(whisper):
+    flags = """--language=russian --task=transcribe --gaudi_config_name=Habana/whisper --max_steps=1 --warmup_steps=500
+    --generation_max_length=225 --preprocessing_num_workers=1 --max_duration_in_seconds=30
+    --freeze_feature_encoder=False --sdp_on_bf16 --bf16 --overwrite_output_dir --do_train --do_eval
+    --predict_with_generate --use_habana --use_hpu_graphs_for_inference --label_features_max_length 128
+    --dataloader_num_workers 8 --gradient_checkpointing"""
+    assert "eval_wer" in whisper(*flags.split()).results

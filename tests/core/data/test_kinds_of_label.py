@@ -112,6 +112,9 @@ def test_each_spelling_gives_its_targets(table, cells, flags, expected):
             "Both",
         ),
         ("a", {"label_separator": ";", "problem_type": REGRESSION}, "contradicts"),
+        ("dog cat/dog/cat", {"problem_type": MULTI_LABEL}, "--label_separator ' '"),
+        ("0\tf\t/1\tm\t", {"header": "down_votes\tgender\tsegment"}, "--label_column_name"),
+        ("sad\t1\t0/sad\t0\t1/glad\t1\t1/glad\t0\t0", {"header": "mood\tmale\tvalid"}, "may be the classes in mood"),
     ],
 )
 def test_what_is_ambiguous_or_absent_names_a_flag(table, cells, flags, message):
@@ -202,3 +205,8 @@ def test_folders_are_classes_unless_a_flag_says_otherwise(tmp_path):
     assert settle(train_dir=str(tmp_path), problem_type=REGRESSION) == (REGRESSION, ["score"], [[1.5], [2.5]])
     with pytest.raises(UserError, match="leave out --label_columns"):
         settle(train_dir=str(tmp_path), label_columns=["a", "b"])
+
+
+@pytest.mark.parametrize("empty", ["()", "{}", "set()"])
+def test_an_empty_tuple_or_set_is_no_label(table, empty):
+    assert table(f"('sea',)/('sea', 'sky')/{{'sky'}}/{empty}") == TAGS

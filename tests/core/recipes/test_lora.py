@@ -12,6 +12,7 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gaudi_core.training.step import Step
+from tests.audio_families import write_family
 from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, stock_inputs, thorough, tiny_config, write_model
 from tests.whispers import stock_features, stock_texts
 
@@ -159,6 +160,7 @@ def test_mistakes_are_named(case, tmp_path, capsys, monkeypatch):
 
     assert "--lora_alpha needs --lora_rank" in refusal("--do_train", "--lora_alpha=4")
     assert "Did you mean q_proj" in refusal(*LORA, "--lora_target_modules", "v_proj", "q_prj")
+    assert "a --freeze_ flag freezes" in refusal(*LORA, "--modules_to_save=feature_extractor")
     assert "goes with the folder of an adapter" in refusal(*LORA, "--base_model=x")
     adapter = case.run(*LORA).path
     assert "holds an adapter, and this run makes a whole model" in refusal("--do_train", "--overwrite_output_dir")
@@ -189,3 +191,15 @@ def test_a_layer_that_the_stock_model_does_not_call_gets_no_adapter(classify, tm
     assert (output.run["kernels"]["forward"], output.run["fallbacks"]) == ("static WavLM", [])
     assert "output_dense" in {name.split(".")[-3] for name in output.weights}
     assert not any("_proj.lora" in name for name in output.weights)
+
+
+def test_an_adapter_is_the_model_that_was_evaluated_also_with_batch_norms(classify, tmp_path):
+    trained = classify(*LORA, "--do_eval", "--model_name_or_path", write_family(tmp_path / "base", "conformer"))
+    again = classify("--do_eval", "--model_name_or_path", trained.path, out="again")
+    assert again.results["eval_loss"] == pytest.approx(trained.results["eval_loss"], rel=1e-5)
+
+
+def test_a_new_weight_that_no_adapter_would_keep_is_refused(classify, tmp_path, capsys):
+    base = write_family(tmp_path / "base", "hubert", use_weighted_layer_sum=True)
+    classify(*LORA, "--model_name_or_path", base, code=2)
+    assert "lacks layer_weights, which LoRA would not train" in capsys.readouterr().err

@@ -90,6 +90,8 @@ class WhisperArguments(PromptArguments):
 
     label_features_max_length: int | None = ignored("transcripts are packed, and never cut")
     use_fast_tokenizer: bool | None = ignored("there is one tokenizer")
+    sortish_sampler: bool | None = ignored("--group_by_length does that")
+    generation_config: str | None = refused(None, "the model's own generation_config.json is used")
     generation_num_beams: int = refused(1, "decoding is greedy")
     forced_decoder_ids: list[str] | None = refused(None, "--language and --task make the prompt")
     suppress_tokens: list[str] | None = refused(None, "those of the model's generation_config.json are used")

@@ -20,6 +20,7 @@ from gaudi_core.training.placement import place
 from gaudi_core.training.task import Batch
 
 _SEARCHED_SHARE = 1 / 3  # of a window, at its end
+_SILENCE = 1e-4  # 80 dB below full scale
 _PAUSE_SHARE = 1 / 150  # 0.2 s of 30
 
 
@@ -72,4 +73,6 @@ def _decode(
         indices, waveforms = zip(*group, strict=True)
         inputs = task.audio.inputs(waveforms, len(group) if runtime.max_shapes is None else batch_size, frames)
         tokens = task.infer(Batch(inputs, indices, count=0, tokens=0, positions=0), forward)["tokens"]
-        yield from zip(indices, tokens.tolist(), strict=False)
+        for index, waveform, ids in zip(indices, waveforms, tokens.tolist(), strict=False):
+            # Whisper invents words for silence.
+            yield index, ids if np.abs(waveform).max() > _SILENCE else [task.speller.prompt.end]

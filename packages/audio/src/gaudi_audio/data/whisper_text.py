@@ -1,22 +1,50 @@
 """Whisper's prompt, and the way between transcripts and its tokens."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing, suggestion
 from gaudi_core.common.files import write_json
 
 OPEN = -1
 """In place of a token that the model chooses."""
+_LEAST_MULTILINGUAL_VOCABULARY = 51_865  # the English-only models have one token fewer
+_GREEDY = {"num_beams": 1, "do_sample": False, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
 
 
 def is_multilingual(generation: Any) -> bool:
-    return bool(getattr(generation, "is_multilingual", False) and getattr(generation, "lang_to_id", None))
+    return bool(generation.is_multilingual)
+
+
+def complete(generation: Any, config: Any, tokenizer: Any) -> None:
+    """Give an old or missing generation config the tokens of the prompt, and make it one that can be saved."""
+    own, known = vars(generation), tokenizer.get_added_vocab()
+    defaults = {
+        "is_multilingual": bool(own.get("lang_to_id")) or config.vocab_size >= _LEAST_MULTILINGUAL_VOCABULARY,
+        "no_timestamps_token_id": known.get("<|notimestamps|>"),
+        "forced_decoder_ids": getattr(config, "forced_decoder_ids", None),
+    }
+    if own.get("is_multilingual", defaults["is_multilingual"]):
+        defaults["lang_to_id"] = {token: known[token] for code in LANGUAGES if (token := f"<|{code}|>") in known}
+        defaults["task_to_id"] = {task: known.get(f"<|{task}|>") for task in ("transcribe", "translate")}
+    own.update({name: value for name, value in defaults.items() if own.get(name) is None})
+    own.update(return_timestamps=False, _from_model_config=False)  # with which transformers would drop our keys
+    config.forced_decoder_ids = None
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        idle = re.findall(r"^- `(\w+)`", str(error), re.MULTILINE)
+        notice(f"The generation config's {listing(idle)} would have no effect and could not be saved, and is dropped.")
+        own.update(dict.fromkeys(idle))
+    if unread := [name for name, plain in _GREEDY.items() if own.get(name) not in (None, plain)]:
+        notice(f"Decoding here is greedy, so the generation config's {listing(unread)} has no effect on it.")
 
 
 def set_language(generation: Any, language: str | None, task: str | None) -> None:
@@ -24,8 +52,7 @@ def set_language(generation: Any, language: str | None, task: str | None) -> Non
     if not is_multilingual(generation):
         if task == "translate" or _code(language or "en") != "en":
             raise UserError(
-                "This checkpoint only transcribes English, or its generation_config.json lists no languages. "
-                "Remove --language and --task, or take a multilingual one."
+                "This checkpoint only transcribes English. Remove --language and --task, or take a multilingual one."
             )
         return
     # Older checkpoints hold both as forced tokens.
@@ -78,8 +105,9 @@ class Prompt:
 class Speller:
     """A tokenizer with the run's prompt."""
 
-    def __init__(self, tokenizer: Any, prompt: Prompt, generation: Any) -> None:
-        self.tokenizer, self.prompt, self._generation = tokenizer, prompt, generation
+    def __init__(self, tokenizer: Any, prompt: Prompt, generation: Any, lowers: bool = False) -> None:
+        """With `lowers`, the transcripts are in lower case, and so what is compared with them must be."""
+        self.tokenizer, self.prompt, self._generation, self.lowers = tokenizer, prompt, generation, lowers
         self._spellings = getattr(tokenizer, "english_spelling_normalizer", None) or {}
         in_english = not is_multilingual(generation) or generation.task == "translate" or generation.language == "en"
         normalizer = EnglishTextNormalizer(self._spellings) if in_english else BasicTextNormalizer()
@@ -92,9 +120,8 @@ class Speller:
 
     def decode(self, row: Sequence[int]) -> str:
         ids = [each for each in row[len(self.prompt.ids) :] if each != OPEN]
-        return " ".join(
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split()
-        )
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return " ".join((text.lower() if self.lowers else text).split())
 
     def is_cut_off(self, row: Sequence[int]) -> bool:
         return self.prompt.end not in row

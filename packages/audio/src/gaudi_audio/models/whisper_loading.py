@@ -12,7 +12,7 @@ from torch import Tensor
 from gaudi_audio.data.clips import Clip
 from gaudi_audio.data.utterances import Utterance
 from gaudi_audio.data.whisper_batches import Transcripts, WhisperAudio
-from gaudi_audio.data.whisper_text import Prompt, Speller, is_multilingual, set_language
+from gaudi_audio.data.whisper_text import Prompt, Speller, complete, is_multilingual, set_language
 from gaudi_audio.models.loading import load_extractor
 from gaudi_audio.models.selfcheck import clips_of
 from gaudi_audio.models.whisper_task import StaticWhisper
@@ -57,9 +57,9 @@ class Loaded:
     extractor: Any
     tokenizer: Any
 
-    def speller(self, most_new: int | None = None) -> Speller:
+    def speller(self, most_new: int | None = None, lowers: bool = False) -> Speller:
         generation = self.model.generation_config
-        return Speller(self.tokenizer, Prompt.of(generation, self.model.config, most_new), generation)
+        return Speller(self.tokenizer, Prompt.of(generation, self.model.config, most_new), generation, lowers)
 
     def detect_language(self, clips: Sequence[Clip], audio: WhisperAudio) -> None:
         """Where neither a flag nor the checkpoint names one. Training needs it in each row's prompt."""
@@ -92,8 +92,8 @@ def load_whisper(
     if tokenizer.eos_token_id != config.eos_token_id:
         raise UserError(f"The vocabulary of {tokenizer_name or name} is missing, or is not that of this Whisper.")
     model = load_model(args, config, WHISPER, trains=trains)
+    complete(model.generation_config, model.config, tokenizer)
     set_language(model.generation_config, vars(args)["language"], vars(args)["task"])
-    model.generation_config.return_timestamps, model.config.forced_decoder_ids = False, None
     model.model.encoder.embed_positions.requires_grad_(False)  # sinusoids, which loading makes trainable
     return Loaded(model, extractor, tokenizer)
 

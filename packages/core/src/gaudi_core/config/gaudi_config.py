@@ -16,6 +16,7 @@ CONFIG_NAME = "gaudi_config.json"
 _FUSED = {"use_fused_adam": True, "use_fused_clip_norm": True}
 _PRESETS = {
     "Habana/wav2vec2": {**_FUSED, "use_torch_autocast": True},
+    "Habana/whisper": {**_FUSED, "use_torch_autocast": True},
     "Habana/vit": {**_FUSED, "use_torch_autocast": True},
     "Habana/swin": {**_FUSED, "use_torch_autocast": True},
     "Habana/llama": _FUSED,

@@ -48,6 +48,8 @@ def are_marks(texts: Iterable[str]) -> bool:
 
 def as_list(text: str) -> list[str] | None:
     """The items of a list as JSON, Python or NumPy prints one, or as `[a, b]`."""
+    if text in ("()", "{}", "set()"):
+        return []
     try:
         if _QUOTED_LIST.fullmatch(text):  # item by item, as Python would join the items of NumPy's ['a' 'b']
             return [

@@ -59,9 +59,15 @@ def _marked(columns: Columns) -> list[Column]:
     """The columns that say yes or no, if there are several."""
     texts = {name: [as_text(cell) for cell in columns.read(name)] for name in columns.spare if name.strip()}
     marked = [name for name, cells in texts.items() if are_marks(cells) or not any(cells)]
-    if len(marked) < 2 or not any(any(texts[name]) for name in marked):
+    if sum(any(texts[name]) for name in marked) < 2:
         return []
-    if others := [name for name in texts if name not in marked]:
+    others = [name for name in texts if name not in marked]
+    if classes := [name for name in others if 1 < len(set(texts[name])) <= len(texts[name]) / 2]:
+        raise UserError(
+            f"In {columns.source}, the labels may be the classes in {listing(classes)}, or the yes and no in "
+            f"{listing(marked)}. Name one with --label_column_name, or several with --label_columns."
+        )
+    if others:
         notice(f"These columns of {columns.source} are not taken for labels (--label_columns): {listing(others)}.")
     return [Column((name,), "--label_columns") for name in marked]
 

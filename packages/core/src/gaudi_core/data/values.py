@@ -61,6 +61,11 @@ def read_targets(
         return Split(rows, found), class_names(Split(rows, found))
     if names is None:
         note_twins(found)
+        spaced = [name for name in found if " " in name and set(name.split()) & set(found)]
+        if problem == MULTI_LABEL and spaced and not separator and all(each.form == "cell" for each in filled):
+            raise UserError(
+                f"{spaced[0]!r} may be one label or several. Add --label_separator ' ', or ';' if it is one."
+            )
     return replace(split, rows=rows), found
 
 

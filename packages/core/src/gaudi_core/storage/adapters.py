@@ -10,11 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, first_line, listing
@@ -86,6 +88,10 @@ def add_lora(
     modules = dict(model.named_modules())
     trained = [name for name, each in modules.items() if name and any(w.requires_grad for w in each.parameters())]
     whole = targets.split_names(args.modules_to_save)
+    if frozen := [
+        name for name in whole if targets.matching([name], modules) and not targets.matching([name], trained)
+    ]:
+        raise UserError(f"--modules_to_save names {frozen[0]}, which has no weights or which a --freeze_ flag freezes.")
     targets.check_names(whole, trained, "modules_to_save")
     whole = [name for name in trained if f"{name}." in head] + targets.matching(whole, trained)
     layers = [
@@ -117,8 +123,25 @@ def add_lora(
     # Absolute, so that the adapter finds a local base model from any working directory.
     config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
     config.revision = None if args.model_revision == "main" else args.model_revision
+    _hold_batch_norms(model)
     swap_lora(model, runtime.linear_dtype(), runtime.linear_dtype())
     say(f"LoRA on {len(chosen)} layers: {model.num_parameters(only_trainable=True):,} weights train")
+
+
+def _hold_batch_norms(model: nn.Module) -> None:
+    """An adapter does not keep their statistics, so those must stay the base model's."""
+    norms = [
+        each for name, each in model.named_modules() if isinstance(each, _BatchNorm) and ".modules_to_save." not in name
+    ]
+    for norm in norms:
+        vars(norm.eval())["train"] = MethodType(train, norm)
+    if norms:
+        notice("With LoRA, the batch norms keep the base model's statistics.")
+
+
+def train(norm: nn.Module, mode: bool = True) -> nn.Module:
+    """Stands in for a held norm's own, under the same name so that the model can still be copied."""
+    return norm
 
 
 @torch.no_grad()

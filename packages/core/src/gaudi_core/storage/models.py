@@ -98,11 +98,13 @@ def load_model(
         )
     if new and not trains:
         raise UserError(f"{name} is not a trained {kind.noun}: it lacks {listing(new, 3)}. {kind.if_untrained}")
+    # An adapter keeps the head's layers, and no weight that stands alone.
+    unkept = [key for key in new if not key.startswith(tuple(each for each in kind.head if each.endswith(".")))]
+    if unkept and getattr(args, "lora_rank", None):
+        raise UserError(f"{name} lacks {listing(unkept, 3)}, which LoRA would not train or save. Remove --lora_rank.")
     if any(key.startswith(kind.head) for key in new):
         had = " The checkpoint's was for another number of labels." * any(key.startswith(kind.head) for key in resized)
         notice(f"The model's head is new, and starts at random.{had}")
     if others := [key for key in new if not key.startswith(kind.head)]:
-        if getattr(args, "lora_rank", None):
-            raise UserError(f"{name} lacks {listing(others, 3)}, which LoRA would leave at random. Remove --lora_rank.")
         notice(f"Not in the checkpoint, and so starting at random: {listing(others, 5)}.")
     return model
