@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from bench.jobs import RANDOM_SWIN, Job
+from bench.jobs import Job
 from gaudi_core.common.files import write_table
 from gaudi_llm.data.forms import prompt_text
 
@@ -65,9 +65,6 @@ class Contest:
             job = _cut_rows(job, folder)
         if job.sampled:
             job = _sample_rows(job, folder)
-        if job.model == RANDOM_SWIN:
-            job = replace(job, model=str(folder / "model"))
-            subprocess.run(python(["-m", "bench.random_swin", job.model]), check=True)
         self._job, self._device, self._folder = job, device, folder
 
     def run(self, precision: str, rounds: int, tries_compile: bool) -> Outcome:

@@ -51,7 +51,6 @@ class Job:
 _WAV2VEC2 = "facebook/wav2vec2-base-960h"
 _DROPOUTS = ("attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout")
 
-RANDOM_SWIN = "Swin-T with random weights"
 _VIT = Job(
     package="vision",
     command="classify",
@@ -118,7 +117,7 @@ JOBS = {
     "whisper": _WHISPER,
     "whisper_frozen": replace(_WHISPER, steps=-1, epochs=3, flags={"language": "en", "freeze_encoder": True}),
     "vit": _VIT,
-    "swin": replace(_VIT, model=RANDOM_SWIN),
+    "swin": replace(_VIT, model="microsoft/swin-tiny-patch4-window7-224"),
     "lora": Job(
         **_CODE_ALPACA,
         command="lora",
