@@ -7,6 +7,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, with_default
 from gaudi_core.config.labels import LabelArguments
+from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
 
 
 @dataclass(kw_only=True)
@@ -35,7 +36,9 @@ class AugmentationArguments(Arguments):
 
 
 @dataclass(kw_only=True)
-class ClassifyArguments(ModelArguments, DataArguments, LabelArguments, AugmentationArguments, TrainingArguments):
+class ClassifyArguments(
+    AdaptedModelArguments, DataArguments, LabelArguments, AugmentationArguments, LoraArguments, TrainingArguments
+):
     """Image classification."""
 
     model_name_or_path: str = with_default(ModelArguments, "model_name_or_path", "google/vit-base-patch16-224-in21k")
@@ -59,7 +62,7 @@ class ClassifyArguments(ModelArguments, DataArguments, LabelArguments, Augmentat
 
 
 @dataclass(kw_only=True)
-class PredictArguments(ModelArguments, DeviceArguments):
+class PredictArguments(AdaptedModelArguments, DeviceArguments):
     """Prediction."""
 
     files: list[str] = flag(REQUIRED, "image files", positional=True)

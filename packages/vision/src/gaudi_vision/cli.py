@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gaudi_core.config.lora import MergeArguments
 from gaudi_core.recipes.demo import DemoArguments
 from gaudi_core.recipes.program import Command, deferred, run_program
 from gaudi_vision.arguments import ClassifyArguments, PredictArguments
@@ -16,6 +17,9 @@ COMMANDS = {
         "Print one JSON line for each image, with its label.",
         PredictArguments,
         deferred("gaudi_vision.commands.predict:predict"),
+    ),
+    "merge": Command(
+        "Fold a LoRA adapter into its base model.", MergeArguments, deferred("gaudi_vision.commands.merge:merge")
     ),
     "demo": Command(
         "Train a tiny model on drawn patterns. Needs no download.",

@@ -12,6 +12,7 @@ from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
 from gaudi_vision.arguments import ClassifyArguments
@@ -19,7 +20,7 @@ from gaudi_vision.commands.trial import stock_trial, trial
 from gaudi_vision.data.images import scan
 from gaudi_vision.data.splits import hold_out_share, read_image_splits
 from gaudi_vision.models.loading import CLASSIFIER, kind_of, load_classifier_config, load_framing
-from gaudi_vision.models.resolution import at_resolution
+from gaudi_vision.models.resolution import at_resolution, blank_image
 from gaudi_vision.models.task import STATIC_KINDS, ImageClassification
 
 
@@ -36,7 +37,9 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     replaces = args.do_train and args.ignore_mismatched_sizes
     model = load_model(args, config, kind, trains=args.do_train, replaces_mismatched=replaces, replaces_head=True)
     if args.image_size is not None:
-        model = at_resolution(model, args.image_size)
+        model = at_resolution(model, args.image_size, keeps_weights=bool(args.lora_rank))
+    if args.do_train and args.lora_rank:
+        add_lora(model, kind.head, args, runtime, blank_image(model, framing.size))
     task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args)
     check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
     pictures, skipped = scan_labelled(splits, label_names(config), check, args, args.seed)

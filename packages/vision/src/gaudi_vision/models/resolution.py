@@ -25,6 +25,13 @@ def find_refusal(model: Any, size: tuple[int, int]) -> str | None:
     return None
 
 
+def blank_image(model: Any, size: tuple[int, int]) -> dict[str, Tensor]:
+    """As the model's input, once that is known to take it."""
+    if refusal := find_refusal(model, size):
+        raise unfit_images(size, refusal)
+    return {"pixel_values": torch.zeros(1, 3, size[1], size[0])}
+
+
 def unfit_images(size: tuple[int, int], reason: str) -> UserError:
     return UserError(
         f"The model cannot take the {size[0]} x {size[1]} RGB images that its preprocessor makes: {reason}. "
@@ -32,7 +39,7 @@ def unfit_images(size: tuple[int, int], reason: str) -> UserError:
     )
 
 
-def at_resolution(model: Any, side: int) -> Any:
+def at_resolution(model: Any, side: int, keeps_weights: bool = False) -> Any:
     """`model` if it takes such images as it is. Else one that is built for them, with its positions interpolated."""
     if (refusal := find_refusal(model, (side, side))) is None:
         return model
@@ -49,6 +56,11 @@ def at_resolution(model: Any, side: int) -> Any:
     except (ValueError, RuntimeError, ZeroDivisionError) as error:
         raise _unfit_size(side, first_line(error)) from error
     shapes = {name: each.shape for name, each in resized.state_dict().items() if each.shape != weights[name].shape}
+    if shapes and keeps_weights:
+        raise UserError(
+            f"--image_size {side} changes {listing(list(shapes), 3)}, which an adapter does not keep. "
+            "Remove it or --lora_rank."
+        )
     tables = {name: _interpolate(name, weights[name], shape, side) for name, shape in shapes.items()}
     resized.load_state_dict(weights | tables)
     if refusal := find_refusal(resized, (side, side)):

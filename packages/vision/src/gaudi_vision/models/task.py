@@ -85,7 +85,7 @@ def _choose_network(
     model: Any, size: tuple[int, int], runtime: Runtime, recompute: bool
 ) -> StaticClassifier | StockPass:
     if kind := STATIC_KINDS.get(type(model)):
-        mismatch = check_static_forward(model.config, size, kind)
+        mismatch = check_static_forward(model.config, size, kind, model)
         if accept(runtime, "a static forward pass", mismatch, fallback="the stock model"):
             network = kind(model, size, _choose_kernels(kind, runtime), recompute)
             runtime.record.kernels["forward"] = kind.name
