@@ -36,6 +36,10 @@ class Case:
         self.kind, self.is_image = kind, kind in ("vit", "swin")
         self.base = fixture(f"tiny_{kind}" if self.is_image or kind == "whisper" else "tiny_model")
         self.data = fixture("images" if self.is_image else "sounds" if kind == "classify" else "speech") / "test"
+        if self.is_image:  # training decodes a large JPEG at a reduced size
+            for path in (data := shutil.copytree(self.data, tmp_path / "data")).rglob("*.jpg"):
+                Image.open(path).convert("RGB").save(path, "PNG")
+            self.data = data
         self.files = sorted(path for path in self.data.rglob("*.*") if path.suffix != ".csv")
         if kind == "swin":  # whose stochastic depth has no flag
             self.base = shutil.copytree(self.base, tmp_path / "base")
