@@ -57,6 +57,15 @@ def make_classifier(family, **changes):
     with torch.no_grad():  # norms start at 1, and biases at 0, which would hide a wrong use of them
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
+        # With the statistics that batch norms start from, the logits would hardly depend on the image.
+        if norms := [each for each in model.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]:
+            momenta = [each.momentum for each in norms]
+            for norm in norms:
+                norm.train().momentum = 1.0
+                norm.weight.uniform_(0.8, 1.2)  # some start near 0
+            model(torch.randn(16, 3, 1, 1) + torch.randn(16, 3, settings["image_size"], settings["image_size"]))
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.eval().momentum = momentum
     return model
 
 

@@ -12,7 +12,9 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gaudi_core.training.step import Step
+from gaudi_vision.cli import main as vision
 from tests.audio_families import write_family
+from tests.pictures import make_classifier, stock_loss, write_classifier
 from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, stock_inputs, thorough, tiny_config, write_model
 from tests.whispers import stock_features, stock_texts
 
@@ -207,3 +209,33 @@ def test_a_new_weight_that_no_adapter_would_keep_is_refused(classify, tmp_path, 
     base = write_family(tmp_path / "base", "hubert", use_weighted_layer_sum=True)
     classify(*LORA, "--model_name_or_path", base, code=2)
     assert "lacks layer_weights, which LoRA would not train" in capsys.readouterr().err
+
+
+_OTHERS = {"resnet": ["--lora_target_modules=convolution"], "dinov2": ["--modules_to_save=embeddings"]}
+_LINEAR = ("levit", "convnext", "distilled deit", "mobilevit", "clip")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [*_OTHERS.items(), *(thorough(each, ["--lora_target_modules=all-linear"]) for each in _LINEAR)]
+)
+def test_the_merged_model_is_the_one_that_was_evaluated(classify_images, images, tmp_path, family, flags):
+    base = write_classifier(tmp_path / "base", make_classifier(family))
+    output = classify_images(*LORA, "--do_eval", "--model_name_or_path", base, *flags)
+    assert output.run["fallbacks"] == []
+    assert vision(["merge", f"--model_name_or_path={output.path}", f"--output_dir={tmp_path / 'merged'}"]) == 0
+    assert stock_loss(tmp_path / "merged", images / "test") == pytest.approx(output.results["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "message"),
+    [
+        ("convnext", "--lora_target_modules=dwconv", "no layer that LoRA can train"),
+        ("mobilenet_v2", "--lora_target_modules=convolution", "PEFT cannot adapt this model"),
+        ("vit", "--image_size=48", "which an adapter does not keep"),
+    ],
+)
+def test_what_no_adapter_could_keep_is_refused(classify_images, tmp_path, capsys, family, flag, message):
+    classify_images(
+        *LORA, "--model_name_or_path", write_classifier(tmp_path / "base", make_classifier(family)), flag, code=2
+    )
+    assert message in capsys.readouterr().err

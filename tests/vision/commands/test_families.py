@@ -42,6 +42,7 @@ def test_a_family_trains_a_new_head_and_its_logits_are_stocks(classify_images, i
     assert main(["predict", "--device=cpu", "--max_shapes=1", "--model_name", *map(str, [output.path, *files])]) == 0
     found = [list(json.loads(line)["values"].values()) for line in capsys.readouterr().out.splitlines()]
     torch.testing.assert_close(torch.tensor(found), stock_logits(output.path, files), **CLOSE[torch.float32])
+    assert torch.tensor(found).std(dim=0).max() > 30 * CLOSE[torch.float32]["atol"]  # so a wrong image would show
 
 
 def test_a_model_that_takes_no_pixels_is_refused(classify_images, tmp_path, capsys):
@@ -116,3 +117,10 @@ def test_a_run_at_another_size_resumes_at_that_size_alone(classify_images, tmp_p
     assert "--image_size" in capsys.readouterr().err.partition("error:")[2]
     resumed = classify_images(*flags, "--image_size=48", out="resumed")
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_the_best_levit_is_evaluated_with_its_own_biases(classify_images, images, tmp_path):
+    flags = ["--max_steps=4", "--eval_strategy=steps", "--eval_steps=1", "--learning_rate=0.1", "--greater_is_better"]
+    output = classify_images(*TRAIN, *flags, "--load_best_model_at_end", "--model_name", start_of("levit", tmp_path))
+    assert output.json("trainer_state.json")["best_global_step"] < 4
+    assert output.results["eval_loss"] == pytest.approx(stock_loss(output.path, images / "test"), rel=1e-5)

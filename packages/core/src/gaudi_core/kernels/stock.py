@@ -55,6 +55,9 @@ class _Forgetful(dict[Any, Any]):
     def __contains__(self, key: object) -> bool:
         return False
 
+    def __bool__(self) -> bool:
+        return False  # or its owner would replace it with a plain one
+
 
 def _is_cache(name: str, value: object) -> bool:
     return name.endswith("_cache") and type(value) is dict

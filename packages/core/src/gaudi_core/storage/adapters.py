@@ -94,10 +94,11 @@ def add_lora(
         raise UserError(f"--modules_to_save names {frozen[0]}, which has no weights or which a --freeze_ flag freezes.")
     targets.check_names(whole, trained, "modules_to_save")
     whole = [name for name in trained if f"{name}." in head] + targets.matching(whole, trained)
+    whole = [name for name in dict.fromkeys(whole) if not targets.lies_in(name, set(whole) - {name})]
     layers = [
         name
         for name in trained
-        if type(modules[name]) in (nn.Linear, nn.Conv2d)
+        if _takes_adapter(modules[name])
         and not targets.lies_in(name, whole)
         and not (model.can_generate() and modules[name] is model.get_output_embeddings())  # tied to the embedding
     ]
@@ -117,7 +118,9 @@ def add_lora(
         )
         try:
             vars(model)[_ATTRIBUTE] = Adapter(peft.get_peft_model(model, config))
-        except (ValueError, TypeError) as error:
+            if sample:  # some models' code fails on a wrapped layer
+                _uncalled(model, {}, sample)
+        except (ValueError, TypeError, AttributeError) as error:
             raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check the LoRA flags.") from error
     name = args.model_name_or_path
     # Absolute, so that the adapter finds a local base model from any working directory.
@@ -126,6 +129,11 @@ def add_lora(
     _hold_batch_norms(model)
     swap_lora(model, runtime.linear_dtype(), runtime.linear_dtype())
     say(f"LoRA on {len(chosen)} layers: {model.num_parameters(only_trainable=True):,} weights train")
+
+
+def _takes_adapter(layer: nn.Module) -> bool:
+    """PEFT cannot merge the adapter of a grouped convolution."""
+    return type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
 
 
 def _hold_batch_norms(model: nn.Module) -> None:
@@ -166,8 +174,9 @@ def _choose_targets(names: list[str], layers: dict[str, nn.Module]) -> list[str]
         words = targets.QUERIES | targets.VALUES
         chosen = [name for name in linear if words.intersection(targets.leaf(name).lower().split("_"))]
     if not chosen:
-        others = ", ".join(sorted(set(map(targets.leaf, layers))))
-        raise UserError(f"This model has no such layers as LoRA usually takes. Give --lora_target_modules: {others}.")
+        ends = {".".join(name.split(".")[-1 - targets.leaf(name).isdigit() :]) for name in layers}
+        cure = f"Give --lora_target_modules: {listing(sorted(ends), 20)}" if ends else "Remove --lora_rank"
+        raise UserError(f"This model has no such layers as LoRA usually takes. {cure}.")
     return chosen
 
 
@@ -175,7 +184,7 @@ def adapt_like(small: Any, model: nn.Module | None) -> Any:
     """Give a self-check's `small` copy random adapters on each kind of layer where `model` has them. Returns it."""
     if model is not None and adapter_of(model):
         kinds = {targets.leaf(name) for name, each in model.named_modules() if hasattr(each, "lora_A")}
-        layers = [name for name, each in small.named_modules() if type(each) in (nn.Linear, nn.Conv2d)]
+        layers = [name for name, each in small.named_modules() if _takes_adapter(each)]
         with _using_peft("--lora_rank") as peft:
             config = peft.LoraConfig(r=2, target_modules=targets.matching(kinds, layers), init_lora_weights=False)
             peft.inject_adapter_in_model(config, small)

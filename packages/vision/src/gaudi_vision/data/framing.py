@@ -107,6 +107,8 @@ class Framing:
 
 def _scale_sizes(processor: Any, made: tuple[int, ...], side: int) -> None:
     """From the height and width that it `made`. A crop keeps its share of the image."""
+    if getattr(processor, "crop_pct", 1) is None:  # ConvNeXt's for 384 pixels, which crops nothing
+        processor.crop_pct = 1.0
     for name in ("size", "crop_size", "pad_size"):
         if size := getattr(processor, name, None):
             lengths = {key: length for key, length in dict(size).items() if length}
@@ -118,7 +120,7 @@ def _crop_to_one_size(processor: Any) -> None:
     """A processor that sets only the shorter side gets the centre crop that optimum-habana's script gave it."""
     size = getattr(processor, "size", None) or {}
     edge = size.get("shortest_edge") if not size.get("longest_edge") else None
-    if edge and not getattr(processor, "do_center_crop", None) and getattr(processor, "crop_pct", None) is None:
+    if edge and not getattr(processor, "do_center_crop", None) and not hasattr(processor, "crop_pct"):
         notice(f"The image processor sets only the shorter side, so the central {edge} by {edge} pixels are used.")
         processor.do_center_crop, processor.crop_size = True, type(size)(height=edge, width=edge)
 

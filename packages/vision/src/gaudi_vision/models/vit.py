@@ -126,7 +126,10 @@ class ResampledEmbeddings(nn.Module):
     def __init__(self, stock: Any, size: tuple[int, int]) -> None:
         super().__init__()
         self.stock = stock
-        patch, probe = stock.patch_embeddings.patch_size, copy.copy(stock)
+        patch, probe = (
+            stock.patch_embeddings.patch_size,
+            copy.copy(getattr(stock, "original_module", stock)),
+        )  # not PEFT's wrapper
         vars(probe)["position_embeddings"] = identity = torch.eye(stock.position_embeddings.shape[1])[None]
         tokens = torch.empty(0, 1 + (size[1] // patch[0]) * (size[0] // patch[1]), identity.shape[-1])
         matrix = probe.interpolate_pos_encoding(tokens, size[1], size[0])
