@@ -107,7 +107,7 @@ class DecoderBlock(_Block):
         wide = (queries.flatten(0, 1).transpose(0, 1) * size**-0.5) @ to_key
         weights = (wide.transpose(0, 1).reshape(clips, tokens * heads, -1) @ states.mT).softmax(dim=-1)
         mixed = (weights.to(states.dtype) @ states).view(clips * tokens, heads, -1)
-        heard = (mixed.transpose(0, 1) @ to_value.mT).transpose(0, 1)
+        heard: Tensor = (mixed.transpose(0, 1) @ to_value.mT).transpose(0, 1)
         bias: Tensor = stock.v_proj.bias.view(heads, size).to(heard.dtype)
         return (heard + bias).reshape(queries.shape)
 
