@@ -14,7 +14,7 @@ ZERO3, FSDP = ["--deepspeed=zero3.json"], ["--fsdp=full_shard"]
 
 @pytest.mark.parametrize(
     ("recipe", "strategies"),
-    [([], [FSDP]), thorough([], [[], ZERO3]), thorough(FROZEN, [[], ZERO3, FSDP]), thorough(LORA, [[], ZERO3, FSDP])],
+    [thorough([], [[], ZERO3, FSDP]), thorough(FROZEN, [[], ZERO3, FSDP]), thorough(LORA, [[], ZERO3, FSDP])],
 )
 def test_two_ranks_train_and_decode_as_one(tiny_whisper, speech, tmp_path, recipe, strategies):
     command = ["gaudi-audio", "asr", "--model_name_or_path", tiny_whisper, "--device=cpu", "--report_to=none", *recipe]

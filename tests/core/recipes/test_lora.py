@@ -18,7 +18,7 @@ from tests.pictures import make_classifier, stock_loss, write_classifier
 from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, stock_inputs, thorough, tiny_config, write_model
 from tests.whispers import stock_features, stock_texts
 
-pytestmark = [pytest.mark.slow, pytest.mark.model]
+pytestmark = pytest.mark.slow
 
 LORA = ["--do_train", "--lora_rank=2", "--max_steps=2", "--learning_rate=1e-2"]
 AUTO_CLASSES = {
@@ -94,6 +94,7 @@ def case(request, tmp_path):
     return Case(request.param, request, tmp_path)
 
 
+@pytest.mark.model
 @pytest.mark.parametrize("case", AUTO_CLASSES, indirect=True)
 @pytest.mark.parametrize("shapes", [["--max_shapes=1"], thorough([])])
 def test_stock_peft_loads_the_adapter_and_has_the_same_gradients(case, shapes, monkeypatch):
@@ -124,6 +125,7 @@ def test_stock_peft_loads_the_adapter_and_has_the_same_gradients(case, shapes, m
         assert all(each.any() for each in own)
 
 
+@pytest.mark.model
 @pytest.mark.parametrize("case", ["whisper", "vit", thorough("classify"), thorough("asr")], indirect=True)
 def test_the_adapter_and_the_merged_model_predict_alike(case, tmp_path, capsys):
     output = case.run(*LORA, "--do_eval", "--use_rslora")
