@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-__all__ = ["prefetch"]
+__all__ = ["one_ahead", "prefetch"]
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
