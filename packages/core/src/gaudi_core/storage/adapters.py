@@ -28,7 +28,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage import targets
 from gaudi_core.storage.output import ADAPTED_CONFIG_NAME, ADAPTER_CONFIG_NAME
 
-__all__ = ["adapt_like", "add_lora"]
+__all__ = ["adapt_like", "add_lora", "name_base"]
 
 _ATTRIBUTE = "_gaudi_adapter"
 
@@ -122,13 +122,17 @@ def add_lora(
                 _uncalled(model, {}, sample)
         except (ValueError, TypeError, AttributeError) as error:
             raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check the LoRA flags.") from error
-    name = args.model_name_or_path
-    # Absolute, so that the adapter finds a local base model from any working directory.
-    config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
-    config.revision = None if args.model_revision == "main" else args.model_revision
+    name_base(config, args)
     _hold_batch_norms(model)
     swap_lora(model, runtime.linear_dtype(), runtime.linear_dtype())
     say(f"LoRA on {len(chosen)} layers: {model.num_parameters(only_trainable=True):,} weights train")
+
+
+def name_base(config: Any, args: ModelArguments) -> None:
+    """In a PEFT config. A folder by its absolute path, so that the adapter finds it from any working directory."""
+    name = args.model_name_or_path
+    config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+    config.revision = None if args.model_revision == "main" else args.model_revision
 
 
 def _takes_adapter(layer: nn.Module) -> bool:

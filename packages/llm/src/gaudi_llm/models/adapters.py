@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line, listing
 from gaudi_core.storage.adapter_files import WEIGHTS_NAME, read_weights
+from gaudi_core.storage.adapters import name_base
 from gaudi_llm.arguments import METHOD_FLAGS, AdapterArguments
 from gaudi_llm.data.encoding import Example
 from gaudi_llm.kernels.storage import narrowing_flag
@@ -142,10 +143,7 @@ def _wrap(stock: Any, config: Any, source: Source) -> Any:
     text = stock.config.get_text_config()
     if (spans := getattr(config, "layer_replication", None)) and getattr(text, "layer_types", None):
         text.layer_types = [kind for start, end in spans for kind in text.layer_types[start:end]]  # PEFT leaves these
-    name, revision = source.base.model_name_or_path, source.base.model_revision
-    # Absolute, so that the adapter finds a local base model from any working directory.
-    config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
-    config.revision = None if revision == "main" else revision
+    name_base(config, source.base)
     if config.inference_mode:  # PEFT leaves some kinds trainable
         model.requires_grad_(False)
     for weight in model.parameters():

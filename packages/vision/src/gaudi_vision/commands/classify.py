@@ -2,13 +2,10 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from transformers import PreTrainedConfig, set_seed
+from transformers import set_seed
 
 from gaudi_core.data.labels import scan_labelled
-from gaudi_core.data.rows import Split
-from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
@@ -28,7 +25,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     splits = read_image_splits(args)
     config = load_classifier_config(args)
     kind, framing = kind_of(config, args), load_framing(args, args.image_processor_name, args.image_size)
-    splits = _settle_labels(config, splits, args)
+    splits = settle_labels(config, splits, args)
     if args.do_eval and "eval" not in splits:
         splits = hold_out_share(splits["train"], args)
 
@@ -50,12 +47,3 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
-
-
-def _settle_labels(config: Any, splits: dict[Purpose, Split], args: ClassifyArguments) -> dict[Purpose, Split]:
-    """On a plain config, because `num_labels` does not follow `id2label` in PVT's."""
-    names, plain = ("id2label", "label2id", "problem_type"), PreTrainedConfig()
-    plain.update({name: getattr(config, name) for name in names})
-    settled = settle_labels(plain, splits, args)
-    config.update({name: getattr(plain, name) for name in (*names, "num_labels")})
-    return settled
