@@ -1,87 +1,104 @@
-"""A user's data set and collator as `Examples`, with token batches padded to the planned widths."""
+"""A user's data set and collator as `Examples`."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
+from gaudi_core.api.inputs import ModelInputs
+from gaudi_core.api.widths import Inputs, Lengths, Widths
 from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
-from gaudi_core.training.task import NO_LABEL, Batch, Examples, Shape, StepSeed
+from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
 
 _SAMPLED_ROWS = 32
 
-Collator = Callable[[list[Any]], Mapping[str, Any]]
+Weigh = Callable[[Inputs, int, bool], tuple[int, dict[str, Any]]]
+"""From a batch, its rows and whether it trains: its loss's terms, and what the module needs beside the batch."""
 
 
 @dataclass(frozen=True)
-class ModelInputs:
-    """What we know of the inputs that a model takes."""
+class Collating:
+    """A collator that gets only the `columns` of each row, or with None all of them."""
 
-    columns: Collection[str] | None
-    """Those to keep, or None for all."""
-    labels: Sequence[str]
-    loss_terms: Literal["labels", "shifted labels", "rows"]
-    pad_values: Mapping[str, int]
-    """The inputs that may be padded on the right, and with what."""
-    agree: Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
-    """Whether the model gives the same results for a batch and for its padded form."""
+    collator: Callable[[list[Any]], Inputs]
+    columns: Collection[str] | None = None
 
-    def count(self, inputs: Mapping[str, Any], rows: int) -> int:
-        """The number of terms in the model's loss."""
-        labels = inputs.get("labels")
-        if (
-            self.loss_terms == "rows"
-            or not isinstance(labels, Tensor)
-            or labels.is_floating_point()
-            or not labels.dim()
-        ):
-            return rows
-        return int(((labels[..., 1:] if self.loss_terms == "shifted labels" else labels) != NO_LABEL).sum())
+    def kept(self, row: Any) -> Any:
+        is_whole = self.columns is None or not isinstance(row, Mapping)
+        return row if is_whole else {key: row[key] for key in row if key in (self.columns or ())}
 
-    def pad(self, inputs: Mapping[str, Any], width: int) -> dict[str, Any]:
-        return {
-            key: functional.pad(value, (0, max(0, width - value.shape[1])), value=self.pad_values[key])
-            if key in self.pad_values and value.dim() == 2
-            else value
-            for key, value in inputs.items()
-        }
+    def __call__(self, rows: Sequence[Any]) -> Inputs:
+        return self.collator([self.kept(row) for row in rows])
+
+
+def is_stream(dataset: Any) -> bool:
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not is_indexed
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if dataset is None:
+        raise UserError(f"GaudiTrainer needs {name} for this. Pass one.")
+    if isinstance(dataset, Mapping):
+        raise UserError(f"GaudiTrainer does not support a dict as {name}. Pass one of {', '.join(map(str, dataset))}.")
+    if not is_stream(dataset) and len(dataset) == 0:
+        raise UserError(f"{name} has no rows. Pass one with at least one.")
 
 
 class CollatedExamples(Examples):
-    """A shape is (width,). A short batch keeps its own number of rows, since not every loss can ignore a row."""
+    """A short batch keeps its own number of rows, since not every loss can ignore a row."""
 
-    def __init__(
-        self, dataset: Any, name: str, collator: Collator, model: ModelInputs, runtime: Runtime, keeps_outputs: bool
-    ) -> None:
-        _check_dataset(dataset, name)
-        self._dataset = dataset
-        self._collator = collator
-        self._model = model
-        self._keeps_outputs = keeps_outputs
-        self._is_on_cpu = runtime.device.type == "cpu"
-        if not self._row(0):
+    widths: Widths | None = None
+    """None where batches keep the collator's shapes."""
+    has_threads = False
+
+    def __init__(self, dataset: Any, name: str, collating: Collating, model: ModelInputs, weigh: Weigh) -> None:
+        check_dataset(dataset, name)
+        self._is_table = getattr(dataset, "format", {"type": "custom"})["type"] != "custom"  # a datasets.Dataset
+        if self._is_table and (kept := list(collating.kept(dict.fromkeys(dataset.column_names)))):
+            dataset = dataset.select_columns(kept)  # or each read would decode the others too
+        self._dataset, self._name, self._collating, self._model, self._weigh = dataset, name, collating, model, weigh
+        if not len(self._row(0)) if isinstance(self._row(0), Mapping) else False:
             raise UserError(
                 f"No column of {name} is an input of the model. Tokenise it first, or set remove_unused_columns=False."
             )
-        self.lengths = self._measure()
+        self._measured: Lengths = {}
+        self.lengths = self._measure("input_ids")
         self.fingerprint = hashlib.sha256(self.lengths.tobytes() + self._sample_content()).hexdigest()
-        self._widths: dict[int, int] | None = None
-        if runtime.max_shapes is not None and len(set(self.lengths)) > 1:
-            self._widths = self._collated_widths()
-            if self._widths is None:
-                runtime.record.fall_back(
-                    "planned shapes", "each batch's own", f"{name} cannot safely be padded further"
-                )
+
+    def over(self, rows: Sequence[Any]) -> "CollatedExamples":
+        """Other rows, treated like these."""
+        other = copy.copy(self)
+        other._dataset, other._is_table = rows, False
+        other.lengths = other._measure("input_ids")
+        other._measured = {column: other._measure(column) for column in self._measured}
+        return other
+
+    def measure_main_input(self) -> None:
+        """For grouping by length, where the rows hold no tokens."""
+        if "input_ids" not in self._model.sides:
+            self.lengths = self._measure(next(iter(self._model.sides)))
+
+    def plan_widths(self, agree: Callable[[Inputs, Inputs], bool], runtime: Runtime) -> None:
+        """`agree` tells whether a batch and its padded form give the same results."""
+        is_cheap = self._is_table or isinstance(self._dataset, list)  # others may decode a file for each row
+        columns = [column for column in self._model.sides if is_cheap or "input_ids" in self._model.sides]
+        measured = {column: self.lengths if column == "input_ids" else self._measure(column) for column in columns}
+        if varying := {column: each for column, each in measured.items() if each.min() < each.max()}:
+            widths = Widths(self._model, varying, lambda row: self.collated([row]))
+            if widths.is_safe(agree):
+                self.widths, self._measured = widths, varying
+            else:
+                reason = f"{self._name} cannot safely be padded further"
+                runtime.record.fall_back("planned shapes", "each batch's own", reason)
 
     def _row(self, index: int) -> Any:
-        row, columns = self._dataset[index], self._model.columns
-        return {key: row[key] for key in row if key in columns} if columns and isinstance(row, Mapping) else row
+        return self._collating.kept(self._dataset[index])
 
     def _sample_content(self) -> bytes:
         """The tokens and labels of some rows, or nothing if the data set changes them on each read."""
@@ -94,59 +111,31 @@ class CollatedExamples(Examples):
 
         return content if (content := read()) == read() else b""
 
-    def _measure(self) -> Any:
+    def _measure(self, column: str) -> Any:
         first = self._row(0)
-        if not isinstance(first, Mapping) or np.ndim(first.get("input_ids", 0)) != 1:
+        if not isinstance(first, Mapping) or np.ndim(first.get(column, 0)) != 1:
             return np.ones(len(self._dataset), np.int64)
-        is_plain_table = getattr(self._dataset, "format", {"type": "custom"})["type"] != "custom"
-        if is_plain_table:  # a datasets.Dataset, whose columns read far faster than its rows
-            chunks = self._dataset.with_format("arrow", columns=["input_ids"]).iter(batch_size=10_000)
-            lengths = [len(ids) for chunk in chunks for ids in chunk["input_ids"]]
+        if self._is_table:  # whose columns read far faster than its rows
+            chunks = self._dataset.with_format("arrow", columns=[column]).iter(batch_size=1000)
+            lengths = [len(values) for chunk in chunks for values in chunk[column]]
         else:
-            lengths = [len(self._dataset[index]["input_ids"]) for index in range(len(self._dataset))]
+            lengths = [len(self._dataset[index][column]) for index in range(len(self._dataset))]
         return np.array(lengths, np.int64)
 
-    def _collated_widths(self) -> dict[int, int] | None:
-        """The width that the collator gives each length, which it may round up. None if we cannot add to it."""
-        lengths, rows = np.unique(self.lengths, return_index=True)
-        widths = {}
-        with torch.random.fork_rng(devices=[]):
-            for length, row in zip(lengths.tolist(), rows.tolist(), strict=True):
-                inputs = self._collator([self._row(row)])
-                wide = {key: value.shape for key, value in inputs.items() if np.ndim(value) > 1}
-                if "attention_mask" not in wide or not set(wide) <= set(self._model.pad_values):
-                    return None
-                if set(wide.values()) != {(1, wide["attention_mask"][1])}:
-                    return None
-                widths[length] = wide["attention_mask"][1]
-            # Some models read the last position or mix positions past the mask, and only a trial shows it.
-            shortest = self._collator([self._row(int(rows[0]))])
-            return widths if self._model.agree(shortest, self._model.pad(shortest, max(widths.values()))) else None
-
     def loader_threads(self, workers: int) -> int:
-        # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
-        return 0 if self._is_on_cpu else super().loader_threads(workers)
+        return super().loader_threads(workers) if self.has_threads else 0
 
     def needs(self, rows: Sequence[int]) -> Shape:
-        return (self._widths[int(self.lengths[list(rows)].max())] if self._widths else 1,)
+        return self.widths.needs(self._measured, rows) if self.widths else (1,)
+
+    def collated(self, rows: Sequence[int]) -> dict[str, Any]:
+        """As the script's collator gives them. Like a `DataLoader`, it reads them at once where it can."""
+        at_once = getattr(self._dataset, "__getitems__", None)
+        return dict(self._collating(at_once(list(rows)) if at_once else [self._dataset[row] for row in rows]))
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
-        inputs = dict(self._collator([self._row(row) for row in rows]))
-        if self._widths:  # a planned width is rounded up, and may pass the model's last position
-            inputs = self._model.pad(inputs, min(shape[0], max(self._widths.values())))
-        count = self._model.count(inputs, len(rows))
+        inputs = self.widths.pad(self.collated(rows), shape) if self.widths else self.collated(rows)
+        count, beside = self._weigh(inputs, len(rows), visit is not None)
         positions = inputs["input_ids"].numel() if "input_ids" in inputs else len(rows)
         tokens = int(inputs["attention_mask"].sum()) if {"input_ids", "attention_mask"} <= set(inputs) else positions
-        wrapped = {"model": inputs, "count": torch.tensor(float(count)), "keeps_outputs": self._keeps_outputs}
-        return Batch(wrapped, rows, count, tokens, positions)
-
-
-def _check_dataset(dataset: Any, name: str) -> None:
-    if dataset is None:
-        raise UserError(f"GaudiTrainer needs {name} for this. Pass one.")
-    if isinstance(dataset, Mapping):
-        raise UserError(f"GaudiTrainer does not support a dict as {name}. Pass one of {', '.join(map(str, dataset))}.")
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
-        raise UserError(f"GaudiTrainer does not support an iterable {name}. Pass one with a length and indexing.")
-    if len(dataset) == 0:
-        raise UserError(f"{name} has no rows. Pass one with at least one.")
+        return Batch({"model": inputs, **beside}, rows, count, min(tokens, positions), positions)

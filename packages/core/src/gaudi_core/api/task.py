@@ -1,183 +1,160 @@
-"""Any transformers model as a `Task`, through its own forward pass."""
+"""A script's model as a `Task`, through its own forward pass."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils.generic import find_labels
+from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
-from gaudi_core.api.examples import CollatedExamples, Collator, ModelInputs
-from gaudi_core.common.errors import UserError
-from gaudi_core.kernels.recompute import enable_recompute
-from gaudi_core.kernels.stock import listed_blocks, prepare_stock
+from gaudi_core.api.examples import CollatedExamples, Collating
+from gaudi_core.api.forward import ScriptForward
+from gaudi_core.api.inputs import default_collator, describe_inputs, takes, unwrapped
+from gaudi_core.api.overrides import has_own_loss, overrides
+from gaudi_core.api.predictions import Kept, as_arrays
+from gaudi_core.api.weights import load_weights, save_weights
+from gaudi_core.api.widths import Inputs
+from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hooks, recomputes
+from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import find_mismatch
-from gaudi_core.training.task import NO_LABEL, Batch, Task
-
-_NOT_PREDICTIONS = ("loss", "past_key_values")
-
-
-class _ModelForward(nn.Module):
-    def __init__(self, model: Any, inputs: ModelInputs, preprocess: Callable[[Any, Any], Any] | None) -> None:
-        super().__init__()
-        self.model = model
-        self._labels = inputs.labels
-        self._preprocess = preprocess
-        self._gives_sum = _is_a(model, "ForCTC") and model.config.ctc_loss_reduction == "sum"
-        self._options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-        self._ignored = {*_NOT_PREDICTIONS, *getattr(model.config, "keys_to_ignore_at_inference", ())}
-
-    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        outputs = self.model(**self._options | inputs["model"])
-        labels = [inputs["model"][name] for name in self._labels if name in inputs["model"]]
-        if not isinstance(outputs, Mapping):
-            names = ["loss"] * bool(labels) + [f"output {index}" for index in range(len(outputs))]
-            outputs = dict(zip(names, outputs, strict=False))
-        results = {}
-        if outputs.get("loss") is not None and self._gives_sum:
-            results["loss"] = outputs["loss"].float()
-        elif outputs.get("loss") is not None:
-            # The model gives a mean, which is NaN when nothing is scored. Gaudi's autocast would round the product.
-            with torch.autocast(inputs["count"].device.type, enabled=False):
-                results["loss"] = torch.where(inputs["count"] > 0, outputs["loss"].float(), 0) * inputs["count"]
-        elif self.training:
-            raise UserError(f"The model returned no loss from {', '.join(inputs['model'])}. The batches need labels.")
-        if inputs["keeps_outputs"]:
-            kept = [value for name, value in outputs.items() if name not in self._ignored and isinstance(value, Tensor)]
-            if self._preprocess is not None:
-                processed = self._preprocess(_one_or_tuple(kept), _one_or_tuple(labels))
-                kept = [processed] if isinstance(processed, Tensor) else list(processed)
-            results |= {f"prediction {index}": value for index, value in enumerate(kept)}
-        return results
+from gaudi_core.training.task import UPDATE_TERMS, Batch, Task
 
 
 class ModelTask(Task):
-    """Any transformers model, trained through its own forward pass."""
+    """It reads the functions and the processor of its `script`, a `GaudiTrainer`, when it needs them."""
 
     metric_names = None
-    compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None
 
-    def __init__(
-        self,
-        model: Any,
-        processor: Any,
-        args: GaudiTrainingArguments,
-        runtime: Runtime,
-        preprocess: Callable[[Any, Any], Any] | None,
-    ) -> None:
-        if not isinstance(model, transformers.PreTrainedModel):
-            raise UserError(f"GaudiTrainer does not support {type(model).__name__} as model. Pass a PreTrainedModel.")
-        self.model = model
-        self._processor = processor
-        self._runtime = runtime
-        self._inputs = _describe_inputs(model, args, runtime)
-        self.module = _ModelForward(model, self._inputs, preprocess)
-        self.blocks = list(listed_blocks(model))
-        self.flops_per_token = 6.0 * model.num_parameters(exclude_embeddings=True)
+    def __init__(self, model: Any, args: GaudiTrainingArguments, runtime: Runtime, script: Any = None) -> None:
+        self.model, self._args, self._runtime, self._script = model, args, runtime, script
+        base = unwrapped(model)
+        has_switch = hasattr(base, "gradient_checkpointing_enable")
+        if args.gradient_checkpointing and has_switch:
+            enable_recompute(base)
+        stock = StockPass(model, runtime, recompute=args.gradient_checkpointing and not has_switch)
         runtime.record.kernels["forward"] = "the model's own"
-        if args.gradient_checkpointing:
-            enable_recompute(model)
-        prepare_stock(model, runtime)
+        self.blocks = stock.blocks
+        for block in self.blocks if runtime.mode == "compile" and recomputes(base) else ():
+            recompute_inside_hooks(block)  # also in one graph, for the sake of fused attention's dropout
+        self.module = self.forward = ScriptForward(stock, runtime)
+        """DeepSpeed replaces the first."""
+        self.forward.script = script
+        self.describe(args.label_names)
+        tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+        self.flops_per_token = 6.0 * sum(each.numel() for each in model.parameters() if id(each) not in tables)
 
-    def examples(self, dataset: Any, name: str, collator: Collator | None, keeps_outputs: bool) -> CollatedExamples:
-        if collator is None:
-            pads = (transformers.PreTrainedTokenizerBase, transformers.SequenceFeatureExtractor)
-            can_pad = isinstance(self._processor, pads)
-            collator = (
-                transformers.DataCollatorWithPadding(self._processor) if can_pad else transformers.default_data_collator
-            )
-        return CollatedExamples(dataset, name, collator, self._inputs, self._runtime, keeps_outputs)
+    def describe(self, label_names: Sequence[str] | None) -> None:
+        self.inputs = self.forward.inputs = describe_inputs(self.model, label_names)
+
+    def collating(self, collator: Any = None) -> Collating:
+        columns = self.inputs.columns if self._args.remove_unused_columns else None
+        return Collating(collator or default_collator(None), columns)
+
+    def examples(
+        self,
+        dataset: Any,
+        name: str,
+        collating: Collating,
+        keeps_outputs: bool | None = None,
+        ignore_keys: Sequence[str] | None = None,
+    ) -> CollatedExamples:
+        """For training, or with `keeps_outputs` for evaluation."""
+        script, runtime, trains = self._script, self._runtime, keeps_outputs is None
+        by_script = script is not None and (has_own_loss(script) or (not trains and overrides(script, "prediction_step")))
+        asked = {"by_script": by_script, "keeps_outputs": bool(keeps_outputs), "ignore_keys": ignore_keys and tuple(ignore_keys)}
+        data = CollatedExamples(dataset, name, collating, self.inputs, partial(self._weigh, asked))
+        data.keeps_order = by_script or not self._args.eval_do_concat_batches
+        # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
+        data.has_threads = runtime.device.type != "cpu"
+        if runtime.max_shapes is not None:
+            data.plan_widths(self._agree, runtime)
+        return data
+
+    def _weigh(self, asked: dict[str, Any], inputs: Inputs, rows: int, trains: bool) -> tuple[int, dict[str, Any]]:
+        if not (asked["by_script"] and trains):
+            count = rows if asked["by_script"] else self.inputs.count(inputs, rows)
+            return count, asked | {"count": torch.tensor(float(count))}
+        # As in transformers: a loss that is told the update's count must divide by it, and others are averaged.
+        counts = self.counts_items(inputs)
+        is_divided = counts or self._script.compute_loss_func is not None
+        is_divided = is_divided if self._script.loss_is_scaled_for_ga is None else self._script.loss_is_scaled_for_ga
+        beside = asked | {"counts_items": counts and is_divided} | ({UPDATE_TERMS: torch.tensor(1)} if is_divided else {})
+        return self.inputs.count_labels(inputs) if counts and is_divided else 1, beside
+
+    def counts_items(self, inputs: Inputs) -> bool:
+        """Whether `compute_loss` gets a `num_items_in_batch` for this batch."""
+        script = self._script
+        is_wanted = script.model_accepts_loss_kwargs or script.compute_loss_func is not None
+        has_labels = isinstance(inputs.get("labels"), Tensor)
+        return is_wanted and has_labels and takes(script.compute_loss, "num_items_in_batch")
+
+    def _agree(self, inputs: Inputs, padded: Inputs) -> bool:
+        runtime, by_script = self._runtime, self._script is not None and has_own_loss(self._script)
+
+        def run(batch: dict[str, Any]) -> dict[str, Tensor]:
+            if by_script and self.forward.labels_of(batch) is not None:
+                loss, outputs = self._script.compute_loss(self.model, batch, return_outputs=True)
+                predictions = self.forward.split(outputs, True, None)[1]
+            else:
+                loss, predictions = self.forward.split(self.model(**self.forward.options | batch), True, None)
+            leaves = enumerate(pytree.tree_leaves((loss, predictions)))
+            return {str(at): each.cpu().nan_to_num() for at, each in leaves if each is not None}
+
+        @torch.no_grad()
+        def results(batch: Inputs) -> dict[str, Tensor]:
+            with runtime.keeping_generators():
+                return run(runtime.to_device(batch))
+
+        def cut_to_size() -> dict[str, Tensor]:
+            return {name: each[tuple(map(slice, expected[name].shape))] for name, each in results(padded).items()}
+
+        module, was_training = self.module, self.model.training
+        module.eval()
+        # Sharded weights are whole only within the task's module.
+        with self.forward.standing_in_for_a_batch(results) if False else torch.no_grad():
+            expected = results(inputs)
+            is_exact = all(each.dtype == torch.float32 for each in self.model.parameters())
+            mismatch = find_mismatch(cut_to_size, lambda: expected, torch.float32 if is_exact else torch.bfloat16)
+        module.train(was_training)
+        return mismatch is None
+
+    def infer(self, batch: Batch, forward: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
+        outputs = forward(batch)
+        batch.inputs["form"] = self.forward.form
+        self._script._reporter.fire("on_prediction_step")
+        return outputs
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         if not batch.inputs["keeps_outputs"]:
             return {}
-        inputs = batch.inputs["model"]
-        kept = {name: value for name, value in outputs.items() if name != "loss"}
-        kept |= {f"label {name}": inputs[name] for name in self._inputs.labels if name in inputs}
-        arrays = {
-            name: [(value.float() if value.is_floating_point() else value).numpy()] for name, value in kept.items()
-        }
-        return {"rows": list(batch.rows), **arrays}
+        inputs, (shape, leaves), wanted = batch.inputs["model"], batch.inputs["form"], self._args.include_for_metrics or ()
+        predictions, labels = pytree.tree_unflatten([outputs.get(str(at), each) for at, each in enumerate(leaves)], shape)
+        has_losses = "loss" in wanted and "loss" in outputs
+        kept = Kept(
+            predictions,
+            labels if batch.inputs["by_script"] else self.forward.labels_of(inputs),
+            inputs[getattr(self.model, "main_input_name", "input_ids")] if "inputs" in wanted else None,
+            np.full(len(batch.rows), float(outputs["loss"]) / max(1, batch.count)) if has_losses else None,
+        )
+        return {"batches": [(batch.rows, as_arrays(kept))]}
 
     def metrics(self, totals: Mapping[str, Any]) -> dict[str, float]:
-        if self.compute_metrics is None or not any(name.startswith("label") for name in totals):
-            return {}
-        computed = self.compute_metrics(transformers.EvalPrediction(*gather_predictions(totals)))
-        return {
-            name.removeprefix("eval_"): value.tolist() if hasattr(value, "tolist") else value
-            for name, value in computed.items()
-        }
+        """`GaudiTrainer` computes them, from the predictions that it also returns."""
+        return {}
+
+    def own_optimization(self, total_steps: int) -> tuple[Any, Any]:
+        return self._script._own_optimization(total_steps)  # type: ignore[no-any-return]
 
     def save(self, folder: Path) -> None:
-        super().save(folder)
-        if self._processor is not None:
-            self._processor.save_pretrained(folder)
+        save_weights(self.model, folder)
+        processor = self._script.processing_class
+        if (processor := getattr(self._script.data_collator, "tokenizer", None) if processor is None else processor) is not None:
+            processor.save_pretrained(folder)
 
-
-def gather_predictions(totals: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Predictions and labels in the data's order: each one array, a tuple of several, or None."""
-    order = np.argsort(totals["rows"])
-
-    def join(parts: list[Any]) -> Any:
-        largest = np.max([part.shape for part in parts], axis=0)
-        padding = [[(0, 0), *((0, extra) for extra in (largest - part.shape)[1:])] for part in parts]
-        padded = [np.pad(part, pad, constant_values=NO_LABEL) for part, pad in zip(parts, padding, strict=True)]
-        return np.concatenate(padded)[order]
-
-    predictions, labels = (
-        _one_or_tuple([join(parts) for name, parts in totals.items() if name.startswith(kind)])
-        for kind in ("prediction", "label")
-    )
-    return predictions, labels
-
-
-def _one_or_tuple(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else tuple(values) or None
-
-
-def _is_a(model: Any, suffix: str) -> bool:
-    return any(kind.__name__.endswith(suffix) for kind in type(model).__mro__)
-
-
-def _describe_inputs(model: Any, args: GaudiTrainingArguments, runtime: Runtime) -> ModelInputs:
-    config = model.config
-    labels = args.label_names or find_labels(type(model))
-    columns = {*inspect.signature(model.forward).parameters, "label", "label_ids", *labels}
-    is_causal = any(_is_a(model, name) for name in ("ForCausalLM", *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()))
-    shifts = is_causal and not config.is_encoder_decoder
-    pad_id = getattr(config, "pad_token_id", None) or 0
-    pad_values = {"input_ids": pad_id, "attention_mask": 0, "token_type_ids": 0, "labels": NO_LABEL}
-    return ModelInputs(
-        columns if args.remove_unused_columns else None,
-        labels,
-        loss_terms="rows" if _is_a(model, "ForCTC") else "shifted labels" if shifts else "labels",
-        pad_values={} if config.is_encoder_decoder else pad_values,  # whose labels have a width of their own
-        agree=partial(_agree, model, runtime),
-    )
-
-
-def _agree(model: Any, runtime: Runtime, inputs: Mapping[str, Any], padded: Mapping[str, Any]) -> bool:
-    def results(batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        with torch.no_grad():
-            outputs = model(**runtime.to_device(batch), return_dict=True)
-        return {name: value.cpu().nan_to_num() for name, value in outputs.items() if isinstance(value, Tensor)}
-
-    def cut_to_size() -> dict[str, Tensor]:
-        return {name: value[tuple(map(slice, expected[name].shape))] for name, value in results(padded).items()}
-
-    was_training = model.training
-    model.eval()
-    expected = results(inputs)
-    mismatch = find_mismatch(
-        cut_to_size, lambda: expected, torch.float32 if model.dtype == torch.float32 else torch.bfloat16
-    )
-    model.train(was_training)
-    return mismatch is None
+    def load_weights(self, folder: Path) -> None:
+        load_weights(self.model, folder)

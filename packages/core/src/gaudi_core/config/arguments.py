@@ -220,6 +220,7 @@ class CheckpointArguments(Arguments):
     eval_strategy: Strategy = flag("no", "when to evaluate during training", aliases=("evaluation_strategy",))
     eval_steps: float | None = flag(None, "updates between evaluations (default: --logging_steps)", minimum=0)
     eval_delay: float = flag(0, "epochs or updates, as the strategy counts, before the first evaluation", minimum=0)
+    eval_on_start: bool = flag(False, "also evaluate before the first update")
     save_strategy: Literal["no", "steps", "epoch", "best"] = flag("steps", "when to write a checkpoint")
     save_steps: float = flag(500, "updates between checkpoints; 0 saves at the end only", minimum=0)
     save_total_limit: int | None = flag(None, "checkpoints to keep; the best and the newest always stay", minimum=0)
@@ -239,7 +240,8 @@ class ReportArguments(Arguments):
     logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
     logging_steps: float = flag(500, "updates between log lines; below 1, a share of all updates", minimum=0)
     logging_first_step: bool = flag(False, "also log the first update")
-    report_to: list[str] | None = flag(None, "tensorboard or none (default: tensorboard, if it is installed)")
+    report_to: list[str] | None = flag(None, "tensorboard, wandb, mlflow, another of transformers' targets, all or none (default: tensorboard, if it is installed)")
+    run_name: str | None = flag(None, "the run's name in the targets that have one")
     logging_dir: str | None = flag(None, "TensorBoard's folder (default: runs/ in --output_dir)")
     disable_tqdm: bool = flag(False, "no progress bar")
     throughput_warmup_steps: int = flag(0, "first updates or batches to leave out of the rates", minimum=0)
@@ -253,7 +255,6 @@ class ReportArguments(Arguments):
     profiling_with_stack: bool = flag(False, "record source lines in the profile")
 
     logging_nan_inf_filter: bool | None = ignored("an update that is not finite is always discarded, on the device")
-    run_name: str | None = ignored("--logging_dir names a run in TensorBoard")
     log_level: str | None = ignored("there is one level of messages")
 
 
@@ -277,7 +278,7 @@ class TrainingArguments(
         super().__post_init__()
         if self.fp16 and not self.deepspeed:
             raise UserError("--fp16 is not supported without --deepspeed, which scales the loss. Use --bf16.")
-        self.do_eval = self.do_eval or self.eval_strategy != "no"
+        self.do_eval = self.do_eval or self.eval_on_start or self.eval_strategy != "no"
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
             value = getattr(self, name) or 0
             if value > 1 and value != int(value):

@@ -33,7 +33,8 @@ class StockPass(nn.Module):
         super().__init__()
         self.model = model
         self.blocks = list(listed_blocks(model))
-        prepare_stock(model, runtime)
+        for each in stock_models(model):
+            prepare_stock(each, runtime)
         runtime.record.kernels["forward"] = "stock"
         if recompute and not self.blocks:
             raise UserError(f"{type(model).__name__} has no list of blocks. Remove --gradient_checkpointing.")
@@ -61,6 +62,15 @@ class _Forgetful(dict[Any, Any]):
 
 def _is_cache(name: str, value: object) -> bool:
     return name.endswith("_cache") and type(value) is dict
+
+
+def stock_models(module: nn.Module) -> Iterator[Any]:
+    """The outermost transformers models in it: itself, or those that PEFT or a script's own module wraps."""
+    if isinstance(module, transformers.PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from stock_models(child)
 
 
 def batch_norms(module: nn.Module) -> list[_BatchNorm]:

@@ -1,5 +1,10 @@
 """The second half of every recipe: given a task, train it, evaluate it and write the outputs."""
 
+from functools import partial
+from typing import Any
+from gaudi_core.training.members import StockMembers
+from gaudi_core.training.reporting import Reporter
+from gaudi_core.training.hooks.evaluating import Evaluate
 import shutil
 import time
 from collections.abc import Sequence
@@ -33,6 +38,16 @@ __all__ = ["run_task"]
 _SHARE_IT = "Put --output_dir on a file system that all machines share."
 
 
+class _ForCallbacks(StockMembers):
+    """A command's arguments, with what transformers' have besides."""
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self._args = args
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._args, name)
+
+
 def run_task(
     task: Task,
     args: TrainingArguments,
@@ -60,7 +75,9 @@ def run_task(
         choose_strategy(runtime).set_up_evaluation(task)
         task.note_first_weights()
     preparation_seconds = time.perf_counter() - started
-    trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
+    reporter = Reporter(_ForCallbacks(args))
+    reporter.handler.model = task.model
+    trainer = Trainer(task, args, runtime, reporter, checkpoint) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None
 
     # Every check has passed on every rank, and only now is anything written.
@@ -71,14 +88,17 @@ def run_task(
     with locked(output) if world.is_main else nullcontext():
         _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
         trains_now = bool(trainer and trainer.steps_left)
-        metrics = _train(trainer, output, len(skipped)) if trainer else {}
+        metrics = _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped)) if trainer else {}
         if args.do_eval and task.eval_data is not None:
             extra = (
                 {"epoch": trainer.state.epoch}
                 if trainer
                 else {"eval_model_preparation_time": round(preparation_seconds, 4)}
             )
-            metrics |= _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+            scores = _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+            reporter.fire("on_log", scores)
+            metrics |= scores
+        reporter.fire("on_train_end")  # only now, as MLflow ends its run at it
         if trainer and world.local_rank == 0:
             shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
         if world.is_main:
@@ -108,6 +128,15 @@ def _prepare_folder(
         clear_earlier_run(output)
     if world.is_main and skipped:
         write_table(output / "skipped.csv", ["row", "reason"], skipped)
+
+
+def _score(task: Task, evaluator: Evaluator, reporter: Reporter, runtime: Runtime) -> dict[str, float]:
+    """An evaluation during training."""
+    assert task.eval_data is not None
+    scores = evaluator.evaluate(task.eval_data, final=False).metrics
+    reporter.log(scores | memory_metrics(runtime))
+    reporter.fire("on_evaluate", scores)
+    return scores
 
 
 def _evaluate(
@@ -143,7 +172,7 @@ def _holds_another_record(path: Path) -> bool:
         return path.exists()
 
 
-def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
+def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, skipped: int) -> dict[str, float]:
     world, earlier_results = current_world(), output / "train_results.json"
     was_finished = world.gather(not trainer.steps_left and earlier_results.exists())[0]
     if trainer.steps_left:
@@ -152,7 +181,7 @@ def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
             earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
     else:
         notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
-    metrics = trainer.train() | {"skipped_samples": skipped}
+    metrics = trainer.train(score, reporter.log) | {"skipped_samples": skipped}
     if was_finished:
         if world.is_main:  # a kill may have come between it and all_results.json
             results.save_metrics(output, "train", metrics := read_json_object(earlier_results))

@@ -48,6 +48,8 @@ class Totals:
     shared_tokens: int = 0
     scores: int = 0
     computed_scores: int = 0
+    skipped_steps: int = 0
+    """Those that a callback has dropped, by ending an epoch early."""
     logged_step: int = 0
     logged_loss: float = 0.0
     """The sum of the losses up to `logged_step`."""

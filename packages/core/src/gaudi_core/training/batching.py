@@ -33,8 +33,7 @@ class TrainingOrder:
         self._ranks = ranks
         self._lengths = lengths
         self._args = args
-        self._batch_size = args.per_device_train_batch_size
-        side_by_side = self._batch_size * ranks
+        side_by_side = args.per_device_train_batch_size * ranks
         self._update_size = side_by_side * args.gradient_accumulation_steps
         self._rows_per_epoch = len(lengths) - (len(lengths) % side_by_side if args.dataloader_drop_last else 0)
         if self._rows_per_epoch == 0:
@@ -52,15 +51,7 @@ class TrainingOrder:
             if position == 0 or not order:
                 order = self._epoch_order(epoch)
             rows = order[position * self._update_size : (position + 1) * self._update_size]
-            yield UpdateRows(StepSeed(self._args.seed, epoch, step), self._batches(rows))
-
-    def _batches(self, rows: list[int]) -> list[list[int]]:
-        if self._ranks == 1 and not self._args.deepspeed:
-            return _split(rows, self._batch_size)
-        each = math.ceil(len(rows) / (self._batch_size * self._ranks))
-        if self._args.deepspeed:  # it counts the batches to find the end of an update
-            each = self._args.gradient_accumulation_steps
-        return _deal(sorted(rows, key=lambda row: -self._lengths[row]), each * self._ranks)
+            yield UpdateRows(StepSeed(self._args.seed, epoch, step), cut_update(rows, self._lengths, self._args, self._ranks))
 
     def _epoch_order(self, epoch: int) -> list[int]:
         seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
@@ -72,8 +63,20 @@ class TrainingOrder:
         return [row for pool in pools for row in sorted(pool, key=lambda row: -self._lengths[row])]
 
 
-def evaluation_batches(lengths: NDArray[np.int64], batch_size: int, one_shape: bool, ranks: int = 1) -> list[list[int]]:
+def cut_update(rows: list[int], lengths: NDArray[np.int64], args: TrainingArguments, ranks: int) -> list[list[int]]:
+    """The batches of an update, as in `UpdateRows`."""
+    if ranks == 1 and not args.deepspeed:
+        return _split(rows, args.per_device_train_batch_size)
+    each = math.ceil(len(rows) / (args.per_device_train_batch_size * ranks))
+    if args.deepspeed:  # it counts the batches to find the end of an update
+        each = args.gradient_accumulation_steps
+    return _deal(sorted(rows, key=lambda row: -lengths[row]), each * ranks)
+
+
+def evaluation_batches(lengths: NDArray[np.int64], batch_size: int, one_shape: bool, ranks: int = 1, in_order: bool = False) -> list[list[int]]:
     """Group rows to waste the least padding. Metrics do not depend on the grouping."""
+    if in_order:
+        return _split(list(range(len(lengths))), batch_size)
     longest_first: list[int] = np.argsort(-lengths, kind="stable").tolist()
     if not one_shape:
         return _split(longest_first, batch_size)

@@ -1,5 +1,6 @@
 """Writing, rotating and restoring `checkpoint-N` folders. docs/training.md describes the format."""
 
+from transformers import PreTrainedModel
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -184,8 +185,9 @@ class Checkpointer:
             {**_IF_UNSAID, **self._task.settings_if_unsaid, **manifest.get("settings", {})}, self._settings
         )
         config = folder / (ADAPTED_CONFIG_NAME if (folder / ADAPTER_CONFIG_NAME).exists() else "config.json")
-        saved = {} if config.name == ADAPTED_CONFIG_NAME and not config.exists() else read_json_object(config)
-        current = json.loads(self._task.model.config.to_json_string())
+        has_config = isinstance(self._task.model, PreTrainedModel) and config.name != ADAPTED_CONFIG_NAME
+        saved = read_json_object(config) if has_config or config.exists() else {}
+        current = json.loads(self._task.model.config.to_json_string()) if saved else {}
         changes += [
             f"the model's {key} has changed"
             for key in sorted(saved.keys() & current.keys() - _INCIDENTAL_CONFIG_KEYS)

@@ -34,10 +34,10 @@ class Evaluator:
     def _infer(self) -> Inference:
         return Inference(self._task.module, self._runtime)  # late, as DeepSpeed may take the module over
 
-    def evaluate(self, data: Examples, final: bool, prefix: str = "eval") -> Evaluation:
+    def evaluate(self, data: Examples, final: bool, prefix: str = "eval", batch_size: int | None = None) -> Evaluation:
         args, runtime = self._args, self._runtime
         stopwatch = Stopwatch(runtime.event, args.throughput_warmup_steps)
-        loader = EvaluationLoader(data, args.per_device_eval_batch_size, runtime, args.dataloader_num_workers)
+        loader = EvaluationLoader(data, batch_size or args.per_device_eval_batch_size, runtime, args.dataloader_num_workers)
         runtime.record.shapes["eval"] = loader.plan.shapes
         totals: dict[str, Any] = {}
         loss, count, rounds = 0.0, 0, iter(loader.rounds)

@@ -57,7 +57,7 @@ class EvaluationLoader:
         self._threads = data.loader_threads(workers)
         static = runtime.max_shapes is not None
         world = current_world()
-        batches = evaluation_batches(data.lengths, batch_size, static, world.size)
+        batches = evaluation_batches(data.lengths, batch_size, static, world.size, data.keeps_order)
         self.plan = plan_shapes(map(data.needs, batches), 1 if static else None)
         self.rounds = [list(chain(*batches[at : at + world.size])) for at in range(0, len(batches), world.size)]
         """The rows that all ranks take at a time."""

@@ -34,13 +34,21 @@ class Meter:
         self.stopwatch = Stopwatch(runtime.event, args.throughput_warmup_steps)
         self._task, self._source, self._step, self._args, self._runtime = task, source, step, args, runtime
         self._pause: ExitStack | None = None
+        self.ends_epoch = False
+        """Whether the last update did."""
+
+    @property
+    def position(self) -> int:
+        """In the source of updates."""
+        return self.state.global_step + self.totals.skipped_steps
 
     @contextmanager
     def after(self, update: Update) -> Iterator[None]:
         """Count an update that has been launched. A pause lasts until this context ends."""
         state, size = self.state, update.size
         self.stopwatch.count_step(size.rows, size.tokens)
-        state.global_step, state.epoch = update.number, update.number / self._source.steps_per_epoch
+        state.global_step, state.epoch = update.number, update.epoch
+        self.ends_epoch = update.ends_epoch
         state.num_input_tokens_seen += size.tokens
         state.total_flos += (size.tokens - size.shared_tokens) * self._task.flops_per_token
         state.total_flos += size.terms * self._task.flops_per_term
@@ -106,12 +114,15 @@ class Meter:
         return {
             "epoch": state.epoch,
             "train_loss": (totals.logged_loss + totals.unlogged.loss_sum) / kept_steps,
-            "train_samples": self._source.rows,
+            "train_samples": self._source.rows or stopwatch.whole.work["samples"],
             **padding,
             "total_flos": state.total_flos,
             **rates,
-            **memory_metrics(self._runtime),
+            **self.memory(),
         }
+
+    def memory(self) -> dict[str, float]:
+        return memory_metrics(self._runtime)
 
 
 def memory_metrics(runtime: Runtime) -> dict[str, float]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.recompute import compile_block, keep_attention_dropout
-from gaudi_core.kernels.stock import StockPass, parts_around
+from gaudi_core.kernels.stock import StockPass, parts_around, stock_models
 from gaudi_core.runtime.base import WHOLE_MODEL, Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.task import Task
@@ -43,10 +43,19 @@ def place(task: Task, runtime: Runtime) -> None:
 
 def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], runtime: Runtime) -> None:
     """The same for a `module` that runs the stock `model`."""
-    if runtime.device.type == "hpu" and getattr(model, "use_kernels", False):
+    move(module, model, runtime)
+    if runtime.mode == "compile":
+        _compile(module, list(blocks), runtime)
+    runtime.mark_step()
+
+
+def move(module: nn.Module, model: Any, runtime: Runtime) -> None:
+    """To the device, with its tied weights still one."""
+    for each in stock_models(model) if runtime.device.type == "hpu" else ():
+      if getattr(each, "use_kernels", False):
         # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
         notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
-        model.use_kernels = False
+        each.use_kernels = False
     owners = defaultdict(list)
     for owner in module.modules():
         for name, weight in owner.named_parameters(recurse=False):
@@ -56,9 +65,6 @@ def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], run
     for first, *others in owners.values():
         for owner, name in others:
             setattr(owner, name, getattr(*first))
-    if runtime.mode == "compile":
-        _compile(module, list(blocks), runtime)
-    runtime.mark_step()
 
 
 def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -> None:
@@ -89,20 +95,26 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)
     is_whole = bool(loops or stock) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
     if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
-        notice("--use_regional_compilation False has no effect under DeepSpeed, or on a model's own forward pass.")
-    runtime.record.kernels["graphs"] = WHOLE_MODEL if is_whole else "one for each block"
-    for block in blocks:
-        if not is_whole:
-            compile_block(block, **options)
-        if "FusedSDPA" in runtime.record.kernels.get("attention", ""):
-            keep_attention_dropout(block)
-    for owner in loops if not is_whole else ():  # what comes before and after the blocks gets graphs of its own
-        vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
-    for part in around if not is_whole else ():  # a stock model's loops are not ours to cut
-        compile_block(part, **options)
-    if is_whole or (loops and not stock):
-        forward = partial(_with_one_gradient, module.forward) if is_whole else module.forward
-        vars(module)["forward"] = torch.compile(forward, **options)
+        notice("--use_regional_compilation False has no effect under DeepSpeed, or on this model's forward pass.")
+    for block in blocks if "FusedSDPA" in runtime.record.kernels.get("attention", "") else ():
+        keep_attention_dropout(block)
+
+    def compile_apart() -> None:
+        runtime.record.kernels["graphs"] = "one for each block"
+        for part in (*blocks, *around):  # a stock model's loops are not ours to cut
+            compile_block(part, **options)
+        for owner in loops:  # what comes before and after the blocks gets graphs of its own
+            vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
+        if loops and not stock:
+            vars(module)["forward"] = torch.compile(module.forward, **options)
+
+    runtime.record.kernels["graphs"] = WHOLE_MODEL
+    if not is_whole:
+        compile_apart()
+    elif attempt := getattr(module, "attempt", None):  # a script's model, which promises nothing
+        attempt.begin(options, compile_apart)
+    else:
+        vars(module)["forward"] = torch.compile(partial(_with_one_gradient, module.forward), **options)
 
 
 def _with_one_gradient(forward: Callable[[Any], dict[str, Tensor]], inputs: Any) -> dict[str, Tensor]:

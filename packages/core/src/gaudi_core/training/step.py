@@ -1,6 +1,6 @@
 """How an update is launched. Nothing in an update waits for the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Strategy
-from gaudi_core.training.task import Batch, Task
+from gaudi_core.training.task import UPDATE_TERMS, Batch, Task
 from gaudi_core.training.updates import Update
 
 
 def with_share(batch: Batch, terms: int) -> list[Any]:
     """The inputs, and what each term weighs. That is a tensor, as a changing number would be baked into a new graph."""
-    return [batch.inputs, torch.tensor(1 / max(1, terms) if batch.rows else 0.0, dtype=torch.float32)]
+    inputs = batch.inputs
+    if UPDATE_TERMS in inputs:
+        inputs = inputs | {UPDATE_TERMS: torch.tensor(max(1, terms))}
+    return [inputs, torch.tensor(1 / max(1, terms) if batch.rows else 0.0, dtype=torch.float32)]
 
 
 def _count(counters: Tensor, loss: Tensor, is_discarded: Tensor, is_alarming: Tensor) -> Tensor:
@@ -42,6 +45,7 @@ class Step:
         self._zero = runtime.to_device(torch.zeros(()))
         self.grad_norm = torch.zeros(())
         """Of the last update, before clipping. On the device."""
+        self.between_batches: Callable[[], None] = lambda: None
         self.set_counters(Counters())
         runtime.mark_step()
 
@@ -55,6 +59,8 @@ class Step:
         self._begin(update)
         total = self._zero
         for index, batch in enumerate(update.batches):
+            if index:
+                self.between_batches()
             loss, share = self._run_forward(with_share(batch, update.size.terms))
             total = self._run_backward(loss, share, total, index, len(update.batches))
         self.grad_norm, self._counters = self._finish(total)

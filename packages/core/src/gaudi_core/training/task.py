@@ -19,6 +19,9 @@ __all__ = ["Batch", "Companion", "Examples", "Shape", "StepSeed", "Task"]
 NO_LABEL = -100
 """A label that no loss counts, as in PyTorch and transformers."""
 
+UPDATE_TERMS = "update_terms"
+"""A batch with this input gets, in its place, the number of terms that its whole update has on all ranks."""
+
 Shape = tuple[int, ...]
 """The sizes of a batch's tensors. The first is its tokens; a task defines the others."""
 
@@ -72,6 +75,8 @@ class Examples(ABC):
     """Changes when the rows do."""
     cheap_sizes: Sequence[int] = ()
     """The indices in a shape where a little more padding costs next to nothing."""
+    keeps_order = False
+    """Whether evaluation must batch the rows as they come, because its results depend on that."""
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -14,9 +14,14 @@ from gaudi_core.training.evaluation import Evaluator
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.hooks.best import BestModel
 from gaudi_core.training.hooks.compile_watch import CompileWatch
-from gaudi_core.training.hooks.evaluating import Evaluating
-from gaudi_core.training.hooks.intervals import Intervals
-from gaudi_core.training.hooks.logging import Logging, Reporter
+from gaudi_core.training.hooks.evaluating import Evaluate, Evaluating
+from gaudi_core.training.hooks.events import EpochEnd, StepEvents
+from gaudi_core.training.flow import count_evaluations
+from gaudi_core.training.batching import count_steps
+from gaudi_core.training.reporting import Reporter
+from contextlib import contextmanager
+from collections.abc import Iterator
+from gaudi_core.training.hooks.logging import Log, Logging
 from gaudi_core.training.hooks.profiling import Profiling
 from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.hooks.stopping import Stopping
@@ -33,33 +38,39 @@ class Trainer:
     """Trains a placed task. Building one checks everything and writes nothing."""
 
     def __init__(
-        self, task: Task, args: TrainingArguments, runtime: Runtime, evaluator: Evaluator, checkpoint: Path | None
+        self,
+        task: Task,
+        args: TrainingArguments,
+        runtime: Runtime,
+        reporter: Reporter,
+        checkpoint: Path | None,
+        source: UpdateSource | None = None,
     ) -> None:
         assert task.train_data is not None
-        self._task, self._args, self._runtime, self._evaluator = task, args, runtime, evaluator
-        self.source: UpdateSource = PlannedUpdates(task.train_data, args, is_static=runtime.max_shapes is not None)
+        self._task, self._args, self._runtime, self._reporter = task, args, runtime, reporter
+        self.source = source or PlannedUpdates(task.train_data, args, is_static=runtime.max_shapes is not None)
         total, per_epoch = self.source.total_steps, self.source.steps_per_epoch
         self._schedule = create_schedule(args, total, runtime.record.zero)
-        self._intervals = Intervals(args, total, per_epoch)
         self._best = BestModel(args, task.metric_names)
-        self._reporter = Reporter(args, runtime)
-        self._strategy = choose_strategy(runtime)
-        self.checkpointer = Checkpointer(task, self._strategy, args, runtime)
-        self._step = create_step(task, args, runtime, self._strategy, self._schedule)
-        task.companion.start(self._strategy.optimization.optimizer, total)
+        reporter.board_folder()
+        self.strategy = choose_strategy(runtime)
+        self.checkpointer = Checkpointer(task, self.strategy, args, runtime)
+        self._step = create_step(task, args, runtime, self.strategy, self._schedule)
+        task.companion.start(self.strategy.optimization.optimizer, total)
         self._is_resumed = checkpoint is not None
         if checkpoint:
             task.note_first_weights()
         state, self._totals = self.checkpointer.restore(checkpoint) if checkpoint else (TrainerState(), Totals())
-        self.state = replace(
+        planned = replace(
             state,
             max_steps=total,
             num_train_epochs=math.ceil(total / per_epoch),
             train_batch_size=args.per_device_train_batch_size,
-            logging_steps=self._intervals.logging_steps,
-            eval_steps=self._intervals.eval_steps,
-            save_steps=self._intervals.save_steps,
+            logging_steps=count_steps(args.logging_steps, total),
+            eval_steps=count_steps(args.eval_steps or args.logging_steps, total),
+            save_steps=count_steps(args.save_steps, total),
         )
+        self.state = reporter.adopt(planned)
         if checkpoint:
             self._step.set_counters(self._totals.unlogged)
             self._best.relocate(self.state, checkpoint.parent)
@@ -69,43 +80,66 @@ class Trainer:
 
     @property
     def steps_left(self) -> int:
-        return max(0, self.state.max_steps - self.state.global_step)
+        return max(0, self.state.max_steps - self.state.global_step - self._totals.skipped_steps)
 
-    def train(self) -> dict[str, float]:
-        """Returns the run's metrics."""
-        args, state = self._args, self.state
-        with self._reporter.opened(state.global_step):
+    def train(self, evaluate: Evaluate, log: Log) -> dict[str, float]:
+        """Returns the run's metrics. The caller tells the callbacks `on_train_end`, once it has reported all."""
+        args, state, reporter = self._args, self.state, self._reporter
+        with reporter.opened(), self._with_direction():
+            reporter.fire("on_train_begin")
             meter = Meter(state, self._totals, self._task, self.source, self._step, args, self._runtime)
+            self.saving = Saving(meter, reporter, self.checkpointer, self._runtime)
             if self.steps_left:
                 self._prepare()
+            if self.steps_left and args.eval_on_start:
+                with meter.stopwatch.paused(), self._runtime.keeping_generators():
+                    evaluate()
             with explaining_full_disk(Path(args.output_dir)):
-                run_loop(self.source, self._step, self._hooks(meter), meter)
-        self._strategy.sync_buffers()
-        metrics = meter.summary()
-        state.log_history.append({**metrics, "step": state.global_step})
+                run_loop(self.source, self._step, self._hooks(meter, evaluate, log), meter, reporter)
+        self.strategy.sync_buffers()
+        log(metrics := meter.summary())
         if args.load_best_model_at_end and state.best_model_checkpoint:
             say(f"Loading the best model, {state.best_model_checkpoint} ({self._best.metric} {state.best_metric:.4g})")
             self.checkpointer.load_model(Path(state.best_model_checkpoint))
         return metrics
 
-    def _hooks(self, meter: Meter) -> list[Hook]:
-        """In the order in which they follow an update."""
-        args, runtime, intervals, checkpointer = self._args, self._runtime, self._intervals, self.checkpointer
-        hooks = [CompileWatch(runtime), Logging(meter, intervals, self._schedule, self._reporter)]
-        if (data := self._task.eval_data) is not None:
-            hooks += [Evaluating(meter, intervals, self._evaluator, data, self._strategy, self._reporter, self._best)]
-        hooks += [Saving(meter, intervals, checkpointer, args, runtime), Profiling(args, runtime)]
-        return [*hooks, Stopping(meter, checkpointer, args)]
+    @contextmanager
+    def _with_direction(self) -> Iterator[None]:
+        """`EarlyStoppingCallback` would take a `greater_is_better` that is left open for false."""
+        given, self._args.greater_is_better = self._args.greater_is_better, self._best.is_greater_better
+        try:
+            yield
+        finally:
+            self._args.greater_is_better = given
+
+    def _hooks(self, meter: Meter, evaluate: Evaluate, log: Log) -> list[Hook]:
+        """In the order in which they follow an update, which is that of transformers' events."""
+        args, runtime, reporter, saving = self._args, self._runtime, self._reporter, self.saving
+        scoring = [
+            Logging(meter, reporter, log, lambda: self._schedule(self.state.global_step - 1)),
+            Evaluating(meter, reporter, evaluate, self.strategy, self._best),
+        ]
+        return [
+            CompileWatch(runtime),
+            StepEvents(reporter, self._step, self.strategy),
+            *scoring,
+            *[saving] * reporter.is_heard("on_save"),  # else one checkpoint will do for the step and the epoch
+            EpochEnd(reporter, meter),
+            *scoring,
+            saving,
+            Profiling(args, runtime),
+            Stopping(meter, saving, args),
+        ]
 
     def _prepare(self) -> None:
         task, runtime, source = self._task, self._runtime, self.source
-        steps = range(1, source.total_steps + 1)  # the whole run, so that a resumed one prepares the same way
         if not self._is_resumed:  # only now, to count as training time
             task.note_first_weights()
-        task.prepare(len(steps) / source.steps_per_epoch, sum(map(self._intervals.evaluates, steps)))
+        # For the whole run, so that a resumed one prepares the same way.
+        task.prepare(source.total_steps / source.steps_per_epoch, count_evaluations(self._args, self.state))
         most = runtime.max_shapes
         if most is not None and task.eval_data is not None:
             most = max(1, most - 1)  # evaluation takes one
         runtime.record.shapes["train"] = source.plan(most)
-        self._step.start(source.samples(self.state.global_step))
+        self._step.start(source.samples(source.total_steps - self.steps_left))
         runtime.reseed_dropout()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.common.progress import track
@@ -33,16 +33,19 @@ class Update(NamedTuple):
     """From 1."""
     batches: list[Batch]
     size: UpdateSize
+    epoch: float = 0.0
+    """How many are done with it."""
+    ends_epoch: bool = False
 
     @classmethod
-    def start(cls, number: int, batches: list[Batch], world: World) -> Callable[[], "Update"]:
+    def start(cls, number: int, batches: list[Batch], world: World, *place: Any) -> Callable[[], "Update"]:
         """All ranks must call. What it returns waits until they have, and gives the update."""
         own = [
             (len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions, *each.scores)
             for each in batches
         ]
         size = world.start_sum([sum(column) for column in zip(*own, strict=True)])
-        return lambda: cls(number, batches, UpdateSize(*size()))
+        return lambda: cls(number, batches, UpdateSize(*size()), *place)
 
 
 class UpdateSource(ABC):
@@ -51,6 +54,7 @@ class UpdateSource(ABC):
     total_steps: int
     steps_per_epoch: int
     rows: int
+    """0 where that is not known."""
 
     @abstractmethod
     def plan(self, most: int | None) -> tuple[Shape, ...]:
@@ -65,6 +69,15 @@ class UpdateSource(ABC):
         """Those after `steps_done`. All ranks must take them in step."""
 
 
+class Coming(NamedTuple):
+    """An update before its batches are built."""
+
+    data: Examples
+    rows: UpdateRows
+    epoch: float
+    ends_epoch: bool
+
+
 class PlannedUpdates(UpdateSource):
     """From rows that are all known in advance. Batches are built in background threads."""
 
@@ -77,14 +90,14 @@ class PlannedUpdates(UpdateSource):
         self.rows = len(data)
 
     def plan(self, most: int | None) -> tuple[Shape, ...]:
-        needs = (need for update in self._order.updates() for _, need in self._own_batches(update))
+        needs = (need for update in self._order.updates() for _, need in self._own_batches(self._data, update))
         self._plan = plan_shapes(needs, most, self._data.cheap_sizes)
         return self._plan.shapes
 
     def samples(self, steps_done: int) -> Iterator[Batch]:
         seen = set()
         for update in self._order.updates(steps_done):
-            for rows, need in self._own_batches(update):
+            for rows, need in self._own_batches(self._data, update):
                 shape = self._plan.fit(need)
                 if (shape, len(rows)) not in seen:
                     seen.add((shape, len(rows)))
@@ -92,26 +105,34 @@ class PlannedUpdates(UpdateSource):
 
     def updates(self, steps_done: int) -> Generator[Update, None, None]:
         threads = self._data.loader_threads(self._args.dataloader_num_workers)
-        collated = prefetch(self._collate, self._order.updates(steps_done), threads)
+        collated = prefetch(self._collate, self._coming(steps_done), threads)
         with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
-            started = (Update.start(number, each, self._world) for number, each in enumerate(shown, steps_done + 1))
+            started = (Update.start(number, each, self._world, *place) for number, (each, *place) in enumerate(shown, steps_done + 1))
             # Ranks sum an update's size while the one before runs. Without threads, batches must be made in turn.
             for finish in one_ahead(started) if threads and self._world.size > 1 else started:
                 yield finish()
 
-    def _own_batches(self, update: UpdateRows) -> Iterator[tuple[list[int], Shape]]:
+    def _coming(self, steps_done: int) -> Iterator[Coming]:
+        for number, rows in enumerate(self._order.updates(steps_done), steps_done + 1):
+            ends_epoch = number % self.steps_per_epoch == 0 or number == self.total_steps
+            yield Coming(self._data, rows, number / self.steps_per_epoch, ends_epoch)
+
+    def _fit(self, need: Shape) -> Shape:
+        return self._plan.fit(need)
+
+    def _own_batches(self, data: Examples, update: UpdateRows) -> Iterator[tuple[list[int], Shape]]:
         """Where shapes are planned, all ranks take the same one. They then compile together, and not in turn."""
         world = self._world
         for start in range(0, len(update.batches), world.size):
             side_by_side = update.batches[start : start + world.size]
             own = side_by_side[world.rank]
             together = side_by_side if self._is_static else [own]
-            needs = [self._data.needs(rows or update.batches[0]) for rows in together]
+            needs = [data.needs(rows or update.batches[0]) for rows in together]
             yield own, tuple(max(sizes) for sizes in zip(*needs, strict=True))
 
-    def _collate(self, update: UpdateRows) -> list[Batch]:
-        batches = []
-        for rows, need in self._own_batches(update):
-            batch = self._data.collate(rows or update.batches[0], self._plan.fit(need), update.seed)
+    def _collate(self, coming: Coming) -> tuple[list[Batch], float, bool]:
+        data, update, batches = coming.data, coming.rows, []
+        for rows, need in self._own_batches(data, update):
+            batch = data.collate(rows or update.batches[0], self._fit(need), update.seed)
             batches.append(batch if rows else batch.as_filler())
-        return batches
+        return batches, coming.epoch, coming.ends_epoch

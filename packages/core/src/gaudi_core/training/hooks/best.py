@@ -21,7 +21,8 @@ class BestModel:
         if metric_names is not None:
             self._require_among(["loss", *metric_names])
         lower_by_name = name.rpartition("_")[2] in _LOWER_IS_BETTER
-        self._sign = 1 if (not lower_by_name if args.greater_is_better is None else args.greater_is_better) else -1
+        self.is_greater_better = not lower_by_name if args.greater_is_better is None else args.greater_is_better
+        self._sign = 1 if self.is_greater_better else -1
         self._keeps_weights = args.load_best_model_at_end or args.save_strategy == "best"
         if args.load_best_model_at_end and args.eval_strategy == "no":
             notice("--load_best_model_at_end has no effect without --eval_strategy.")

@@ -2,25 +2,39 @@
 
 from dataclasses import dataclass
 
-from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.checkpointer import Checkpointer
 from gaudi_core.training.hooks.base import Hook
-from gaudi_core.training.hooks.intervals import Intervals
 from gaudi_core.training.meter import Meter
+from gaudi_core.training.reporting import Reporter
 
 
 @dataclass
 class Saving(Hook):
     meter: Meter
-    intervals: Intervals
+    reporter: Reporter
     checkpointer: Checkpointer
-    args: TrainingArguments
     runtime: Runtime
+    saved: tuple[int, int] | None = None
+    """The last checkpoint's step, and the length of the history that it holds."""
 
     def after_update(self, step: int) -> None:
-        state = self.meter.state
-        if self.intervals.saves(step) or (state.best_global_step == step and state.best_model_checkpoint):
+        state, reporter = self.meter.state, self.reporter
+        is_saved = self.saved is not None and self.saved[0] == step
+        is_best = bool(state.best_global_step == step and state.best_model_checkpoint)
+        is_last = reporter.args.save_last_ckpt and reporter.control.should_training_stop
+        is_due = reporter.control.should_save or ((is_best or is_last) and not is_saved)
+        # A checkpoint holds all of its step, also an evaluation that the end of the epoch brought after it.
+        if (is_due or is_saved) and self.saved != (step, len(state.log_history)):
             self.meter.pause()
-            self.checkpointer.save(state, self.meter.totals, resumable=not self.args.save_only_model)
+            self.save(resumable=not reporter.args.save_only_model)
             self.runtime.reseed_dropout()  # as a run that resumes from here will
+        if is_due:
+            reporter.fire("on_save")
+            self.saved = step, len(state.log_history)
+
+    def save(self, resumable: bool) -> None:
+        state = self.meter.state
+        self.reporter.export_callbacks()
+        self.checkpointer.save(state, self.meter.totals, resumable)
+        self.saved = state.global_step, len(state.log_history)

@@ -10,7 +10,7 @@ from gaudi_core.common.console import say
 from gaudi_core.common.errors import Stopped
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
 from gaudi_core.runtime.world import current_world
-from gaudi_core.training.checkpointer import Checkpointer
+from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.meter import Meter
 
@@ -18,8 +18,8 @@ from gaudi_core.training.meter import Meter
 class Stopping(Hook):
     """A second Ctrl-C interrupts at once. SIGTERM may come twice, from a scheduler and from a launcher."""
 
-    def __init__(self, meter: Meter, checkpointer: Checkpointer, args: TrainingArguments) -> None:
-        self._meter, self._checkpointer, self._args = meter, checkpointer, args
+    def __init__(self, meter: Meter, saving: Saving, args: TrainingArguments) -> None:
+        self._meter, self._saving, self._checkpointer, self._args = meter, saving, saving.checkpointer, args
         self._world = current_world()
         self._signal = 0
         self._vote: Callable[[], list[int]] = lambda: [0]
@@ -54,7 +54,7 @@ class Stopping(Hook):
         args, state, folder = self._args, self._meter.state, self._checkpointer.folder(step)
         if self._checkpointer.resumable_step != step:
             self._meter.pause()
-            self._checkpointer.save(state, self._meter.totals, resumable=True)
+            self._saving.save(resumable=True)
         if not isinstance(args, ModelArguments):
             way = "call train(resume_from_checkpoint=True)"
         elif args.overwrite_output_dir or args.resume_from_checkpoint:
