@@ -96,13 +96,19 @@ class DeviceArguments(Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.use_habana and self.use_cpu and self.device == "auto":
+        if self.use_habana and self.use_cpu and self._value("device") == "auto":
             raise UserError("--use_habana and --use_cpu contradict each other. Keep one, or add --device.")
         if self.use_hpu_graphs_for_training or self.use_hpu_graphs_for_inference:
             if self.use_lazy_mode is False or self.torch_compile:
                 raise UserError("HPU graphs need lazy mode. Remove --use_lazy_mode False and --torch_compile, or them.")
         elif self.use_lazy_mode and self.torch_compile:
             raise UserError("--torch_compile does not work in lazy mode. Remove it or --use_lazy_mode.")
+
+    @property
+    def wanted_device(self) -> str:
+        """hpu, cuda, cpu or auto."""
+        given = str(self._value("device"))
+        return given if given != "auto" else "hpu" if self.use_habana else "cpu" if self.use_cpu else "auto"
 
     @property
     def lazy(self) -> bool | None:

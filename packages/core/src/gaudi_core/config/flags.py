@@ -94,7 +94,11 @@ class Arguments:
         for entry in self.flags():
             if entry.info.secret:
                 keep_secret(str(getattr(self, entry.name)))
-            entry.check(getattr(self, entry.name))
+            entry.check(self._value(entry.name))
+
+    def _value(self, name: str) -> Any:
+        """A flag as it was given, where reading the attribute would do more."""
+        return getattr(self, name)
 
     @classmethod
     def flags(cls) -> list[Flag]:
@@ -111,7 +115,7 @@ class Arguments:
         return list(found.values())
 
     def changed_flags(self) -> list[Flag]:
-        return [entry for entry in self.flags() if getattr(self, entry.name) != entry.default]
+        return [entry for entry in self.flags() if self._value(entry.name) != entry.default]
 
     def given_names(self) -> set[str]:
         """The flags that the user gave, also at their defaults."""
@@ -124,7 +128,7 @@ class Arguments:
 
     def to_dict(self) -> dict[str, Any]:
         """Every value but the secret ones."""
-        return {entry.name: getattr(self, entry.name) for entry in self.flags() if not entry.info.secret}
+        return {entry.name: self._value(entry.name) for entry in self.flags() if not entry.info.secret}
 
 
 def _unwrap(hint: Any) -> tuple[type, tuple[str, ...], bool]:

@@ -67,7 +67,7 @@ class FsdpConfig:
             _require_among("--fsdp has no option", option, (*_WAYS, "auto_wrap", "offload", "true"))
         if "offload" in options:
             raise UserError(f"--fsdp offload is not supported: {_NO_OFFLOAD}. Remove the option.")
-        content = _checked(_load(args.fsdp_config) if args.fsdp_config else {})
+        content = _checked(load_settings(args.fsdp_config or {}))
         way = _choose_way(options, content)
         args.gradient_checkpointing |= content.get("activation_checkpointing") == "true"
         if way == "no_shard" or ranks == 1:
@@ -93,7 +93,9 @@ def _require_among(problem: str, word: str, known: Collection[str]) -> None:
         raise UserError(f"{problem} {word!r}.{suggestion(word, known) or f' Choose from {listing([*known], 30)}.'}")
 
 
-def _load(source: str) -> dict[str, Any]:
+def load_settings(source: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(source, dict):
+        return source
     if not source.lstrip().startswith("{"):
         return read_json_object(Path(source))
     try:

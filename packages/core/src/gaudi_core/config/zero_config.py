@@ -77,10 +77,11 @@ class ZeroConfig:
     @classmethod
     def read(cls, args: TrainingArguments, ranks: int) -> "ZeroConfig":
         """Where the file has a value and its flag was left alone, `args` takes that value."""
-        name = str(args.deepspeed)
-        if name not in _PRESETS and not os.path.exists(name):  # noqa: PTH110 - Path raises on a long text
+        given: Any = args.deepspeed  # a script may give the file's content
+        name, content = ("The DeepSpeed config", given) if isinstance(given, dict) else (given, _PRESETS.get(given))
+        if content is None and not os.path.exists(name):  # noqa: PTH110 - Path raises on a long text
             raise UserError(f"--deepspeed {name} is no file. Give a JSON file, or one of {', '.join(_PRESETS)}.")
-        config = cls(name, copy.deepcopy(_PRESETS[name]) if name in _PRESETS else read_json_object(Path(name)))
+        config = cls(name, read_json_object(Path(name)) if content is None else copy.deepcopy(content))
         config._modernise()
         config._agree_with(args, ranks)
         config._settle()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DeviceArguments, ModelArguments, TrainingArguments
-from gaudi_core.config.environment import bridge_is_installed, configure
+from gaudi_core.config.environment import bridge_is_installed, bridge_is_loaded, configure
 from gaudi_core.config.fsdp_config import FsdpConfig
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.config.zero_config import ZeroConfig
@@ -30,9 +30,8 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
         zero = _prepare_ranks(args, world, config)
     elif world.size > 1:
         raise UserError("A launcher started several ranks, but this command runs in one process. Run it directly.")
-    wanted = args.device if args.device != "auto" else "hpu" if args.use_habana else "cpu" if args.use_cpu else "auto"
     world.make_current()
-    runtime = _open(wanted, args, config)
+    runtime = _open(args.wanted_device, args, config)
     if fsdp and runtime.mode == "lazy":
         raise UserError(
             "--fsdp does not work in lazy mode, where a Gaudi has no sharded tensors. Remove the flags for lazy mode "
@@ -45,6 +44,46 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
     if zero:
         _start_zero(zero, runtime)
     return runtime
+
+
+def find_device(args: TrainingArguments) -> str:
+    """The device that `start_runtime` will open, made ready for a script that puts tensors on it before then."""
+    wanted = args.wanted_device
+    if wanted in ("hpu", "auto") and bridge_is_installed():
+        _prepare_import(args)
+        from gaudi_core.runtime import hpu
+
+        if hpu.load_bridge() is None:
+            return "hpu"
+    if wanted in ("hpu", "cpu"):
+        return wanted
+    import torch
+
+    if not torch.cuda.is_available():
+        return "cpu" if wanted == "auto" else wanted
+    return f"cuda:{World.from_environment().local_rank}"
+
+
+def wait_for_ranks(args: TrainingArguments) -> None:
+    """A barrier that needs no open device."""
+    if (world := World.from_environment()).size > 1:
+        _prepare_import(args)
+        world.meet(args.ddp_timeout)
+
+
+def _prepare_import(args: TrainingArguments) -> None:
+    """What must be in the environment when torch or the bridge loads."""
+    _export(args, World.from_environment())
+    if args.wanted_device in ("hpu", "auto") and bridge_is_installed() and not bridge_is_loaded():
+        configure(lazy=args.lazy)
+
+
+def _export(args: TrainingArguments, world: World) -> None:
+    if world.size > 1 or args.deepspeed:
+        world.export(args.master_port)
+    # DeepSpeed would set these only after the bridge has read them.
+    for name in ("PT_HPU_LAZY_ACC_PAR_MODE", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES") if args.deepspeed else ():
+        os.environ.setdefault(name, "0")
 
 
 def _start_zero(zero: ZeroConfig, runtime: "Runtime") -> None:
@@ -60,8 +99,7 @@ def _start_zero(zero: ZeroConfig, runtime: "Runtime") -> None:
 def _prepare_ranks(args: TrainingArguments, world: World, config: GaudiConfig) -> ZeroConfig | None:
     if args.world_size > 1 and not args.hostfile and args.world_size not in (world.size, world.local_size):
         raise UserError(f"--world_size is {args.world_size}, but a launcher has started {world.size}. Remove the flag.")
-    if world.size > 1 or args.deepspeed:
-        world.export(args.master_port)
+    _export(args, world)
     if not args.deepspeed:
         if args.use_deepspeed:
             notice("--use_deepspeed has no effect without --deepspeed, so nothing is sharded.")
@@ -72,9 +110,6 @@ def _prepare_ranks(args: TrainingArguments, world: World, config: GaudiConfig) -
     if config.has_op_lists:
         notice("The Gaudi config's op lists have no effect under DeepSpeed, which casts the weights themselves.")
         config.autocast_bf16_ops = config.autocast_fp32_ops = None
-    # DeepSpeed would set these only after the bridge has read them.
-    for name in ("PT_HPU_LAZY_ACC_PAR_MODE", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES"):
-        os.environ.setdefault(name, "0")
     return zero
 
 

@@ -1,6 +1,7 @@
 """This process's place among the ranks, and what they tell each other on the host. Importing it loads no torch."""
 
 import atexit
+import itertools
 import os
 import re
 import socket
@@ -32,6 +33,8 @@ _VARIABLES = {  # torchrun's name, then DeepSpeed's and Open MPI's
 PLACE_VARIABLES = tuple(name for names in _VARIABLES.values() for name in names)
 # At most one. On the device's own group, each exchange would wait for the device and compile new shapes.
 _host_groups: list[Any] = []
+_stores: list[Any] = []  # at most one
+_meetings = itertools.count()
 _current: "list[World]" = []  # at most one
 _is_alone = ContextVar("is_alone", default=False)
 
@@ -172,6 +175,18 @@ class World:
 
     def barrier(self) -> None:
         self.gather(None)
+
+    def meet(self, timeout: int) -> None:
+        """A barrier that also works before `join`, through the store at which the process group will meet."""
+        from torch.distributed.rendezvous import rendezvous
+
+        if not _stores:
+            _stores.append(next(rendezvous("env://", self.rank, self.size, timeout=timedelta(seconds=timeout)))[0])
+        # torchrun's store outlives a restart.
+        key = f"gaudi/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_meetings)}"
+        if _stores[0].add(key, 1) == self.size:
+            _stores[0].set(f"{key}/all", "")
+        _stores[0].wait([f"{key}/all"], timedelta(seconds=timeout))
 
     def start_sum(self, counts: Sequence[int]) -> Callable[[], list[int]]:
         """Sum each count over the ranks, in the background. What it returns waits for the sums, and gives them."""
