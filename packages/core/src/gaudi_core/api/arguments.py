@@ -25,6 +25,7 @@ class GaudiTrainingArguments(TrainingArguments):
 
     remove_unused_columns: bool = flag(True, "drop the columns that the model's forward() does not take")
     label_names: list[str] | None = flag(None, "the inputs that are labels (default: found from the model)")
+    use_packed_path: bool = flag(True, "train a causal language model without its padding, if gaudi-llm is installed")
     do_predict: bool = flag(False, "for the script's own use")
     attn_implementation: str | None = refused(None, _OWN_ATTENTION)  # type: ignore[assignment]
     use_flash_attention: bool = refused(False, _OWN_ATTENTION)

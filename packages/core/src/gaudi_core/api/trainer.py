@@ -105,8 +105,17 @@ class GaudiTrainer:
         self._task.train_data = self._examples(self.train_dataset, "train_dataset", keeps_outputs=False)
         evaluates = self.args.eval_strategy != "no"
         self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
-        check_step_once(STOCK_TRIAL, "gaudi-core", self.args, self._runtime, len(self._task.blocks))
-        trainer = Trainer(self._task, self.args, self._runtime, self._evaluator, checkpoint)
+        from gaudi_core.api.packing import packed_task
+        from gaudi_core.training.batch_size import find_batch_size
+
+        packed = self.args.use_packed_path and self._task._inputs.loss_terms == "shifted labels"
+        packed = packed and packed_task(self._task, self.args, self._runtime)
+        task, trial, package = (
+            (packed[0], packed[1].trial, packed[1].package) if packed else (self._task, STOCK_TRIAL, "gaudi-core")
+        )
+        check_step_once(trial, package, self.args, self._runtime, len(task.blocks))
+        find_batch_size(task, self.args, self._runtime, checkpoint)
+        trainer = Trainer(task, self.args, self._runtime, self._evaluator, checkpoint)
         if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
             notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
         self.state = trainer.state

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 
 __all__ = ["FullDisk", "UserError", "first_line", "listing", "suggestion"]
 
+# CUDA's words, the CPU's, and a Gaudi's for a tensor and for a graph's workspace.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "Allocation failed for size", "workspace Allocation of size")
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the cure; commands print it and exit with code 2."""
@@ -20,6 +23,11 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.exit_code = 128 + number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A Gaudi has no error class for it, and may wrap the words in those of the thread that failed."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

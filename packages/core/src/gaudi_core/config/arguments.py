@@ -184,6 +184,7 @@ class BatchArguments(Arguments):
     per_device_train_batch_size: int = flag(8, "rows in a training batch", minimum=1)
     per_device_eval_batch_size: int = flag(8, "rows in an evaluation batch", minimum=1)
     gradient_accumulation_steps: int = flag(1, "batches in an update", minimum=1)
+    auto_find_batch_size: bool = flag(False, "if batches do not fit in memory, split each update into smaller ones")
     gradient_checkpointing: bool = flag(False, "save memory by recomputing each block in the backward pass")
     group_by_length: bool = flag(False, "put rows of similar length in the same update")
     dataloader_drop_last: bool = flag(False, "leave out each epoch's last, short training batch")
@@ -193,6 +194,34 @@ class BatchArguments(Arguments):
     remove_unused_columns: bool | None = ignored("only the columns that the recipe needs are read")
     dataloader_pin_memory: bool | None = ignored("batches are pinned where the device gains by it")
     eval_accumulation_steps: int | None = ignored("evaluation outputs never pile up on the device")
+
+    _asked_batch_size = 0
+
+    @property
+    def asked_batch_size(self) -> int:
+        """Before `split_batches`."""
+        return self._asked_batch_size or self.per_device_train_batch_size
+
+    def smaller_batch_sizes(self) -> list[int]:
+        """Those that leave an update its rows, largest first."""
+        size = self.per_device_train_batch_size
+        return [each for each in range(size - 1, 0, -1) if size * self.gradient_accumulation_steps % each == 0]
+
+    def split_batches(self, size: int) -> None:
+        """Trade batch size for accumulation."""
+        self._asked_batch_size = self.asked_batch_size
+        self.gradient_accumulation_steps = self.per_device_train_batch_size * self.gradient_accumulation_steps // size
+        self.per_device_train_batch_size = size
+
+    def memory_advice(self) -> str:
+        """For a run that has run out of memory."""
+        smaller = "Add --auto_find_batch_size"
+        if self.auto_find_batch_size or getattr(self, "deepspeed", None):
+            smaller = "Trade --per_device_train_batch_size for --gradient_accumulation_steps"
+        cures = [smaller] * (self.per_device_train_batch_size > 1)
+        cures += ["add --gradient_checkpointing"] * (not self.gradient_checkpointing)
+        text = ", or ".join([*cures, "shard the model over more devices"])
+        return f"{text[0].upper()}{text[1:]}. If it was evaluating, lower --per_device_eval_batch_size."
 
 
 @dataclass(kw_only=True)
@@ -277,6 +306,8 @@ class TrainingArguments(
         super().__post_init__()
         if self.fp16 and not self.deepspeed:
             raise UserError("--fp16 is not supported without --deepspeed, which scales the loss. Use --bf16.")
+        if self.auto_find_batch_size and self.deepspeed:
+            raise UserError("--auto_find_batch_size cannot change the batch size that --deepspeed fixes. Remove it.")
         self.do_eval = self.do_eval or self.eval_strategy != "no"
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
             value = getattr(self, name) or 0

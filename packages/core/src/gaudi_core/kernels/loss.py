@@ -95,6 +95,8 @@ class _FrozenHeadLosses(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Any, targets: Tensor, rows: int) -> Tensor:
         weight, losses, gradients = head.layer.weight, [], []
         with torch.autocast(hidden.device.type, enabled=False):
+            if hidden.dtype.itemsize < weight.dtype.itemsize:  # as autocast would narrow it
+                weight = weight.to(hidden.dtype)
             for states, wanted in zip(hidden.to(weight.dtype).split(rows), targets.split(rows), strict=True):
                 own, errors = _losses_and_errors(head, weight, states, wanted)
                 losses.append(own)

@@ -12,7 +12,7 @@ from itertools import dropwhile
 from typing import Any
 
 from gaudi_core.common.console import say
-from gaudi_core.common.errors import Stopped, UserError, suggestion
+from gaudi_core.common.errors import Stopped, UserError, first_line, is_out_of_memory, suggestion
 from gaudi_core.config.arguments import DeviceArguments, LaunchArguments, TrainingArguments
 from gaudi_core.config.flags import Arguments
 from gaudi_core.config.parsing import parse
@@ -43,7 +43,12 @@ def deferred(function: str) -> Callable[[Any], None]:
     def run(args: Arguments) -> None:
         checkpoint = [check_output(args)] if isinstance(args, TrainingArguments) else []
         runtime = [start_runtime(args)] if isinstance(args, DeviceArguments) else []
-        pkgutil.resolve_name(function)(args, *runtime, *checkpoint)
+        try:
+            pkgutil.resolve_name(function)(args, *runtime, *checkpoint)
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and isinstance(args, TrainingArguments)):
+                raise
+            raise UserError(f"The device ran out of memory ({first_line(error)}). {args.memory_advice()}") from error
 
     return run
 

@@ -19,6 +19,7 @@ from gaudi_core.storage import results
 from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
 from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
 from gaudi_core.storage.upload import HubRepository
+from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder
 from gaudi_core.training.evaluation import Evaluator
 from gaudi_core.training.meter import memory_metrics
@@ -60,6 +61,8 @@ def run_task(
         choose_strategy(runtime).set_up_evaluation(task)
         task.note_first_weights()
     preparation_seconds = time.perf_counter() - started
+    if args.do_train:
+        find_batch_size(task, args, runtime, checkpoint)
     trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None
 

@@ -34,8 +34,8 @@ class TrainingOrder:
         self._lengths = lengths
         self._args = args
         self._batch_size = args.per_device_train_batch_size
-        side_by_side = self._batch_size * ranks
-        self._update_size = side_by_side * args.gradient_accumulation_steps
+        self._update_size = self._batch_size * ranks * args.gradient_accumulation_steps
+        side_by_side = args.asked_batch_size * ranks  # so that smaller batches leave out the same rows
         self._rows_per_epoch = len(lengths) - (len(lengths) % side_by_side if args.dataloader_drop_last else 0)
         if self._rows_per_epoch == 0:
             raise UserError(

@@ -76,6 +76,11 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         setup = replace(setup, fsdp=True, ranks=ranks, stage=3 if fsdp.reshards_after_forward else 2)
     on_host = runtime.device.type == "cpu"
     needed, available = estimate(setup), runtime.memory().total / (world.local_size if on_host else 1)
+    if args.do_train and args.auto_find_batch_size and not args.skip_memory_check:
+        choices = (replace(setup, batch_size=size) for size in (setup.batch_size, *args.smaller_batch_sizes()))
+        setup = next((each for each in choices if estimate(each) <= available), setup)
+        args.split_batches(min(world.gather(setup.batch_size)))
+        needed = estimate(setup)
     sizes = f"at least {needed / 2**30:.1f} GB for each process, of the {available / 2**30:.1f} GB that it has"
     if needed <= available or args.skip_memory_check:
         if needed > available / 20:
@@ -101,6 +106,8 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
         del changes["--fp8"]
         changes["--load_in_4bit" + " in place of --fp8" * args.fp8] = {"nf4": True}
         cure = _fewest_changes(estimate, setup, changes, available)
+    if cure and smaller in cure and args.do_train and not (args.auto_find_batch_size or zero):
+        cure += ", and --auto_find_batch_size finds the largest batch that fits"
     cure = cure or "No flag makes it fit: it needs more devices"
     raise UserError(f"This job needs {sizes}. {cure}. --skip_memory_check tries it as it is.")
 

@@ -72,6 +72,8 @@ class Examples(ABC):
     """Changes when the rows do."""
     cheap_sizes: Sequence[int] = ()
     """The indices in a shape where a little more padding costs next to nothing."""
+    least_batch_size = 1
+    """More, where the rows of a batch act on each other."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -79,6 +81,9 @@ class Examples(ABC):
     def loader_threads(self, workers: int) -> int:
         """How many threads call `collate`, given `--dataloader_num_workers`."""
         return max(workers, 1)
+
+    def set_batch_size(self, size: int) -> None:  # noqa: B027 - optional
+        """`--auto_find_batch_size` has chosen this one."""
 
     @abstractmethod
     def needs(self, rows: Sequence[int]) -> Shape:

@@ -18,6 +18,7 @@ class Balancing:
         """`routed` has each block's routers, and `index` says which of their outputs holds the logits."""
         self._coefficient, self._top_k = coefficient, top_k
         self._logits: list[Tensor] = []
+        self._first = next(block for block, routers in routed.items() if routers)
         for block, routers in routed.items():
             for router in routers:
                 vars(router).update(_route=router.forward, _index=index, forward=MethodType(_route, router))
@@ -25,8 +26,9 @@ class Balancing:
                 vars(block).update(_unrouted=block.forward, _routers=routers, forward=MethodType(_run_block, block))
                 block.register_forward_hook(self._collect)
 
-    def _collect(self, _: nn.Module, __: Any, outputs: tuple[Any, list[Tensor]]) -> Any:
-        self._logits += outputs[1]
+    def _collect(self, block: nn.Module, _: Any, outputs: tuple[Any, list[Tensor]]) -> Any:
+        # A pass that ran out of memory has left its own behind.
+        self._logits = [*(() if block is self._first else self._logits), *outputs[1]]
         return outputs[0]
 
     def take_loss(self, weights: Tensor) -> Tensor:

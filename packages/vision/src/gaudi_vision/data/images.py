@@ -70,11 +70,16 @@ class LabelledImages(Examples):
         self._augmentation = augmentation
         self._has_batch_norm = has_batch_norm
         self._on_cpu = runtime.device.type == "cpu"
-        self._least_examples = 1 if runtime.max_shapes is None else min(batch_size, len(pictures))
+        self._is_static = runtime.max_shapes is not None
+        self.least_batch_size = 2 if has_batch_norm or augmentation.mixes else 1
+        self.set_batch_size(batch_size)
         self.lengths = np.ones(len(pictures), np.int64)
         self.fingerprint = hashlib.sha256(
             b"".join(each.digest for each in pictures) + self._targets.tobytes()
         ).hexdigest()
+
+    def set_batch_size(self, size: int) -> None:
+        self._least_examples = min(size, len(self._pictures)) if self._is_static else 1
 
     def loader_threads(self, workers: int) -> int:
         # Pillow decodes and resizes outside the interpreter's lock. On a CPU the model needs the cores.
