@@ -8,6 +8,7 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.start import start_runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.placement import place
+from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
 from tests.llamas import make_llama
@@ -32,7 +33,9 @@ class Whole(Task):
 
 
 def train(folder):
-    args = TrainingArguments(device="cpu", fsdp=["full_shard"], gradient_checkpointing=True, adam_epsilon=1e-4)
+    args = TrainingArguments(
+        device="cpu", fsdp=["full_shard"], gradient_checkpointing=True, adam_epsilon=1e-4, learning_rate=1e-3
+    )
     runtime, world, task = start_runtime(args), current_world(), Whole()
     task.model = make_llama(tie_word_embeddings=True).requires_grad_(False)
     task.model.rare = torch.nn.Parameter(torch.tensor(1.5))
@@ -44,13 +47,12 @@ def train(folder):
     task.model.requires_grad_(True)
     place(task, runtime)
     strategy = choose_strategy(runtime)
-    forward = strategy.set_up(task, args, lambda _: 1e-3)
+    forward = strategy.set_up(task, args, Schedule(3))
     rows = torch.randint(50, (4, 1, 9), generator=torch.Generator().manual_seed(0))
     batches = [{"ids": ids, "is_first": at == 0} for at, ids in enumerate(rows)][world.rank :: world.size]
-    for step in range(3):
+    for _ in range(3):
         with torch.no_grad():
             task.module(batches[0])
-        strategy.optimization.follow_schedule(step)
         for index, batch in enumerate(batches):
             strategy.run_backward(forward(batch)["loss"], torch.tensor(1 / 32), index, len(batches))
         strategy.step_optimizer(torch.zeros(()))

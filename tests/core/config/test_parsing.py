@@ -51,7 +51,7 @@ def test_syntax(line, name, value):
         ("--warmup_ratio 10", "at most 1"),
         ("--learning_rate nan", "finite"),
         ("--logging_steps 2.5", "whole number"),
-        ("--optim sgd", "one of adamw_torch"),
+        ("--optim sdg", "one of adamw_torch"),
         ("--context_parallel_size 2", "--context_parallel_size is not supported"),
         ("--flash_attention_fp8", "not supported"),
         ("--use_lazy_mode --torch_compile", "does not work in lazy mode"),

@@ -10,8 +10,8 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.config.parsing import parse
 from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime import zero_library
-from gaudi_core.training.schedulers import create_schedule
 from tests.launching import write_json, zero_file
+from tests.optimizing import rates_of
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_the_files_scheduler_gives_the_rates_that_deepspeed_would(read):
     from deepspeed.runtime.lr_schedules import WarmupLR
 
     config, args = read(zero_file("W2"), learning_rate=0.5, warmup_steps=8)
-    rates = list(map(create_schedule(args, 20, config), range(20)))
+    rates = rates_of(args, 20, config)
     optimizer = torch.optim.AdamW([torch.zeros(1)])
     scheduler, expected = WarmupLR(optimizer, 0, 0.5, 8), []
     for _ in rates:
@@ -114,7 +114,7 @@ def test_keys_without_effect_are_named_and_the_flags_rate_is_the_peak(read, caps
     content["scheduler"] = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": "auto"}}
     config, args = read(content, learning_rate=1e-4)
     zero_library.check_file(config, "fp32")
-    assert max(map(create_schedule(args, 9, config), range(9))) == 1e-4
+    assert max(rates_of(args, 9, config)) == 1e-4
     messages = capsys.readouterr().err
     assert all(
         f"{key} has no effect" in messages for key in ("nebula", "gradients", "amsgrad", "size", "offload_param")

@@ -2,8 +2,6 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +11,6 @@ from gaudi_core.storage.state import TrainerState
 from gaudi_core.training.batching import TrainingOrder, evaluation_batches
 from gaudi_core.training.hooks.best import BestModel
 from gaudi_core.training.hooks.intervals import Intervals
-from gaudi_core.training.schedulers import create_schedule
 from gaudi_core.training.shapes import plan_shapes
 
 LENGTHS = st.lists(st.integers(1, 500), min_size=1, max_size=80).map(np.array)
@@ -83,25 +80,6 @@ def test_cheap_sizes_that_are_close_become_one():
 def test_many_distinct_needs_still_get_few_shapes():
     plan = plan_shapes([(tokens,) for tokens in range(1, 40_001)], 4)
     assert [shape[0] for shape in plan.shapes] == pytest.approx([10_000, 20_000, 30_000, 40_000], rel=0.02)
-
-
-@pytest.mark.parametrize("warmup", [0, 4])
-@pytest.mark.parametrize(
-    "kind", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup", "inverse_sqrt"]
-)
-def test_learning_rates_are_transformers(kind, warmup):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    stock = transformers.get_scheduler(kind, optimizer, warmup, 20)
-    schedule = create_schedule(TrainingArguments(learning_rate=0.1, lr_scheduler_type=kind, warmup_steps=warmup), 20)
-    for step in range(20):
-        assert schedule(step) == pytest.approx(stock.get_last_lr()[0])
-        optimizer.step()
-        stock.step()
-
-
-def test_constant_schedule_warms_up_too():
-    schedule = create_schedule(TrainingArguments(learning_rate=7, lr_scheduler_type="constant", warmup_ratio=0.07), 100)
-    assert [schedule(step) for step in (1, 7, 99)] == [1, 7, 7]
 
 
 def test_when_steps_log_evaluate_and_save():

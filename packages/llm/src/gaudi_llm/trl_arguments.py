@@ -1,11 +1,10 @@
 """The flags of `sft` and `dpo`: those of `lora`, and those of optimum-habana's run_clm.py, sft.py and dpo.py."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.flags import flag, ignored, refused, with_default
+from gaudi_core.config.optimizers import OptimizerName
 from gaudi_llm.arguments import ADAPTER_FLAGS, TuningArguments
 
 _ONE_PROCESS = "rows are tokenised in one process, on all its cores"
@@ -23,8 +22,8 @@ class _TrlArguments(TuningArguments):
     tokenizer_name: str | None = flag(None, "another tokenizer than the model's", aliases=("tokenizer_name_or_path",))
     dataset_dir: str | None = flag(None, "a folder within the data set", aliases=("subset",))
     train_split_name: str = flag("train", "split to train on; a+b and slices work", aliases=("split",))
-    optim: Literal["adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"] = flag(  # type: ignore[assignment]
-        "adamw_torch", "all mean the device's AdamW", aliases=("optimizer_type",)
+    optim: OptimizerName = flag(
+        "adamw_torch", "the optimizer; each kind of AdamW means the device's own", aliases=("optimizer_type",)
     )
 
     num_workers: int | None = ignored(_ONE_PROCESS, aliases=("preprocessing_num_workers", "dataset_num_proc"))
@@ -33,11 +32,6 @@ class _TrlArguments(TuningArguments):
         super().__post_init__()
         if self.dataset_dir in ("", "None"):  # how sft.py's commands say that there is none
             self.dataset_dir = None
-
-    def announce_ignored(self) -> None:
-        super().announce_ignored()
-        if self.optim == "paged_adamw_32bit":
-            notice("--optim paged_adamw_32bit means the device's AdamW, whose state is not paged to the host.")
 
 
 @dataclass(kw_only=True)

@@ -1,17 +1,18 @@
 """The flags that all recipes share. Names and defaults are optimum-habana's."""
 
+import json
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
+from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused
+from gaudi_core.config.optimizers import REFUSED, OptimizerName, OtherAdamW, PlainAdamW, SchedulerType
 
 __all__ = ["DataArguments", "DeviceArguments", "ModelArguments", "TrainingArguments"]
 
 Strategy = Literal["no", "steps", "epoch"]
-SchedulerType = Literal[
-    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
-]
 
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
@@ -203,14 +204,53 @@ class OptimizerArguments(Arguments):
     max_steps: int = flag(-1, "updates to make; if positive, it wins over --num_train_epochs")
     learning_rate: float = flag(5e-5, "peak learning rate", minimum=0)
     lr_scheduler_type: SchedulerType = flag("linear", "how the rate changes after warm-up")
+    lr_scheduler_kwargs: dict[str, Any] | str | None = flag(None, 'its settings as JSON, such as {"min_lr": 1e-6}')
     warmup_steps: float = flag(0, "updates of linear warm-up; below 1, a share of all updates", minimum=0)
     warmup_ratio: float = flag(0, "warm-up as a share of all updates; --warmup_steps wins", minimum=0, maximum=1)
-    optim: Literal["adamw_torch", "adamw_torch_fused"] = flag("adamw_torch", "both mean the device's AdamW")
+    optim: OptimizerName = flag("adamw_torch", "the optimizer; each kind of AdamW means the device's own")
+    optim_args: str | None = flag(None, "its settings, such as momentum=0.9,nesterov=true")
     weight_decay: float = flag(0, "not applied to biases and norm weights", minimum=0)
     adam_beta1: float = flag(0.9, "AdamW's first beta", minimum=0, maximum=0.999999)
     adam_beta2: float = flag(0.999, "AdamW's second beta", minimum=0, maximum=0.999999)
     adam_epsilon: float = flag(1e-6, "AdamW's epsilon", minimum=0)
     max_grad_norm: float = flag(1.0, "clip the gradient to this L2 norm; 0 turns clipping off", minimum=0)
+
+    def __post_init__(self) -> None:
+        for pattern, reason in REFUSED.items():
+            if re.search(pattern, str(self.optim)):
+                raise UserError(
+                    f"--optim {self.optim} is not supported: {reason}. Choose another, such as adamw_torch."
+                )
+        super().__post_init__()
+        self.lr_scheduler_kwargs = self.scheduler_options() or None
+        self.optimizer_options()
+
+    @property
+    def uses_adamw(self) -> bool:
+        return self.optim in get_args(PlainAdamW) + get_args(OtherAdamW)
+
+    def scheduler_options(self) -> dict[str, Any]:
+        given = self.lr_scheduler_kwargs or {}
+        try:
+            options = json.loads(given if isinstance(given, str) else json.dumps(given))
+        except (ValueError, TypeError):
+            options = None
+        if not isinstance(options, dict):
+            raise UserError(f"""--lr_scheduler_kwargs must be JSON such as '{{"min_lr": 1e-6}}', got {given!r}.""")
+        return options
+
+    def optimizer_options(self) -> dict[str, str]:
+        pairs = [each.split("=") for each in self.optim_args.replace(" ", "").split(",")] if self.optim_args else []
+        if any(len(pair) != 2 for pair in pairs):
+            raise UserError(f"--optim_args must be of the form momentum=0.9,nesterov=true, got {self.optim_args!r}.")
+        return {pair[0]: pair[1] for pair in pairs}
+
+    def announce_ignored(self) -> None:
+        super().announce_ignored()
+        if self.optim in get_args(OtherAdamW):
+            notice(f"--optim {self.optim} means the device's AdamW, whose state is not paged or quantized.")
+        if self.uses_adamw and self.optim_args:
+            notice("--optim_args has no effect on AdamW, which takes --adam_beta1, --adam_beta2 and --adam_epsilon.")
 
 
 @dataclass(kw_only=True)

@@ -135,4 +135,4 @@ def _unwrap(hint: Any) -> tuple[type, tuple[str, ...], bool]:
         return str, get_args(hint), False
     if get_origin(hint) is list:
         return get_args(hint)[0], (), True
-    return hint, (), False
+    return get_origin(hint) or hint, (), False

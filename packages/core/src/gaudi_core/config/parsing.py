@@ -64,7 +64,7 @@ def _build_parser(flags: list[Flag], program: str, description: str) -> _Parser:
         elif entry.is_list:  # see _spell_out
             options |= {"type": json.loads, "nargs": None, "metavar": "TEXT..."}
         else:
-            options["type"] = str.lower if entry.choices else entry.type
+            options["type"] = str.lower if entry.choices else str if entry.type is dict else entry.type
             options["metavar"] = "|".join(entry.choices) or {int: "N", float: "X"}.get(entry.type, "TEXT")
         groups[title].add_argument(f"--{entry.name}", required=entry.default is REQUIRED, **options)
     return parser

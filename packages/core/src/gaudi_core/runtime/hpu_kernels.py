@@ -1,5 +1,6 @@
 """Gaudi's fused optimizer and clipping, and their self-checks against plain arithmetic on the host."""
 
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
@@ -15,6 +16,11 @@ def fused_adamw(groups: list[dict[str, Any]], **options: Any) -> Optimizer:
     from habana_frameworks.torch.hpex.optimizers import FusedAdamW
 
     return cast(Optimizer, FusedAdamW(groups, **options))
+
+
+def is_fused_adamw(optimizer: Optimizer) -> bool:
+    loaded = sys.modules.get("habana_frameworks.torch.hpex.optimizers")
+    return loaded is not None and type(optimizer) is loaded.FusedAdamW
 
 
 def set_fused_step(optimizer: Optimizer, step: int) -> None:

@@ -127,5 +127,5 @@ def scheduled_rate(
 
 def hidden_size(model_config: Any) -> int:
     """The width from which the "auto" bucket sizes of a DeepSpeed file follow."""
-    config = model_config.get_text_config()
+    config = model_config.get_text_config() if hasattr(model_config, "get_text_config") else model_config
     return int(getattr(config, "hidden_size", None) or max(getattr(config, "hidden_sizes", [1024])))

@@ -35,7 +35,8 @@ from gaudi_core.storage.output import ADAPTED_CONFIG_NAME, ADAPTER_CONFIG_NAME
 from gaudi_core.storage.portable import make_portable
 from gaudi_core.storage.pretrained import quiet_transformers
 from gaudi_core.storage.state import Totals, TrainerState
-from gaudi_core.training.optimization import ADAMW_FLAGS
+from gaudi_core.training.optimizers import ADAMW_FLAGS
+from gaudi_core.training.schedulers import SCHEDULE_FLAGS
 from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import Task
 
@@ -49,7 +50,7 @@ _ORDER_FLAGS = (
     "dataloader_drop_last",
 )
 # With any of these or of AdamW's changed it is another experiment, unless the user names the checkpoint.
-_SCHEDULE_FLAGS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "max_grad_norm")
+_SCHEDULE_FLAGS = ("learning_rate", *SCHEDULE_FLAGS, "max_grad_norm")
 _IF_UNSAID: dict[str, Any] = {"--world_size": 1, "--deepspeed": None}
 _INCIDENTAL_CONFIG_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 _START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"

@@ -16,10 +16,10 @@ Clipper = Callable[[list[Tensor], Tensor], tuple[Tensor, Tensor]]
 """Takes the gradients and the loss. Returns the norm before clipping, and whether the update is discarded."""
 
 
-def create_clipper(optimizer: Optimizer, max_norm: float, runtime: Runtime) -> Clipper:
-    """For an optimizer from `create_adamw`. An infinite `max_norm` clips nothing."""
+def create_clipper(max_norm: float, runtime: Runtime) -> Clipper:
+    """It scales the gradients themselves. An infinite `max_norm` clips nothing."""
     if runtime.device.type != "hpu":
-        return partial(_clip_in_optimizer, optimizer, max_norm)
+        return partial(_clip_together, max_norm)
     # Outside lazy mode, Intel's makes the host wait for a copy in every step.
     if runtime.config.use_fused_clip_norm and runtime.mode == "lazy" and math.isfinite(max_norm):
         mismatch = hpu_kernels.check_fused_clipping(runtime.device)
@@ -78,12 +78,23 @@ def _clip_fused(
     return norm, is_bad
 
 
-def _clip_in_optimizer(
+def _clip_together(max_norm: float, gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
+    norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+    if math.isfinite(max_norm):
+        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return _discard_if_bad(gradients, loss, norm.float())
+
+
+def clip_in_optimizer(
     optimizer: Optimizer, max_norm: float, gradients: list[Tensor], loss: Tensor
 ) -> tuple[Tensor, Tensor]:
-    norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-    # torch's fused AdamW divides by this as it reads each gradient, which saves a pass over all of them.
+    """For torch's fused AdamW alone. It divides each gradient as it reads it, which saves a pass over all of them."""
+    norm = torch.nn.utils.get_total_norm(gradients, foreach=True).float()
     vars(optimizer)["grad_scale"] = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)
+    return _discard_if_bad(gradients, loss, norm)
+
+
+def _discard_if_bad(gradients: list[Tensor], loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
     is_bad = _is_bad(norm, loss)
     if not is_bad.is_cpu or is_bad.numpy():  # on the host, looking saves a pass
         for gradient in gradients:

@@ -93,7 +93,7 @@ class CudaGraphStep(Step):
     def start(self, samples: Iterable[Batch]) -> None:
         super().start(samples)
         self._total, self.grad_norm = self._zero.clone(), self._zero.clone()
-        if obstacle := self._capture(samples):
+        if obstacle := self._strategy.replay_obstacle() or self._capture(samples):
             self._runtime.record.fall_back(_CUDA_GRAPHS, _ONE_BY_ONE, obstacle)
         else:
             self._runtime.record.kernels["training"] = _CUDA_GRAPHS
@@ -109,7 +109,12 @@ class CudaGraphStep(Step):
                     _CUDA_GRAPHS, _ONE_BY_ONE, "some batches have a shape that was not planned"
                 )
                 self._add_batch(self._runtime.send(argument))
-        self._graphs.replay(self._end, None)
+        if self._strategy.around_optimizer is None:
+            self._graphs.replay(self._end, None)
+        else:
+            self._runtime.record.fall_back(_CUDA_GRAPHS, _ONE_BY_ONE, str(self._strategy.replay_obstacle()))
+            self._end(None)
+        self._strategy.optimization.after_update()
 
     def set_counters(self, counters: Counters) -> None:
         place = vars(self).get("_counters")

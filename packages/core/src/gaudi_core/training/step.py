@@ -59,11 +59,12 @@ class Step:
             total = self._run_backward(loss, share, total, index, len(update.batches))
         self.grad_norm, self._counters = self._finish(total)
         self._runtime.mark_step()
+        self._strategy.optimization.after_update()
 
     def _begin(self, update: Update) -> None:
         if not self._task.module.training:
             self._task.module.train()
-        self._strategy.optimization.follow_schedule(update.number - 1)
+        self._strategy.optimization.before_update()
         self._task.companion.before_update(update.number)
 
     def _run_forward(self, on_host: list[Any]) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,7 @@ from gaudi_core.runtime.world import World, alone, current_world
 from gaudi_core.storage.state import Counters
 from gaudi_core.training.placement import compiles_blocks_apart, place
 from gaudi_core.training.replayed import create_step
+from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Strategy
 from gaudi_core.training.task import StepSeed, Task
 from gaudi_core.training.updates import Update
@@ -92,8 +93,8 @@ class _Run:
         batches = [data.collate(rows, shape, self._visit) for rows, shape in zip(halves, shapes, strict=True)]
         accumulates = runtime.args.gradient_accumulation_steps > 1
         self._updates = [batches, batches[::-1]] if accumulates else [[batch] for batch in batches]
-        self._rate = 0.0
-        self._step = create_step(self.task, runtime.args, runtime, Strategy(runtime), lambda _: self._rate)
+        self._strategy = Strategy(runtime)
+        self._step = create_step(self.task, runtime.args, runtime, self._strategy, Schedule(1))
         self._step.start(batches)
 
     def weights(self) -> dict[str, Tensor]:
@@ -108,7 +109,9 @@ class _Run:
     def update(self, index: int = 0, step: float = _STEP, seed: int | None = 0) -> _Result:
         if seed is not None:
             torch.manual_seed(seed)
-        before, self._rate = self.weights(), step / _DESCENT["max_grad_norm"]
+        before = self.weights()
+        for group in self._strategy.optimization.optimizer.param_groups:
+            group["lr"] = step / _DESCENT["max_grad_norm"]
         self._step.set_counters(Counters())
         self._step.update(Update.start(1, self._updates[index], World())())
         change = {name: weight - before[name] for name, weight in self.weights().items()}

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gaudi_core.storage.adapters import adapter_of
 from gaudi_core.storage.pretrained import cpu_state_dict
@@ -129,6 +130,10 @@ class Task(ABC):
     def trained_weights(self) -> dict[str, nn.Parameter]:
         """By their stock names."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def own_optimization(self, total_steps: int) -> tuple[Optimizer | None, LRScheduler | None]:
+        """What runs in place of the flags' optimizer and scheduler. Called once, when the task is placed."""
+        return None, None
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""

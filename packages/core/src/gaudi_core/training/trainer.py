@@ -23,7 +23,7 @@ from gaudi_core.training.hooks.stopping import Stopping
 from gaudi_core.training.loop import run_loop
 from gaudi_core.training.meter import Meter
 from gaudi_core.training.replayed import create_step
-from gaudi_core.training.schedulers import create_schedule
+from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
 from gaudi_core.training.updates import PlannedUpdates, UpdateSource
@@ -39,14 +39,16 @@ class Trainer:
         self._task, self._args, self._runtime, self._evaluator = task, args, runtime, evaluator
         self.source: UpdateSource = PlannedUpdates(task.train_data, args, is_static=runtime.max_shapes is not None)
         total, per_epoch = self.source.total_steps, self.source.steps_per_epoch
-        self._schedule = create_schedule(args, total, runtime.record.zero)
         self._intervals = Intervals(args, total, per_epoch)
         self._best = BestModel(args, task.metric_names)
         self._reporter = Reporter(args, runtime)
         self._strategy = choose_strategy(runtime)
         self.checkpointer = Checkpointer(task, self._strategy, args, runtime)
-        self._step = create_step(task, args, runtime, self._strategy, self._schedule)
-        task.companion.start(self._strategy.optimization.optimizer, total)
+        self._step = create_step(task, args, runtime, self._strategy, Schedule(total, *task.own_optimization(total)))
+        optimization = self._strategy.optimization
+        self.optimizer, self.lr_scheduler = optimization.optimizer, optimization.scheduler
+        self.last_rate, self.observe = optimization.last_rate, optimization.observe
+        task.companion.start(self.optimizer, total)
         self._is_resumed = checkpoint is not None
         if checkpoint:
             task.note_first_weights()
@@ -91,7 +93,7 @@ class Trainer:
     def _hooks(self, meter: Meter) -> list[Hook]:
         """In the order in which they follow an update."""
         args, runtime, intervals, checkpointer = self._args, self._runtime, self._intervals, self.checkpointer
-        hooks = [CompileWatch(runtime), Logging(meter, intervals, self._schedule, self._reporter)]
+        hooks = [CompileWatch(runtime), Logging(meter, intervals, self.last_rate, self._reporter)]
         if (data := self._task.eval_data) is not None:
             hooks += [Evaluating(meter, intervals, self._evaluator, data, self._strategy, self._reporter, self._best)]
         hooks += [Saving(meter, intervals, checkpointer, args, runtime), Profiling(args, runtime)]

@@ -13,6 +13,11 @@ from gaudi_core.storage.state import TrainerState
 _LOWER_IS_BETTER = ("loss", "wer", "cer", "perplexity", "mse", "rmse", "mae")
 
 
+def greater_is_better(args: TrainingArguments) -> bool:
+    by_name = args.metric_for_best_model.rpartition("_")[2] not in _LOWER_IS_BETTER
+    return by_name if args.greater_is_better is None else args.greater_is_better
+
+
 class BestModel:
     def __init__(self, args: TrainingArguments, metric_names: Sequence[str] | None) -> None:
         name = args.metric_for_best_model.removeprefix("eval_")
@@ -20,8 +25,7 @@ class BestModel:
         self._output = Path(args.output_dir)
         if metric_names is not None:
             self._require_among(["loss", *metric_names])
-        lower_by_name = name.rpartition("_")[2] in _LOWER_IS_BETTER
-        self._sign = 1 if (not lower_by_name if args.greater_is_better is None else args.greater_is_better) else -1
+        self._sign = 1 if greater_is_better(args) else -1
         self._keeps_weights = args.load_best_model_at_end or args.save_strategy == "best"
         if args.load_best_model_at_end and args.eval_strategy == "no":
             notice("--load_best_model_at_end has no effect without --eval_strategy.")
@@ -32,6 +36,10 @@ class BestModel:
             raise UserError(
                 f"--metric_for_best_model {name} is not a metric of this run. Choose one of {', '.join(names)}."
             )
+
+    def value(self, metrics: Mapping[str, float]) -> float:
+        self._require_among([name.removeprefix("eval_") for name in metrics])
+        return metrics[self.metric]
 
     def record(self, state: TrainerState, metrics: Mapping[str, float]) -> None:
         """Note an evaluation. If its weights are to be kept, `state` then names the checkpoint to save."""

@@ -31,3 +31,5 @@ class Evaluating(Hook):
             metrics = current_world().gather(metrics)[0]  # a user's metric may be random, and all must agree
             self.reporter.log(metrics, self.meter.state)
             self.best.record(self.meter.state, metrics)
+            if self.strategy.optimization.follows_metric:
+                self.strategy.optimization.observe(self.best.value(metrics))

@@ -1,7 +1,7 @@
 """Log lines, and where they go: the run's history, the console and TensorBoard."""
 
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from gaudi_core.storage.state import TrainerState
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.hooks.intervals import Intervals
 from gaudi_core.training.meter import Meter, memory_metrics
-from gaudi_core.training.schedulers import Schedule
 
 _SHOWN_ELSEWHERE = ("step", "(GB)", "_per_second", "_runtime", "_samples", "_duration")
 
@@ -66,8 +65,8 @@ class Reporter:
 
 
 class Logging(Hook):
-    def __init__(self, meter: Meter, intervals: Intervals, schedule: Schedule, reporter: Reporter) -> None:
-        self._meter, self._intervals, self._schedule, self._reporter = meter, intervals, schedule, reporter
+    def __init__(self, meter: Meter, intervals: Intervals, last_rate: Callable[[], float], reporter: Reporter) -> None:
+        self._meter, self._intervals, self._last_rate, self._reporter = meter, intervals, last_rate, reporter
         meter.stopwatch.read()
         self._last = 0, meter.stopwatch.whole.seconds
         """This process's steps at the last line, and the seconds that they took."""
@@ -75,7 +74,7 @@ class Logging(Hook):
     def after_update(self, step: int) -> None:
         if self._intervals.logs(step):
             entry, whole = self._meter.take_losses(), self._meter.stopwatch.whole
-            entry["learning_rate"] = self._schedule(step - 1)
+            entry["learning_rate"] = self._last_rate()
             steps, seconds = whole.work["steps"], whole.seconds - whole.paused_seconds
             entry["step_time"] = round((seconds - self._last[1]) / (steps - self._last[0]), 4)
             self._last = steps, seconds

@@ -1,8 +1,8 @@
-"""Training under torch's FSDP: each rank keeps a part of the weights, of their gradients and of AdamW's moments."""
+"""Training under torch's FSDP: each rank keeps a part of the weights, their gradients and the optimizer's state."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.optim import Optimizer
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, suggestion
@@ -22,8 +21,11 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.config.fsdp_config import FsdpConfig
 from gaudi_core.kernels.recompute import recompute_inside_hooks
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.storage.nested import load_nested, save_nested
 from gaudi_core.training.clipping import create_shard_clipper
-from gaudi_core.training.optimization import MOMENTS, create_adamw, decay_groups
+from gaudi_core.training.optimization import COUNTS, Optimization, States
+from gaudi_core.training.optimizers import create_optimizer, decay_groups
+from gaudi_core.training.own_optimization import require_elementwise
 from gaudi_core.training.placement import Forward
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Outcome
@@ -61,6 +63,7 @@ class Fsdp(Replicated):
     def _set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> nn.Module:
         for block in task.sharded_blocks() if args.gradient_checkpointing else ():
             recompute_inside_hooks(block)
+        before = {weight: name for name, weight in task.trained_weights().items()} if schedule.optimizer else {}
         self._shard_task(task)
         trained = task.trained_weights()
         self._parameters = list(trained.values())  # the whole ones are now freed
@@ -75,6 +78,17 @@ class Fsdp(Replicated):
             for slot, piece in flat.pieces(flat.shard()).items()
             if slot in self._names
         }
+        if (optimizer := schedule.optimizer) is None:
+            optimizer = self._create_optimizer(task, args)
+        require_elementwise(optimizer, "FSDP")
+        if schedule.optimizer is not None:
+            self._hand_pieces(optimizer, before)
+        self.optimization = Optimization(optimizer, schedule, args, self._runtime)
+        copies = self._world.size // self._mesh.size()
+        self._clip = create_shard_clipper(args.max_grad_norm or math.inf, self._sum_over_ranks, copies, self._runtime)
+        return Forward(task.module, self._runtime, loss_only=True)
+
+    def _create_optimizer(self, task: Task, args: TrainingArguments) -> Optimizer:
         by_weight = {slot.weight: piece for slot, piece in self._pieces.items()}
         groups = [
             group | {"params": [by_weight[weight] for weight in group["params"]]}
@@ -82,10 +96,23 @@ class Fsdp(Replicated):
         ]
         # Of a tiny adapter a rank may have no piece, and an optimizer wants some weight.
         groups = groups or [{"params": [nn.Parameter(self._runtime.to_device(torch.zeros(1)))]}]
-        self.optimization = create_adamw(groups, args, schedule, self._runtime)
-        copies = self._world.size // self._mesh.size()
-        self._clip = create_shard_clipper(args.max_grad_norm or math.inf, self._sum_over_ranks, copies, self._runtime)
-        return Forward(task.module, self._runtime, loss_only=True)
+        return create_optimizer(groups, args, self._runtime)
+
+    def _hand_pieces(self, optimizer: Optimizer, names: Mapping[Any, str]) -> None:
+        """In a script's optimizer, put this rank's pieces in place of the whole weights, which `names` knows."""
+        places = {self._names[slot]: (flat, slot) for flat, slot in self._own_slots()}
+        states, self._frozen = dict(optimizer.state), []
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            own = [(weight, *places[names[weight]]) for weight in group["params"] if names.get(weight) in places]
+            group["params"] = [self._pieces[slot] for _, _, slot in own]
+            group.pop("param_names", None)
+            for weight, flat, slot in own:
+                if state := states.get(weight):
+                    optimizer.state[self._pieces[slot]] = _cut(state, flat, slot)
+
+    def _own_slots(self) -> list[tuple[Flat, Slot]]:
+        return [(flat, slot) for flat in self._trained for slot in flat.slots if slot in self._pieces]
 
     def _shard_task(self, task: Task) -> None:
         """Trained weights outside the blocks are whole for all of a pass, and frozen ones there for good."""
@@ -142,8 +169,9 @@ class Fsdp(Replicated):
             for slot, piece in flat.pieces(gradient).items():
                 if slot in self._pieces:
                     self._pieces[slot].grad = piece
-        self.optimization.optimizer.step()
-        self.optimization.optimizer.zero_grad()
+        self._step(self.optimization.optimizer.step)
+        for piece in self._pieces.values():
+            piece.grad = None
         return Outcome(norm, is_bad, is_bad)
 
     def _copy_from_main_rank(self, tensors: Iterable[Tensor]) -> None:
@@ -167,31 +195,53 @@ class Fsdp(Replicated):
             for slot, piece in flat.pieces(flat.shard()).items():
                 piece.copy_(self._runtime.to_device(flat.cut(slot, whole[slot])))
 
-    def save_state(self, folder: Path) -> None:
+    def _save_optimizer(self, folder: Path) -> None:
         """Whole and by name, as without FSDP."""
-        state: dict[str, Tensor] = {}
+        own = self.optimization.state({self._names[slot]: piece for slot, piece in self._pieces.items()})
+        # Counts come from any rank that has a piece. Tensors of the piece's size are gathered in place of None.
+        outline = {
+            name: {
+                key: None if _is_piece(each) else each.cpu() if isinstance(each, Tensor) else each
+                for key, each in state.items()
+            }
+            for name, state in own.items()
+        }
+        keys = {name: [key for key, each in state.items() if _is_piece(each)] for name, state in own.items()}
+        states: States = {}
+        for their_outline, their_keys in self._world.gather((outline, keys)):
+            states |= their_outline
+            keys = keys | their_keys
         for flat in self._trained:
-            own = {slot: self._names[slot] for slot in flat.slots if slot in self._pieces}
-            moments = self.optimization.state({name: self._pieces[slot] for slot, name in own.items()})
-            for key in MOMENTS:
-                shard = flat.join({slot: moments[f"{name}.{key}"] for slot, name in own.items()})
-                whole = flat.gather(self._runtime.to_device(shard), keeps=self._world.is_main)
-                state |= {f"{self._names[slot]}.{key}": each for slot, each in whole.items() if slot in self._names}
+            names = {slot: self._names[slot] for slot in flat.slots if slot in self._names}
+            for key in sorted({key for name in names.values() for key in keys[name]}):
+                pieces = {slot: own[name][key].cpu() for slot, name in names.items() if key in own.get(name, ())}
+                whole = flat.gather(self._runtime.to_device(flat.join(pieces)), keeps=self._world.is_main)
+                for slot, name in names.items():
+                    if slot in whole and key in keys[name]:
+                        states[name][key] = whole[slot]
         if self._world.is_main:
-            save_file(state, folder / self.state_name)
+            save_nested(states, folder / self.state_name)
 
-    def load_state(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
+    def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         with self.gathered_weights(changes=True):
             load_model()
-        with safe_open(folder / self.state_name, "pt") as file:
-            for flat in self._trained:
-                own = {self._names[slot]: slot for slot in flat.slots if slot in self._pieces}
-                moments = {
-                    f"{name}.{key}": flat.cut(slot, file.get_tensor(f"{name}.{key}"))
-                    for name, slot in own.items()
-                    for key in MOMENTS
-                }
-                self.optimization.load_state({name: self._pieces[own[name]] for name in own}, moments, steps_done)
+        for flat in self._trained:  # one at a time, which the host has room for
+            own = {self._names[slot]: slot for slot in flat.slots if slot in self._pieces}
+            saved = load_nested(folder / self.state_name, only=own)
+            states = {name: _cut(saved[name], flat, slot) for name, slot in own.items()}
+            self.optimization.load_state({name: self._pieces[own[name]] for name in own}, states, steps_done)
+
+
+def _is_piece(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _cut(state: Mapping[str, Any], flat: Flat, slot: Slot) -> dict[str, Any]:
+    """This rank's piece of one weight's state."""
+    return {
+        key: flat.cut(slot, each).clone() if isinstance(each, Tensor) and key not in COUNTS else each
+        for key, each in state.items()
+    }
 
 
 class _Root(nn.Module):

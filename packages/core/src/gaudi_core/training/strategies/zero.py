@@ -17,8 +17,11 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.config.zero_config import ZERO, ZeroConfig
 from gaudi_core.kernels.recompute import recompute_inside_hooks
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.hpu_kernels import is_fused_adamw
 from gaudi_core.runtime.zero_library import hidden_size, take_norms_in_fp32
-from gaudi_core.training.optimization import ADAMW_FLAGS, Optimization, adamw_options, create_adamw, decay_groups
+from gaudi_core.training.optimization import Optimization
+from gaudi_core.training.optimizers import ADAMW_FLAGS, create_optimizer, decay_groups
+from gaudi_core.training.own_optimization import require_elementwise
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Outcome
 from gaudi_core.training.strategies.replicated import Replicated
@@ -52,39 +55,66 @@ class Zero(Replicated):
         exact = [weight.detach().cpu() for weight in self._parameters] if runtime.dtype != torch.float32 else []
         for block in task.sharded_blocks() if args.gradient_checkpointing and self.shards_weights else ():
             recompute_inside_hooks(block)
-        ours = self._create_optimization(task, args, schedule)
-        for group in ours.optimizer.param_groups if ours else ():
-            group["lr"] = args.learning_rate  # DeepSpeed prints it, and would read one that is on the device
-        optimizer = ours.optimizer if ours else None
+        optimizer = self._create_optimizer(task, args, schedule)
+        if optimizer is not None:  # while it has the script's groups, and no state
+            self.optimization = Optimization(optimizer, schedule, args, runtime)
         self._engine = initialize(task, runtime, self._config, optimizer=optimizer, model_parameters=self._parameters)
         if runtime.device.type == "hpu":
             take_norms_in_fp32(self._engine.optimizer)
-        self.optimization = ours or Optimization(self._engine.basic_optimizer, schedule, runtime)
+        if optimizer is None:
+            theirs = self._engine.basic_optimizer
+            for values in (theirs.defaults, *theirs.param_groups):
+                values["lr"] = args.learning_rate
+            self.optimization = Optimization(theirs, schedule, args, runtime)
+            runtime.record.kernels["optimizer"] = f"DeepSpeed's {self._config.get('optimizer.type')}"
         self.optimization.optimizer.register_step_pre_hook(self._before_part)
         for weight, value in zip(self._parameters, exact, strict=False):  # its fp32 copy is of the rounded weights
             _set_exact(weight, runtime.to_device(value))
         return self._engine
 
-    def _create_optimization(self, task: Task, args: TrainingArguments, schedule: Schedule) -> Optimization | None:
-        """None for a kind other than AdamW, which DeepSpeed builds."""
-        runtime, config = self._runtime, self._config
+    def _create_optimizer(self, task: Task, args: TrainingArguments, schedule: Schedule) -> Optimizer | None:
+        """None where the file names a kind other than AdamW, which DeepSpeed builds."""
+        config, optimizer = self._config, schedule.optimizer
         kind = config.get("optimizer.type")
+        if kind and (optimizer is not None or not args.uses_adamw):
+            other = f"--optim {args.optim}" if optimizer is None else f"the script's {type(optimizer).__name__}"
+            raise UserError(f"{config.name} has an optimizer, and {other} is another. Remove one.")
         if not config.uses_our_adamw:
-            runtime.record.kernels["optimizer"] = f"DeepSpeed's {kind}"
             return None
-        groups = decay_groups(task.model, self._parameters, args.weight_decay)
-        if kind or not args.weight_decay:  # a file's optimizer decays every weight
-            groups = [{"params": self._parameters, "weight_decay": args.weight_decay}]
-        if config.offloads("optimizer"):
-            runtime.record.kernels["optimizer"] = "torch.optim.AdamW (fused, on the host)"
-            optimizer = torch.optim.AdamW(groups, **adamw_options(args))
-            for group in optimizer.param_groups:  # only now, as the weights that it was given are on the device
-                group["fused"] = True
-            return Optimization(optimizer, schedule, runtime)
-        # ZeRO-3 steps one part at a time, with the other groups empty.
-        part_size = float(config.get(f"{ZERO}.sub_group_size") or 1e9)
-        parts = len(groups) > 1 or sum(map(torch.numel, self._parameters)) > part_size
-        return create_adamw(groups, args, schedule, runtime, steps_in_parts=self.shards_weights and parts)
+        if optimizer is None:
+            groups = decay_groups(task.model, self._parameters, args.weight_decay)
+            if kind or not args.weight_decay:  # a file's optimizer decays every weight
+                groups = [{"params": self._parameters, "weight_decay": args.weight_decay}]
+            optimizer = create_optimizer(groups, args, self._runtime, self._steps_in_parts(len(groups)))
+        self._fit(optimizer, is_scheduled=schedule.scheduler is not None)
+        return optimizer
+
+    def _steps_in_parts(self, groups: int) -> bool:
+        """ZeRO-3 steps one part at a time, with the other groups empty."""
+        part_size = float(self._config.get(f"{ZERO}.sub_group_size") or 1e9)
+        return self.shards_weights and (groups > 1 or sum(map(torch.numel, self._parameters)) > part_size)
+
+    def _fit(self, optimizer: Optimizer, is_scheduled: bool) -> None:
+        """Leave it the trained weights alone, or refuse it."""
+        require_elementwise(optimizer, "DeepSpeed")
+        groups, name = optimizer.param_groups, type(optimizer).__name__
+        for group in groups:
+            group["params"] = [weight for weight in group["params"] if weight.requires_grad]
+        used = [group for group in groups if group["params"]]
+        is_split = self._config.offloads("optimizer") or self._steps_in_parts(len(used))
+        obstacles = {
+            "DeepSpeed would build it anew, without its schedule. Use another": isinstance(
+                optimizer, torch.optim.Adagrad
+            ),
+            "it has stepped before. Build a new one": bool(optimizer.state),
+            "it cannot step in parts or on the host. Use torch's AdamW": is_fused_adamw(optimizer) and is_split,
+            "one of its groups has no trained weight. Leave that out": is_scheduled and len(used) < len(groups),
+            "it lacks some trained weights. Freeze them": sum(len(each["params"]) for each in used)
+            < len(self._parameters),
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise UserError(f"{name} is not supported under DeepSpeed: {obstacle}.")
+        groups[:] = used
 
     def run_backward(self, loss: Tensor, share: Tensor, index: int, batches: int) -> None:
         self._engine.backward(loss * share * (batches * self._world.size))  # it averages over both
@@ -95,7 +125,7 @@ class Zero(Replicated):
     def step_optimizer(self, loss: Tensor) -> Outcome:
         engine = self._engine
         try:
-            engine.step()
+            self._step(engine.step)
         except Exception as error:  # DeepSpeed raises the bare kind
             if "loss scale already at minimum" not in str(error):
                 raise
@@ -149,10 +179,10 @@ class Zero(Replicated):
         # The shards bring their own values of the optimizer's flags.
         return super().resume_settings(args) | own | {f"--{name}": getattr(args, name) for name in ADAMW_FLAGS}
 
-    def save_state(self, folder: Path) -> None:
+    def _save_optimizer(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), self.state_name, save_latest=False, exclude_frozen_parameters=True)
 
-    def load_state(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
+    def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         if len(list((folder / self.state_name).glob("*optim_states.pt"))) < self._world.size:
             raise OSError(f"{self.state_name}/ lacks the shard of some rank")
         # The trained weights are in the shards, so the model's file is read for buffers and frozen weights alone.

@@ -69,7 +69,7 @@ def initialize(task: Task, runtime: Runtime, config: ZeroConfig, **options: Any)
         set_z3_leaf_modules(shell, list({type(block) for block in shell.blocks}))
         for first in {type(block): block for block in reversed(shell.blocks)}.values():  # of an encoder and a decoder
             first.register_forward_pre_hook(_ask_for_input_gradient)
-    settings = config.resolved(runtime.precision, hidden_size(task.model.config))
+    settings = config.resolved(runtime.precision, hidden_size(getattr(task.model, "config", None)))
     if shards_weights and len({weight.dtype for weight in shell.parameters()}) > 1:
         # After each step, Intel's fork gathers all small weights into buffers of the first one's dtype.
         if settings[ZERO].pop(_KEPT_WHOLE.removeprefix("stage3_"), None) or settings[ZERO].get(_KEPT_WHOLE):
