@@ -39,7 +39,9 @@ class Attempt:
             try:
                 return self._compiled(function, arguments, keywords)
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-                self.give_up(f"torch.compile cannot trace it whole ({first_line(getattr(error, 'inner_exception', error))})")
+                self.give_up(
+                    f"torch.compile cannot trace it whole ({first_line(getattr(error, 'inner_exception', error))})"
+                )
         return function(*arguments, **keywords)
 
     def give_up(self, reason: str) -> None:

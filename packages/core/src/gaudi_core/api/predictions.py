@@ -20,7 +20,9 @@ class Kept(NamedTuple):
 
 
 def as_arrays(tensors: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda each: (each.float() if each.is_floating_point() else each).numpy(), tensors)
+    return pytree.tree_map_only(
+        Tensor, lambda each: (each.float() if each.is_floating_point() else each).numpy(), tensors
+    )
 
 
 def join(batches: Sequence[tuple[Sequence[int], Kept]], concatenates: bool) -> Kept:

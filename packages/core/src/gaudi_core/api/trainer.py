@@ -1,26 +1,28 @@
 """`GaudiTrainer`. It imports torch late, so that `configure` can follow `from gaudi_core import GaudiTrainer`."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
+from gaudi_core.api.evaluating import Evaluating
+from gaudi_core.api.evaluating import PredictionOutput as PredictionOutput
+from gaudi_core.api.optimizing import Optimizing
+from gaudi_core.api.overrides import check_overrides, refuse_keywords
+from gaudi_core.api.saving import Saving
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
-from gaudi_core.common.files import replacing_files, write_json
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.start import start_runtime
-from gaudi_core.runtime.world import current_world
-from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints, newest_whole_checkpoint
+from gaudi_core.storage.checkpoints import list_checkpoints, newest_whole_checkpoint
 from gaudi_core.storage.output import check_writable, locked
-from gaudi_core.storage.state import TrainerState
 from gaudi_core.storage.upload import HubRepository
 
-# Methods that subclasses of transformers' Trainer override. Our loop would pass them over without a word.
-_HOOKS = """compute_loss training_step prediction_step evaluation_loop create_optimizer create_scheduler log
-create_optimizer_and_scheduler get_train_dataloader get_eval_dataloader get_test_dataloader _get_train_sampler _save"""
+if TYPE_CHECKING:
+    from gaudi_core.training.trainer import Trainer
 
 
 class TrainOutput(NamedTuple):
@@ -29,14 +31,12 @@ class TrainOutput(NamedTuple):
     metrics: dict[str, float]
 
 
-class PredictionOutput(NamedTuple):
-    predictions: Any
-    label_ids: Any
-    metrics: dict[str, float]
+class GaudiTrainer(Evaluating, Optimizing, Saving):
+    """Trains and evaluates a model on a Gaudi, a GPU or a CPU, with the members of transformers' `Trainer`."""
 
-
-class GaudiTrainer:
-    """Trains and evaluates a transformers model on a Gaudi, a GPU or a CPU."""
+    _run: "Trainer | None" = None
+    _made_for_run: Sequence[Any] = ()
+    """The optimizer and the scheduler, if the last run made them. The next one makes its own."""
 
     def __init__(
         self,
@@ -47,153 +47,117 @@ class GaudiTrainer:
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
+        compute_loss_func: Callable[..., Any] | None = None,
+        compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] | None = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, Mapping[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         *,
         tokenizer: Any = None,
-        compute_metrics: Callable[[Any], Mapping[str, Any]] | None = None,
-        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
         **unsupported: Any,
     ) -> None:
-        _refuse("GaudiTrainer", unsupported)
+        refuse_keywords("GaudiTrainer", unsupported)
         self.args = GaudiTrainingArguments() if args is None else args
         if not isinstance(self.args, GaudiTrainingArguments) or not isinstance(gaudi_config, GaudiConfig | None):
             raise UserError("args must be gaudi_core's GaudiTrainingArguments, and gaudi_config its GaudiConfig.")
+        self.optimizer, self.lr_scheduler = optimizers or (None, None)
+        if model_init is not None and (model is not None or self.optimizer or self.lr_scheduler):
+            raise UserError("model_init makes a new model for each run. Remove it, or remove model and optimizers.")
+        if self.optimizer and optimizer_cls_and_kwargs:
+            raise UserError("optimizers and optimizer_cls_and_kwargs each give an optimizer. Remove one.")
         self.args.__post_init__()  # they may have been changed since
         self.args.announce_ignored()
         self._runtime = start_runtime(self.args, gaudi_config)
 
         from transformers import set_seed
+        from transformers.trainer_pt_utils import LabelSmoother
 
-        from gaudi_core.api.task import ModelTask
-        from gaudi_core.training.evaluation import Evaluator
-        from gaudi_core.training.placement import place
+        from gaudi_core.api.placed import PlacedModel
+        from gaudi_core.training.reporting import Reporter
 
-        self.model = model
+        self.model_init = model_init
+        self.model = model if model_init is None else self._new_model()
         self.gaudi_config = self._runtime.config
         self.data_collator = data_collator
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
         self.processing_class = tokenizer if processing_class is None else processing_class
+        self.compute_loss_func = compute_loss_func
         self.compute_metrics = compute_metrics
-        self.state = TrainerState()
-        self._task = ModelTask(model, self.processing_class, self.args, self._runtime, preprocess_logits_for_metrics)
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        if self.args.label_smoothing_factor:
+            self.label_smoother = LabelSmoother(self.args.label_smoothing_factor)
+        self._reporter = Reporter(self.args)
+        for callback in callbacks or ():
+            self.add_callback(callback)
         if self.args.push_to_hub and self.is_world_process_zero():
             HubRepository(self.args, Path(self.args.output_dir))
         set_seed(self.args.seed)
-        place(self._task, self._runtime)
-        self._evaluator = Evaluator(self._task, self.args, self._runtime)
-        self._saved_splits = ["train", "eval"]
+        self._placed = PlacedModel(self, self._runtime)
+        self._reporter.fire("on_init_end")
 
-    def __init_subclass__(cls) -> None:
-        if overridden := [name for name in _HOOKS.split() if name in vars(cls)]:
-            raise UserError(
-                f"GaudiTrainer does not support overriding {', '.join(overridden)}: it would never be called."
-            )
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        check_overrides(cls, {})
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"GaudiTrainer does not support {name}")
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **unsupported: Any) -> TrainOutput:
+    def train(
+        self,
+        resume_from_checkpoint: str | Path | bool | None = None,
+        *,
+        ignore_keys_for_eval: list[str] | None = None,
+        **unsupported: Any,
+    ) -> TrainOutput:
         """`resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
-        from gaudi_core.api.trial import STOCK_TRIAL
-        from gaudi_core.training.stepcheck import check_step_once
-        from gaudi_core.training.trainer import Trainer
-
-        _refuse("GaudiTrainer.train", unsupported)
+        refuse_keywords("GaudiTrainer.train", unsupported)
+        check_overrides(type(self), vars(self))
         output = Path(self.args.output_dir)
         check_writable(output)
         checkpoint = self._checkpoint(resume_from_checkpoint)
-        self._task.train_data = self._examples(self.train_dataset, "train_dataset", keeps_outputs=False)
-        evaluates = self.args.eval_strategy != "no"
-        self._task.eval_data = self._examples(self.eval_dataset, "eval_dataset") if evaluates else None
-        from gaudi_core.api.packing import packed_task
-        from gaudi_core.training.batch_size import find_batch_size
-
-        packed = self.args.use_packed_path and self._task._inputs.loss_terms == "shifted labels"
-        packed = packed and packed_task(self._task, self.args, self._runtime)
-        task, trial, package = (
-            (packed[0], packed[1].trial, packed[1].package) if packed else (self._task, STOCK_TRIAL, "gaudi-core")
-        )
-        check_step_once(trial, package, self.args, self._runtime, len(task.blocks))
-        find_batch_size(task, self.args, self._runtime, checkpoint)
-        trainer = Trainer(task, self.args, self._runtime, self._evaluator, checkpoint)
-        if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
-            notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
-        self.state = trainer.state
-        with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
-            metrics = trainer.train()
+        evaluate = partial(self.evaluate, ignore_keys=ignore_keys_for_eval) if ignore_keys_for_eval else self.evaluate
+        self.is_in_train, self._held = True, {}
+        try:
+            run = self._set_up_run(checkpoint)
+            if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
+                notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
+            with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
+                metrics = run.train(evaluate, self.log)
+        finally:
+            self.is_in_train, self._held = False, {}
+        self._reporter.fire("on_train_end")
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
-    def evaluate(
-        self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval", **unsupported: Any
-    ) -> dict[str, Any]:
-        _refuse("GaudiTrainer.evaluate", unsupported)
-        data = self._examples(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
-        metrics, _ = self._evaluate(data, metric_key_prefix)
-        metrics |= {"epoch": self.state.epoch} if self.state.global_step else {}
-        self.state.log_history.append({**metrics, "step": self.state.global_step})
-        return metrics
+    def _set_up_run(self, checkpoint: Path | None) -> "Trainer":
+        from gaudi_core.api.run import set_up_run
 
-    def predict(self, test_dataset: Any, *, metric_key_prefix: str = "test", **unsupported: Any) -> PredictionOutput:
-        """Predictions and labels are NumPy arrays in the data's order, padded with -100 to one length."""
-        from gaudi_core.api.task import gather_predictions
+        if self.model_init is not None and self._run is not None:
+            self.model = self._new_model()
+        earlier = self.optimizer, self.lr_scheduler
+        given = self.optimizer, self.lr_scheduler = [None if each in self._made_for_run else each for each in earlier]
+        self._run, self._made_for_run = None, ()
+        task = self._placed.for_training()
+        if self.args.eval_strategy != "no" or self.args.eval_on_start:
+            self._check_evaluation_sets()
+        run = self._run = set_up_run(self, task, self._runtime, self._reporter, checkpoint)
+        self._placed.note_training(run.strategy)
+        self.optimizer, self.lr_scheduler = run.strategy.optimization.optimizer, run.strategy.optimization.scheduler
+        self._made_for_run = [each for each in (self.optimizer, self.lr_scheduler) if each not in given]
+        if checkpoint and self.args.restore_callback_states_from_checkpoint:
+            self._reporter.restore_callbacks()
+        return run
 
-        _refuse("GaudiTrainer.predict", unsupported)
-        data = self._examples(test_dataset, "test_dataset", keeps_outputs=True)
-        metrics, totals = self._evaluate(data, metric_key_prefix)
-        return PredictionOutput(*gather_predictions(totals), metrics)
+    def _new_model(self) -> Any:
+        from transformers import set_seed
 
-    def save_model(self, output_dir: str | Path | None = None) -> None:
-        """Write the model, its processor, `gaudi_config.json` and `run.json`. With `args.push_to_hub`, upload them."""
-        self._write_model(output_dir)
-        if self.args.push_to_hub:
-            self._upload(output_dir)
-
-    def push_to_hub(self, commit_message: str | None = None, **unsupported: Any) -> str | None:
-        """Save the model and upload it. The first process gets the commit's address."""
-        _refuse("GaudiTrainer.push_to_hub", unsupported)
-        self._write_model(None)
-        return self._upload(None, commit_message)
-
-    def _upload(self, output_dir: str | Path | None, message: str | None = None) -> str | None:
-        if not self.is_world_process_zero():
-            return None
-        return HubRepository(self.args, Path(self.args.output_dir)).upload(self._folder(output_dir), message)
-
-    def _write_model(self, output_dir: str | Path | None) -> None:
-        from gaudi_core.storage.results import describe_run
-        from gaudi_core.training.checkpointer import save_model
-
-        if not self.is_world_process_zero():
-            return
-        with replacing_files(self._folder(output_dir)) as staging:
-            save_model(self._task, self._runtime, staging)
-            write_json(staging / "run.json", describe_run(self.args, self._runtime, "gaudi-core"))
-
-    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        from gaudi_core.storage.results import print_metrics
-
-        if self.is_world_process_zero():
-            print_metrics(split, metrics)
-
-    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        from gaudi_core.storage.results import save_metrics
-
-        self._saved_splits += [split] if combined else []
-        if self.is_world_process_zero():
-            save_metrics(self._folder(), split, metrics, combine=self._saved_splits if combined else ())
-
-    def save_state(self) -> None:
-        if self.is_world_process_zero():
-            write_json(self._folder() / STATE_NAME, asdict(self.state))
-
-    def is_world_process_zero(self) -> bool:
-        return current_world().is_main
-
-    def _folder(self, given: str | Path | None = None) -> Path:
-        folder = Path(given or self.args.output_dir)
-        check_writable(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        assert self.model_init is not None
+        set_seed(self.args.seed)
+        takes_trial = bool(inspect.signature(self.model_init).parameters)
+        return self.model_init(None) if takes_trial else self.model_init()
 
     def _checkpoint(self, asked: str | Path | bool | None) -> Path | None:
         asked = self.args.resume_from_checkpoint if asked is None else asked
@@ -203,20 +167,13 @@ class GaudiTrainer:
             return checkpoint
         raise UserError(f"{self.args.output_dir} has no checkpoint to resume. Leave resume_from_checkpoint out.")
 
-    def _examples(self, dataset: Any, name: str, keeps_outputs: bool | None = None) -> Any:
-        self._task.compute_metrics = self.compute_metrics
-        keeps_outputs = self.compute_metrics is not None if keeps_outputs is None else keeps_outputs
-        return self._task.examples(dataset, name, self.data_collator, keeps_outputs)
-
-    def _evaluate(self, data: Any, prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        from gaudi_core.training.meter import memory_metrics
-
-        self._task.module.eval()  # the user may have switched the model inside it
-        metrics, totals = self._evaluator.evaluate(data, final=True, prefix=prefix)
-        return metrics | memory_metrics(self._runtime), totals
-
-
-def _refuse(where: str, keywords: Mapping[str, Any]) -> None:
-    """Keywords left at transformers' defaults ask for nothing, and pass."""
-    if asked := [name for name, value in keywords.items() if value not in (None, [], (None, None))]:
-        raise UserError(f"{where} does not support {', '.join(asked)}. Remove {'them' if len(asked) > 1 else 'it'}.")
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Scripts call it after `train`. A step that has its checkpoint keeps it."""
+        refuse_keywords(
+            "GaudiTrainer._save_checkpoint", {"trial": trial, "another model": model is not self.model or None}
+        )
+        if self._run is None:
+            raise UserError("A checkpoint needs a run. Call train() first, or save_model().")
+        if (self._run.saving.saved or (0,))[0] != self.state.global_step:
+            self._run.saving.save(resumable=not self.args.save_only_model)
+            self._reporter.fire("on_save")

@@ -25,13 +25,13 @@ def _build(runtime: Runtime, dropout: float) -> Task:
     config.attention_dropout, config.sliding_window = dropout, 16  # so that late tokens matter as much as early ones
     config.rope_parameters = {"rope_type": "default", "rope_theta": 4.0}  # every angle is large
     args = GaudiTrainingArguments(gradient_checkpointing=vars(runtime.args)["gradient_checkpointing"])
-    task = ModelTask(transformers.MistralForCausalLM(config), None, args, runtime, None)
+    task = ModelTask(transformers.MistralForCausalLM(config), args, runtime)
     masks = torch.arange(_TOKENS) < _TOKENS - 10 * torch.arange(ROWS)[:, None]
     rows = [
         {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
         for ids, mask in zip(torch.randint(64, masks.shape), masks, strict=True)
     ]
-    task.train_data = task.examples(rows, "the trial's rows", None, keeps_outputs=False)
+    task.train_data = task.examples(rows, "the trial's rows", task.collating(transformers.default_data_collator))
     return task
 
 

@@ -1,16 +1,13 @@
 """The second half of every recipe: given a task, train it, evaluate it and write the outputs."""
 
-from functools import partial
-from typing import Any
-from gaudi_core.training.members import StockMembers
-from gaudi_core.training.reporting import Reporter
-from gaudi_core.training.hooks.evaluating import Evaluate
 import shutil
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gaudi_core.api.trial import STOCK_TRIAL
 from gaudi_core.common.console import notice, say
@@ -27,8 +24,11 @@ from gaudi_core.storage.upload import HubRepository
 from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder
 from gaudi_core.training.evaluation import Evaluator
+from gaudi_core.training.hooks.evaluating import Evaluate
+from gaudi_core.training.members import StockMembers
 from gaudi_core.training.meter import memory_metrics
 from gaudi_core.training.placement import place
+from gaudi_core.training.reporting import Reporter
 from gaudi_core.training.stepcheck import Trial, check_step_once
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
@@ -91,7 +91,11 @@ def run_task(
     with locked(output) if world.is_main else nullcontext():
         _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
         trains_now = bool(trainer and trainer.steps_left)
-        metrics = _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped)) if trainer else {}
+        metrics = (
+            _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped))
+            if trainer
+            else {}
+        )
         if args.do_eval and task.eval_data is not None:
             extra = (
                 {"epoch": trainer.state.epoch}

@@ -51,7 +51,9 @@ class TrainingOrder:
             if position == 0 or not order:
                 order = self._epoch_order(epoch)
             rows = order[position * self._update_size : (position + 1) * self._update_size]
-            yield UpdateRows(StepSeed(self._args.seed, epoch, step), cut_update(rows, self._lengths, self._args, self._ranks))
+            yield UpdateRows(
+                StepSeed(self._args.seed, epoch, step), cut_update(rows, self._lengths, self._args, self._ranks)
+            )
 
     def _epoch_order(self, epoch: int) -> list[int]:
         seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
@@ -73,7 +75,9 @@ def cut_update(rows: list[int], lengths: NDArray[np.int64], args: TrainingArgume
     return _deal(sorted(rows, key=lambda row: -lengths[row]), each * ranks)
 
 
-def evaluation_batches(lengths: NDArray[np.int64], batch_size: int, one_shape: bool, ranks: int = 1, in_order: bool = False) -> list[list[int]]:
+def evaluation_batches(
+    lengths: NDArray[np.int64], batch_size: int, one_shape: bool, ranks: int = 1, in_order: bool = False
+) -> list[list[int]]:
     """Group rows to waste the least padding. Metrics do not depend on the grouping."""
     if in_order:
         return _split(list(range(len(lengths))), batch_size)

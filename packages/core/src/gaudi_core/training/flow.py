@@ -29,5 +29,7 @@ class Flow(DefaultFlowCallback):
 def count_evaluations(args: Any, state: Any) -> int:
     """About how many a run makes while it trains."""
     by_steps = -(-state.max_steps // max(1, state.eval_steps)), args.eval_delay // max(1, state.eval_steps)
-    due, delayed = {"steps": by_steps, "epoch": (state.num_train_epochs, args.eval_delay)}.get(args.eval_strategy, (0, 0))
+    due, delayed = {"steps": by_steps, "epoch": (state.num_train_epochs, args.eval_delay)}.get(
+        args.eval_strategy, (0, 0)
+    )
     return int(max(0, due - max(0, delayed - 1))) + args.eval_on_start

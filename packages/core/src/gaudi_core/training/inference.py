@@ -12,7 +12,7 @@ from gaudi_core.runtime.world import current_world
 from gaudi_core.training.batching import evaluation_batches
 from gaudi_core.training.placement import Forward
 from gaudi_core.training.shapes import plan_shapes
-from gaudi_core.training.task import Batch, Examples
+from gaudi_core.training.task import BY_SCRIPT, SCRIPT_OBSTACLE, Batch, Examples
 
 __all__ = ["EvaluationLoader", "Inference", "read_outputs"]
 
@@ -31,11 +31,19 @@ class Inference:
             self._module.eval()
         with torch.no_grad():
             if self._forward is None:
-                self._forward = self._runtime.for_inference(Forward(self._module, self._runtime), batch.inputs)
+                self._forward = self._choose_forward(batch)
             outputs = self._forward(self._runtime.send(batch.inputs))
             kept = {name: value.clone() for name, value in outputs.items()}  # a replay reuses its output buffers
         self._runtime.mark_step()
         return kept
+
+    def _choose_forward(self, sample: Batch) -> nn.Module:
+        runtime, plain = self._runtime, Forward(self._module, self._runtime)
+        if not sample.inputs.get(BY_SCRIPT):
+            return runtime.for_inference(plain, sample.inputs)
+        if runtime.replays_inference:
+            runtime.record.fall_back("HPU graphs for inference", "plain lazy mode", SCRIPT_OBSTACLE)
+        return plain
 
 
 def read_outputs(

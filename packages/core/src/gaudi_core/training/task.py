@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gaudi_core.storage.adapters import adapter_of
 from gaudi_core.storage.pretrained import cpu_state_dict
@@ -21,6 +22,10 @@ NO_LABEL = -100
 
 UPDATE_TERMS = "update_terms"
 """A batch with this input gets, in its place, the number of terms that its whole update has on all ranks."""
+
+BY_SCRIPT = "by_script"
+"""Where this input is true, the batch goes through a script's own Python, which a replay would skip."""
+SCRIPT_OBSTACLE = "a replay would skip the script's own code around the model"
 
 Shape = tuple[int, ...]
 """The sizes of a batch's tensors. The first is its tokens; a task defines the others."""
@@ -139,6 +144,10 @@ class Task(ABC):
     def trained_weights(self) -> dict[str, nn.Parameter]:
         """By their stock names."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def own_optimization(self, total_steps: int) -> tuple[Optimizer | None, LRScheduler | None]:
+        """What runs in place of the flags' optimizer and scheduler. Called once, when the task is placed."""
+        return None, None
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""

@@ -10,8 +10,8 @@ from gaudi_core.common.console import say
 from gaudi_core.common.errors import Stopped
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
 from gaudi_core.runtime.world import current_world
-from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.hooks.base import Hook
+from gaudi_core.training.hooks.saving import Saving
 from gaudi_core.training.meter import Meter
 
 
