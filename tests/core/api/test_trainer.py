@@ -103,17 +103,16 @@ def test_a_resume_is_bit_identical(make, tmp_path):
     [
         (lambda make: make(job("bert") | {"callbacks": [object()]}), "callbacks"),
         (lambda make: make(job("bert") | {"optimizers": (object(), None)}), "optimizers"),
-        (lambda make: make(job("bert") | {"model": torch.nn.Linear(1, 1)}), "Linear"),
+        (lambda make: make(job("bert") | {"model": "bert"}), "needs a torch.nn.Module"),
         (lambda make: make(job("bert"), lerning_rate=0.1), "Did you mean learning_rate"),
         (lambda make: make(job("bert"), bf16="False"), "bf16 must be of type bool"),
         (lambda make: make(job("bert"), learning_rate="5e-5"), "learning_rate must be of type float"),
         (lambda make: make(job("bert")).train(trial=1), "trial"),
         (lambda make: make(job("bert")).train(resume_from_checkpoint=True), "no checkpoint"),
         (lambda make: make(job("bert") | {"eval_dataset": None}, eval_strategy="epoch").train(), "eval_dataset"),
-        (lambda make: make(job("bert")).evaluate(job("bert")["eval_dataset"].to_iterable_dataset()), "iterable"),
         (lambda make: make(job("bert")).evaluate([{"text": "a"}]), "Tokenise it first"),
         (lambda make: make(job("gpt2") | {"data_collator": None}).train(), "no loss"),
-        (lambda make: type("Mine", (GaudiTrainer,), {"compute_loss": None}), "compute_loss"),
+        (lambda make: type("Mine", (GaudiTrainer,), {"training_step": None}), "training_step"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(make, action, name):

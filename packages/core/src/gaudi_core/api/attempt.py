@@ -30,7 +30,7 @@ class Attempt:
                 raise ValueError("a shape or a number in it depends on the values of a tensor")
             return backend(graph, inputs)
 
-        self._compiled = torch.compile(_call, fullgraph=True, **options | {"backend": static_backend})
+        self._compiled = torch.compile(_call, fullgraph=True, backend=static_backend, dynamic=options["dynamic"])
         self._compile_apart = compile_apart
 
     def run(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

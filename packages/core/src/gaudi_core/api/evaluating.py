@@ -143,7 +143,7 @@ class Evaluating(Losses):
         )
         self.log(metrics)
         self._reporter.fire("on_evaluate", metrics)
-        return metrics
+        return dict(metrics)
 
     def predict(
         self,

@@ -26,7 +26,7 @@ def as_arrays(tensors: Any) -> Any:
 
 
 def join(batches: Sequence[tuple[Sequence[int], Kept]], concatenates: bool) -> Kept:
-    """From each batch's rows and values. Unless it `concatenates`, each field is a list with an entry for each batch."""
+    """From each batch's rows and values. Unless it `concatenates`, each field is a list of the batches'."""
     batches = sorted(batches, key=lambda batch: batch[0][0])
     order = np.argsort([row for rows, _ in batches for row in rows])
 

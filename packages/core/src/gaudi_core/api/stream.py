@@ -53,7 +53,8 @@ class StreamedUpdates(PlannedUpdates):
     def _open(self, epoch: int) -> Iterator[Any]:
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
-        return iter(self._dataset)
+        rows: Iterator[Any] = iter(self._dataset)
+        return rows
 
     def plan(self, most: int | None) -> tuple[Shape, ...]:
         if widths := self.head.widths:  # later rows may be longer

@@ -63,6 +63,8 @@ class GaudiTrainer(Evaluating, Optimizing, Saving):
         if not isinstance(self.args, GaudiTrainingArguments) or not isinstance(gaudi_config, GaudiConfig | None):
             raise UserError("args must be gaudi_core's GaudiTrainingArguments, and gaudi_config its GaudiConfig.")
         self.optimizer, self.lr_scheduler = optimizers or (None, None)
+        if self.optimizer is not None and not hasattr(self.optimizer, "param_groups"):
+            raise UserError("optimizers takes a torch optimizer and its scheduler, either of which may be None.")
         if model_init is not None and (model is not None or self.optimizer or self.lr_scheduler):
             raise UserError("model_init makes a new model for each run. Remove it, or remove model and optimizers.")
         if self.optimizer and optimizer_cls_and_kwargs:

@@ -62,7 +62,7 @@ def load_weights(model: Any, folder: Path) -> None:
         if (folder / _OTHERS_NAME).exists():
             model.load_state_dict(load_file(folder / _OTHERS_NAME), strict=False)
         return
-    own, saved = model.state_dict(keep_vars=True), {}
+    own, saved = model.state_dict(keep_vars=True), dict[str, Tensor]()
     for path in folder.glob("model*.safetensors"):
         saved |= load_file(path)
     is_whole = {id(own.get(name)) for name in saved} == set(map(id, own.values()))  # a tied weight is saved once

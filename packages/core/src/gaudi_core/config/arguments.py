@@ -317,7 +317,7 @@ class ReportArguments(Arguments):
     logging_first_step: bool = flag(False, "also log the first update")
     report_to: list[str] | None = flag(
         None,
-        "tensorboard, wandb, mlflow, another of transformers' targets, all or none (default: tensorboard, if it is installed)",
+        "tensorboard, wandb, mlflow, anothers, all or none (default: tensorboard, if installed)",
     )
     run_name: str | None = flag(None, "the run's name in the targets that have one")
     logging_dir: str | None = flag(None, "TensorBoard's folder (default: runs/ in --output_dir)")

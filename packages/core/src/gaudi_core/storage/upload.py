@@ -18,8 +18,8 @@ merges.txt spiece.model spm.model sentencepiece.bpe.model chat_template.jinja ad
 tokenization_*.py feature_extraction_*.py image_processing_*.py"""
 # Named one by one, because the folder may also hold a user's own files, and tables that quote the data.
 _UPLOADED = f"""model.safetensors model-*.safetensors model.safetensors.index.json adapter_model.safetensors config.json
-adapter.*.safetensors other_weights.safetensors adapter_config.json model_config.json generation_config.json gaudi_config.json
-configuration_*.py modeling_*.py prompt_form.json {PREPROCESSING_NAMES}
+adapter.*.safetensors other_weights.safetensors adapter_config.json model_config.json generation_config.json
+gaudi_config.json configuration_*.py modeling_*.py prompt_form.json {PREPROCESSING_NAMES}
 README.md run.json trainer_state.json train_results.json eval_results.json all_results.json"""
 
 

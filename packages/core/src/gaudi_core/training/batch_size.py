@@ -70,7 +70,7 @@ def _follow(checkpoint: Path, args: TrainingArguments) -> None:
 class _Survey(PlannedUpdates):
     def largest(self) -> Iterator[Batch]:
         """This rank's largest batch of the run by each measure: tokens, width and so on. Often they are all one."""
-        best = {}
+        best: dict[int, Any] = {}
         for update in self._order.updates():
             for own, need in self._own_batches(self._data, update):
                 rows, shape = own or update.batches[0], self._plan.fit(need)

@@ -32,4 +32,4 @@ def count_evaluations(args: Any, state: Any) -> int:
     due, delayed = {"steps": by_steps, "epoch": (state.num_train_epochs, args.eval_delay)}.get(
         args.eval_strategy, (0, 0)
     )
-    return int(max(0, due - max(0, delayed - 1))) + args.eval_on_start
+    return int(max(0, due - max(0, delayed - 1)) + args.eval_on_start)

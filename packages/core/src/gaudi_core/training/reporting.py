@@ -38,7 +38,10 @@ class Reporter:
 
     def adopt(self, state: TrainerState) -> TrainerState:
         world = current_world()
-        places = {"is_world_process_zero": world.is_main, "is_local_process_zero": world.local_rank == 0}
+        places: dict[str, Any] = {
+            "is_world_process_zero": world.is_main,
+            "is_local_process_zero": world.local_rank == 0,
+        }
         self.state: TrainerState = CallbackState(**asdict(state) | places)
         return self.state
 
