@@ -6,8 +6,8 @@ import sys
 import pytest
 import transformers
 
-from tests import text_models
-from tests.simulation import AROUND_THE_MODEL, Running, simulated, static_faults
+from tests import changed_scripts, text_models
+from tests.simulation import WHOLE, Running, simulated, static_faults
 from tests.support import Output
 
 pytestmark = simulated
@@ -35,7 +35,7 @@ def test_graphs_and_compile_are_static_and_give_the_cpus_losses(kind, tmp_path):
         assert static_faults(simulation) == output.run["fallbacks"] == []
         assert result["losses"] == pytest.approx(on_cpu["losses"], abs=1e-4)
         assert result["eval_loss"] == pytest.approx(on_cpu["eval_loss"], abs=1e-4)
-    assert simulation.compiled_calls == {AROUND_THE_MODEL + 1 + 2 * 4}  # two batches
+    assert simulation.compiled_calls == {WHOLE + 3}  # two batches
     if kind == "gpt2":
         assert "lm_head.weight" not in output.weights
         assert transformers.AutoModelForCausalLM.from_pretrained(output.path).config._attn_implementation == "sdpa"
@@ -66,3 +66,33 @@ def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_
     assert "gaudi_core.configure(lazy=True)" in simulation.stderr
     assert output.run["fallbacks"][0]["wanted"] == "lazy mode"
     assert result["eval_samples"] == 26
+
+
+def start_changed(folder, lazy, **cases):
+    cases = {name: {"use_habana": True, "use_lazy_mode": lazy} | options for name, options in cases.items()}
+    command = [sys.executable, "-m", "tests.changed_scripts", json.dumps(cases)]
+    return Running(folder, command, PT_HPU_LAZY_MODE=str(int(lazy)))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_scripts_own_loss_adapter_and_optimizer_stay_static(tmp_path, lazy):
+    shared = {"changes": ["adapter", "optimizer"], "weighted": True, "max_steps": 40, "logging_steps": 20}
+    running = start_changed(tmp_path, lazy, out=shared | {"max_shapes": 2} | (GRAPHS if lazy else {}))
+    on_cpu = changed_scripts.train(tmp_path / "cpu", device="cpu", **shared)
+    simulation, run = running.result(), Output(tmp_path / "out").run
+    result = json.loads(simulation.stdout.splitlines()[-1])["out"]
+    assert static_faults(simulation) == []
+    assert [*result["losses"], result["eval_loss"]] == pytest.approx([*on_cpu["losses"], on_cpu["eval_loss"]], abs=1e-4)
+    assert ["script's own code" in each["reason"] for each in run["fallbacks"]] == [True] * 2 * lazy
+    assert lazy or simulation.compiled_calls == {WHOLE}
+
+
+def test_a_model_that_cannot_be_one_graph_is_compiled_by_block_and_says_so(tmp_path):
+    running = start_changed(tmp_path, False, out={"changes": ["reading"], "max_shapes": 1})
+    on_cpu = changed_scripts.train(tmp_path / "cpu", ["reading"], device="cpu")
+    assert json.loads(running.result().stdout.splitlines()[-1])["out"]["losses"] == pytest.approx(on_cpu["losses"])
+    run = Output(tmp_path / "out").run
+    assert (run["kernels"]["graphs"], run["fallbacks"][0]["wanted"]) == (
+        "one for each block",
+        "one graph for the whole model",
+    )
