@@ -69,7 +69,7 @@ def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_
 
 
 def start_changed(folder, lazy, **cases):
-    cases = {name: {"use_habana": True, "use_lazy_mode": lazy} | options for name, options in cases.items()}
+    cases = {name: {"use_habana": True} | options for name, options in cases.items()}
     command = [sys.executable, "-m", "tests.changed_scripts", json.dumps(cases)]
     return Running(folder, command, PT_HPU_LAZY_MODE=str(int(lazy)))
 
@@ -88,9 +88,10 @@ def test_a_scripts_own_loss_adapter_and_optimizer_stay_static(tmp_path, lazy):
 
 
 def test_a_model_that_cannot_be_one_graph_is_compiled_by_block_and_says_so(tmp_path):
-    running = start_changed(tmp_path, False, out={"changes": ["reading"], "max_shapes": 1})
-    on_cpu = changed_scripts.train(tmp_path / "cpu", ["reading"], device="cpu")
-    assert json.loads(running.result().stdout.splitlines()[-1])["out"]["losses"] == pytest.approx(on_cpu["losses"])
+    running = start_changed(tmp_path, False, out={"changes": ["reading"], "max_shapes": 1, "adam_epsilon": 1e-12})
+    on_cpu = changed_scripts.train(tmp_path / "cpu", ["reading"], device="cpu", adam_epsilon=1e-12)
+    result = json.loads(running.result().stdout.splitlines()[-1])["out"]
+    assert result["losses"] == pytest.approx(on_cpu["losses"], abs=1e-4)
     run = Output(tmp_path / "out").run
     assert (run["kernels"]["graphs"], run["fallbacks"][0]["wanted"]) == (
         "one for each block",

@@ -30,7 +30,14 @@ def test_mlflow_and_wandb_get_every_loss_and_score(way, tiny_llama, instructions
     if way == "command":
         words = ["gaudi-llm", "lora", "--model_name_or_path", tiny_llama, "--train_file", instructions / "train.json"]
         words += [f"--{name}={value}" for name, value in flags.items()]
-        words += ["--do_train", "--output_dir=out", "--report_to", "wandb", "mlflow"]
+        words += [
+            "--validation_split_percentage=25",
+            "--do_train",
+            "--output_dir=out",
+            "--report_to",
+            "wandb",
+            "mlflow",
+        ]
     else:
         options = json.dumps(flags | {"report_to": ["wandb", "mlflow"]})
         words = warm.command([sys.executable, "-m", "tests.causal_scripts", options])

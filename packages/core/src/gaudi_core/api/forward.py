@@ -42,7 +42,7 @@ class ScriptForward(nn.Module):
             self.train(self.training)
         batch = inputs["model"]
         if "is_trial" in inputs:
-            return self._try(dict(batch), inputs[BY_SCRIPT])
+            return self._try(batch, inputs)
         if self.training and inputs[BY_SCRIPT]:
             return {"loss": self._script_loss(batch, inputs)}
         if inputs[BY_SCRIPT]:
@@ -78,13 +78,14 @@ class ScriptForward(nn.Module):
         kept = [each for name, each in outputs.items() if name not in ignored and isinstance(each, Tensor)]
         return outputs.get("loss"), one_or_tuple(kept)
 
-    def _try(self, batch: dict[str, Any], by_script: bool) -> dict[str, Tensor]:
+    def _try(self, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every result that padding must leave as it is."""
-        if by_script and self.labels_of(batch) is not None:
-            loss, outputs = self.script.compute_loss(self.stock.model, batch, return_outputs=True)
-            results = loss, self.split(outputs, True, None)[1]
+        if inputs[BY_SCRIPT]:
+            asked = {"return_outputs": True} if takes(self.script.compute_loss, "return_outputs") else {}
+            given = self._compute_loss(batch, inputs["items"], **asked)
+            results = (given, None) if isinstance(given, Tensor) else (given[0], self.split(given[1], True, None)[1])
         else:
-            results = self.split(self.stock(**self.options | batch), True, None)
+            results = self.split(self.stock(**{**self.options, **batch}), True, None)
         return {str(at): each for at, each in enumerate(pytree.tree_leaves(results)) if each is not None}
 
     def _own_pass(self, inputs: Mapping[str, Any]) -> tuple[Tensor | None, Any]:
@@ -97,14 +98,9 @@ class ScriptForward(nn.Module):
 
     def _script_loss(self, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> Tensor:
         """The step divides by the update's terms, so a loss that has done so itself is multiplied by them."""
-        script = self.script
-        counted = {"num_items_in_batch": inputs[UPDATE_TERMS] if inputs["counts_items"] else None}
         self.attempt.has_run = False
         with self.compiled():
-            prepared = script._prepare_inputs(dict(batch))
-            loss = script.compute_loss(
-                self.stock.model, prepared, **counted if takes(script.compute_loss, *counted) else {}
-            )
+            loss = self._compute_loss(batch, inputs[UPDATE_TERMS] if inputs["counts_items"] else None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UserError("compute_loss must return one number as a tensor, unless return_outputs is set.")
         if self.attempt.is_on and not self.attempt.has_run:
@@ -112,6 +108,11 @@ class ScriptForward(nn.Module):
         if UPDATE_TERMS not in inputs:
             return loss.float().reshape(())
         return _times(loss, inputs[UPDATE_TERMS].float(), current_world().size)
+
+    def _compute_loss(self, batch: Mapping[str, Any], items: Tensor | None, **asked: Any) -> Any:
+        script = self.script
+        asked |= {"num_items_in_batch": items} if takes(script.compute_loss, "num_items_in_batch") else {}
+        return script.compute_loss(self.stock.model, script._prepare_inputs(dict(batch)), **asked)
 
     @contextmanager
     def compiled(self) -> Iterator[None]:

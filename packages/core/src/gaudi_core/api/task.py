@@ -47,7 +47,7 @@ class ModelTask(Task):
         self.module = self.forward = ScriptForward(stock, runtime)
         """DeepSpeed replaces the first."""
         self.forward.script = script
-        self._unplanned: list[CollatedExamples] = []
+        self._unplanned: list[tuple[CollatedExamples, bool]] = []
         self.describe(args.label_names)
         tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
         self.flops_per_token = 6.0 * sum(each.numel() for each in model.parameters() if id(each) not in tables)
@@ -80,13 +80,14 @@ class ModelTask(Task):
         data.keeps_order = by_script or not self._args.eval_do_concat_batches
         # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
         data.has_threads = runtime.device.type != "cpu"
-        self._unplanned += [data] * (runtime.max_shapes is not None)
+        self._unplanned += [(data, trains)] * (runtime.max_shapes is not None)
         self.plan_widths()
         return data
 
     def plan_widths(self) -> None:
         while self._unplanned and self.can_run:
-            self._unplanned.pop(0).plan_widths(self._agree, self._runtime)
+            data, trains = self._unplanned.pop(0)
+            data.plan_widths(partial(self._agree, trains), self._runtime)
 
     def _weigh(self, asked: dict[str, Any], inputs: Inputs, rows: int, trains: bool) -> tuple[int, dict[str, Any]]:
         if not (asked[BY_SCRIPT] and trains):
@@ -108,15 +109,18 @@ class ModelTask(Task):
         has_labels = isinstance(inputs.get("labels"), Tensor)
         return is_wanted and has_labels and takes(script.compute_loss, "num_items_in_batch")
 
-    def _agree(self, inputs: Inputs, padded: Inputs) -> bool:
+    def _agree(self, trains: bool, inputs: Inputs, padded: Inputs) -> bool:
         runtime, module, was_training = self._runtime, self.module, self.model.training
-        asked = {"is_trial": True, BY_SCRIPT: self._script is not None and has_own_loss(self._script)}
+        needs_loss = trains or self.forward.labels_of(inputs) is not None
+        by_script = self._script is not None and has_own_loss(self._script) and needs_loss
+        items = self.inputs.count_labels(inputs) if by_script and self.counts_items(inputs) else None
+        asked = {"is_trial": True, BY_SCRIPT: by_script, "items": items}
 
         def results(batch: Inputs) -> dict[str, Tensor]:
             # Through the module, within which sharded weights are whole. Its shapes are not worth a graph.
             uncompiled = torch.compiler.set_stance("force_eager") if runtime.mode == "compile" else nullcontext()
             with torch.no_grad(), runtime.keeping_generators(), uncompiled:
-                outputs = module({"model": runtime.to_device(batch), **asked})
+                outputs = module(runtime.to_device({"model": batch, **asked}))
             return {name: each.cpu().nan_to_num() for name, each in outputs.items()}
 
         def cut_to_size() -> dict[str, Tensor]:
