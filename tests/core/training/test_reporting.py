@@ -1,5 +1,6 @@
 """`--report_to`, read back by each target's own client. Both keep their files on this machine."""
 
+import subprocess
 import json
 import sys
 
@@ -11,16 +12,10 @@ from tests.support import Output
 
 
 def read_wandb(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
-
-    store, records = DataStore(), []
-    store.open_for_scan(str(next(folder.glob("wandb/offline-run-*/*.wandb"))))
-    while (data := store.scan_data()) is not None:
-        records.append(Record.FromString(data))
-    rows = (each.history.item for each in records if each.HasField("history"))
-    history = [{item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows]
-    return next(each.run.display_name for each in records if each.HasField("run")), history
+    words = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder / "wandb"]
+    records = [json.loads(line) for line in subprocess.check_output(words, text=True).splitlines()]
+    name = next(each["run"]["display_name"] for each in records if each["type"] == "run")
+    return name, [each["history"]["item"] for each in records if each["type"] == "history"]
 
 
 @pytest.mark.slow
