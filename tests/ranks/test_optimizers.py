@@ -1,4 +1,4 @@
-"""Other optimizers, and a script's own, under DeepSpeed and FSDP: two ranks end where one process does."""
+"""Other optimizers, and a script's own, replicated and sharded: two ranks end where one process does."""
 
 import json
 import sys
@@ -29,10 +29,14 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "sharding", [{"fsdp": ["full_shard"]}, {"deepspeed": "zero2"}, thorough({"deepspeed": "zero3"})], ids=str
+    "sharding",
+    [{"fsdp": ["full_shard"]}, *map(thorough, [{}, {"deepspeed": "zero2"}, {"deepspeed": "zero3"}])],
+    ids=str,
 )
 def test_they_follow_one_process_and_resume_exactly_or_are_refused(tmp_path, sharding):
-    refused = {"adafactor": "Adafactor"} | ({"adagrad": "Adagrad"} if "deepspeed" in sharding else {})
+    refused = ({"adafactor": "Adafactor"} if sharding else {}) | (
+        {"adagrad": "Adagrad"} if "deepspeed" in sharding else {}
+    )
     cases = {name: options | sharding for name, options in CASES.items()}
     cases |= {f"{name} on": cases[name] | {"resume": f"{name}/checkpoint-3"} for name in CASES if name not in refused}
     words, port = warm.command([sys.executable, "-m", "tests.optimizing", json.dumps(cases)]), str(free_port())

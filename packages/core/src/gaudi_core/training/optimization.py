@@ -81,6 +81,10 @@ class Optimization:
                     group.update(capturable=True, foreach=True, fused=None)
                 for state in optimizer.state.values():
                     state["step"] = runtime.to_device(state["step"])
+            elif kind is optim.SGD:  # only its loop over the weights can leave the rate on the device
+                self._sends_rates = True
+                for group in optimizer.param_groups:
+                    group.update(foreach=False, fused=False)
             if not (self._sends_rates or self._is_gaudis) or getattr(self.scheduler, "cycle_momentum", False):
                 reason = "it gets changing numbers from the host, for which a Gaudi may compile anew in each update"
                 runtime.record.fall_back("a static optimizer step", name, reason)
@@ -109,7 +113,8 @@ class Optimization:
             given = self._places
         elif self._sends_rates:
             sent = {rate: self._runtime.to_device(torch.as_tensor(rate, dtype=torch.float32)) for rate in {*rates}}
-            given = [sent[rate] for rate in rates]
+            # SGD would read the value of a rate that wants no gradient.
+            given = [sent[rate].requires_grad_(type(self.optimizer) is optim.SGD) for rate in rates]
         for group, rate in zip(groups, given, strict=True):
             group["lr"] = rate
         if hides := self._is_gaudis and not self._runtime.record.zero:  # it crashes on a group without gradients

@@ -1,12 +1,12 @@
 """Learning-rate schedules: transformers' own, or that of a DeepSpeed file."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from transformers import SchedulerType
 from transformers import optimization as stock
 
 from gaudi_core.common.console import notice
@@ -95,7 +95,7 @@ def _stock_scheduler(optimizer: Optimizer, args: TrainingArguments, warmup_steps
 def _checked_options(args: TrainingArguments) -> dict[str, Any]:
     kind, options = args.lr_scheduler_type, args.scheduler_options()
     by_metric = {"reduce_lr_on_plateau": ReduceLROnPlateau, "greedy": stock.GreedyLR}
-    maker: Callable[..., Any] = by_metric.get(kind) or stock.TYPE_TO_SCHEDULER_FUNCTION[stock.SchedulerType(kind)]
+    maker: Any = by_metric.get(kind) or stock.TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(kind)]
     known = {name: each for name, each in inspect.signature(maker).parameters.items() if name not in _SET_BY_THE_RUN}
     idle = list(options) if kind.startswith("constant") else []
     for name, value in options.items() if not idle else ():
