@@ -2,6 +2,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from gaudi_core.training.hooks.intervals import Intervals
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +11,6 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.storage.state import TrainerState
 from gaudi_core.training.batching import TrainingOrder, evaluation_batches
 from gaudi_core.training.hooks.best import BestModel
-from gaudi_core.training.hooks.intervals import Intervals
 from gaudi_core.training.shapes import plan_shapes
 
 LENGTHS = st.lists(st.integers(1, 500), min_size=1, max_size=80).map(np.array)

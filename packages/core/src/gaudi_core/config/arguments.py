@@ -97,13 +97,19 @@ class DeviceArguments(Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.use_habana and self.use_cpu and self.device == "auto":
+        if self.use_habana and self.use_cpu and self._value("device") == "auto":
             raise UserError("--use_habana and --use_cpu contradict each other. Keep one, or add --device.")
         if self.use_hpu_graphs_for_training or self.use_hpu_graphs_for_inference:
             if self.use_lazy_mode is False or self.torch_compile:
                 raise UserError("HPU graphs need lazy mode. Remove --use_lazy_mode False and --torch_compile, or them.")
         elif self.use_lazy_mode and self.torch_compile:
             raise UserError("--torch_compile does not work in lazy mode. Remove it or --use_lazy_mode.")
+
+    @property
+    def wanted_device(self) -> str:
+        """hpu, cuda, cpu or auto."""
+        given = str(self._value("device"))
+        return given if given != "auto" else "hpu" if self.use_habana else "cpu" if self.use_cpu else "auto"
 
     @property
     def lazy(self) -> bool | None:
@@ -185,6 +191,7 @@ class BatchArguments(Arguments):
     per_device_train_batch_size: int = flag(8, "rows in a training batch", minimum=1)
     per_device_eval_batch_size: int = flag(8, "rows in an evaluation batch", minimum=1)
     gradient_accumulation_steps: int = flag(1, "batches in an update", minimum=1)
+    auto_find_batch_size: bool = flag(False, "if batches do not fit in memory, split each update into smaller ones")
     gradient_checkpointing: bool = flag(False, "save memory by recomputing each block in the backward pass")
     group_by_length: bool = flag(False, "put rows of similar length in the same update")
     dataloader_drop_last: bool = flag(False, "leave out each epoch's last, short training batch")
@@ -194,6 +201,34 @@ class BatchArguments(Arguments):
     remove_unused_columns: bool | None = ignored("only the columns that the recipe needs are read")
     dataloader_pin_memory: bool | None = ignored("batches are pinned where the device gains by it")
     eval_accumulation_steps: int | None = ignored("evaluation outputs never pile up on the device")
+
+    _asked_batch_size = 0
+
+    @property
+    def asked_batch_size(self) -> int:
+        """Before `split_batches`."""
+        return self._asked_batch_size or self.per_device_train_batch_size
+
+    def smaller_batch_sizes(self) -> list[int]:
+        """Those that leave an update its rows, largest first."""
+        size = self.per_device_train_batch_size
+        return [each for each in range(size - 1, 0, -1) if size * self.gradient_accumulation_steps % each == 0]
+
+    def split_batches(self, size: int) -> None:
+        """Trade batch size for accumulation."""
+        self._asked_batch_size = self.asked_batch_size
+        self.gradient_accumulation_steps = self.per_device_train_batch_size * self.gradient_accumulation_steps // size
+        self.per_device_train_batch_size = size
+
+    def memory_advice(self) -> str:
+        """For a run that has run out of memory."""
+        smaller = "Add --auto_find_batch_size"
+        if self.auto_find_batch_size or getattr(self, "deepspeed", None):
+            smaller = "Trade --per_device_train_batch_size for --gradient_accumulation_steps"
+        cures = [smaller] * (self.per_device_train_batch_size > 1)
+        cures += ["add --gradient_checkpointing"] * (not self.gradient_checkpointing)
+        text = ", or ".join([*cures, "shard the model over more devices"])
+        return f"{text[0].upper()}{text[1:]}. If it was evaluating, lower --per_device_eval_batch_size."
 
 
 @dataclass(kw_only=True)
@@ -260,6 +295,7 @@ class CheckpointArguments(Arguments):
     eval_strategy: Strategy = flag("no", "when to evaluate during training", aliases=("evaluation_strategy",))
     eval_steps: float | None = flag(None, "updates between evaluations (default: --logging_steps)", minimum=0)
     eval_delay: float = flag(0, "epochs or updates, as the strategy counts, before the first evaluation", minimum=0)
+    eval_on_start: bool = flag(False, "also evaluate before the first update")
     save_strategy: Literal["no", "steps", "epoch", "best"] = flag("steps", "when to write a checkpoint")
     save_steps: float = flag(500, "updates between checkpoints; 0 saves at the end only", minimum=0)
     save_total_limit: int | None = flag(None, "checkpoints to keep; the best and the newest always stay", minimum=0)
@@ -279,7 +315,11 @@ class ReportArguments(Arguments):
     logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
     logging_steps: float = flag(500, "updates between log lines; below 1, a share of all updates", minimum=0)
     logging_first_step: bool = flag(False, "also log the first update")
-    report_to: list[str] | None = flag(None, "tensorboard or none (default: tensorboard, if it is installed)")
+    report_to: list[str] | None = flag(
+        None,
+        "tensorboard, wandb, mlflow, another of transformers' targets, all or none (default: tensorboard, if it is installed)",
+    )
+    run_name: str | None = flag(None, "the run's name in the targets that have one")
     logging_dir: str | None = flag(None, "TensorBoard's folder (default: runs/ in --output_dir)")
     disable_tqdm: bool = flag(False, "no progress bar")
     throughput_warmup_steps: int = flag(0, "first updates or batches to leave out of the rates", minimum=0)
@@ -293,7 +333,6 @@ class ReportArguments(Arguments):
     profiling_with_stack: bool = flag(False, "record source lines in the profile")
 
     logging_nan_inf_filter: bool | None = ignored("an update that is not finite is always discarded, on the device")
-    run_name: str | None = ignored("--logging_dir names a run in TensorBoard")
     log_level: str | None = ignored("there is one level of messages")
 
 
@@ -317,7 +356,9 @@ class TrainingArguments(
         super().__post_init__()
         if self.fp16 and not self.deepspeed:
             raise UserError("--fp16 is not supported without --deepspeed, which scales the loss. Use --bf16.")
-        self.do_eval = self.do_eval or self.eval_strategy != "no"
+        if self.auto_find_batch_size and self.deepspeed:
+            raise UserError("--auto_find_batch_size cannot change the batch size that --deepspeed fixes. Remove it.")
+        self.do_eval = self.do_eval or self.eval_on_start or self.eval_strategy != "no"
         for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
             value = getattr(self, name) or 0
             if value > 1 and value != int(value):

@@ -5,7 +5,9 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gaudi_core.api.trial import STOCK_TRIAL
 from gaudi_core.common.console import notice, say
@@ -19,10 +21,14 @@ from gaudi_core.storage import results
 from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
 from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
 from gaudi_core.storage.upload import HubRepository
+from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder
 from gaudi_core.training.evaluation import Evaluator
+from gaudi_core.training.hooks.evaluating import Evaluate
+from gaudi_core.training.members import StockMembers
 from gaudi_core.training.meter import memory_metrics
 from gaudi_core.training.placement import place
+from gaudi_core.training.reporting import Reporter
 from gaudi_core.training.stepcheck import Trial, check_step_once
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
@@ -31,6 +37,16 @@ from gaudi_core.training.trainer import Trainer
 __all__ = ["run_task"]
 
 _SHARE_IT = "Put --output_dir on a file system that all machines share."
+
+
+class _ForCallbacks(StockMembers):
+    """A command's arguments, with what transformers' have besides."""
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self._args = args
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._args, name)
 
 
 def run_task(
@@ -60,7 +76,11 @@ def run_task(
         choose_strategy(runtime).set_up_evaluation(task)
         task.note_first_weights()
     preparation_seconds = time.perf_counter() - started
-    trainer = Trainer(task, args, runtime, evaluator, checkpoint) if args.do_train else None
+    if args.do_train:
+        find_batch_size(task, args, runtime, checkpoint)
+    reporter = Reporter(_ForCallbacks(args))
+    reporter.handler.model = task.model
+    trainer = Trainer(task, args, runtime, reporter, checkpoint) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None
 
     # Every check has passed on every rank, and only now is anything written.
@@ -71,14 +91,21 @@ def run_task(
     with locked(output) if world.is_main else nullcontext():
         _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
         trains_now = bool(trainer and trainer.steps_left)
-        metrics = _train(trainer, output, len(skipped)) if trainer else {}
+        metrics = (
+            _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped))
+            if trainer
+            else {}
+        )
         if args.do_eval and task.eval_data is not None:
             extra = (
                 {"epoch": trainer.state.epoch}
                 if trainer
                 else {"eval_model_preparation_time": round(preparation_seconds, 4)}
             )
-            metrics |= _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+            scores = _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+            reporter.fire("on_log", scores)
+            metrics |= scores
+        reporter.fire("on_train_end")  # only now, as MLflow ends its run at it
         if trainer and world.local_rank == 0:
             shutil.rmtree(output / SCRATCH_NAME, ignore_errors=True)
         if world.is_main:
@@ -108,6 +135,15 @@ def _prepare_folder(
         clear_earlier_run(output)
     if world.is_main and skipped:
         write_table(output / "skipped.csv", ["row", "reason"], skipped)
+
+
+def _score(task: Task, evaluator: Evaluator, reporter: Reporter, runtime: Runtime) -> dict[str, float]:
+    """An evaluation during training."""
+    assert task.eval_data is not None
+    scores = evaluator.evaluate(task.eval_data, final=False).metrics
+    reporter.log(scores | memory_metrics(runtime))
+    reporter.fire("on_evaluate", scores)
+    return scores
 
 
 def _evaluate(
@@ -143,7 +179,7 @@ def _holds_another_record(path: Path) -> bool:
         return path.exists()
 
 
-def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
+def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, skipped: int) -> dict[str, float]:
     world, earlier_results = current_world(), output / "train_results.json"
     was_finished = world.gather(not trainer.steps_left and earlier_results.exists())[0]
     if trainer.steps_left:
@@ -152,7 +188,7 @@ def _train(trainer: Trainer, output: Path, skipped: int) -> dict[str, float]:
             earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
     else:
         notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
-    metrics = trainer.train() | {"skipped_samples": skipped}
+    metrics = trainer.train(score, reporter.log) | {"skipped_samples": skipped}
     if was_finished:
         if world.is_main:  # a kill may have come between it and all_results.json
             results.save_metrics(output, "train", metrics := read_json_object(earlier_results))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
@@ -185,8 +186,9 @@ class Checkpointer:
             {**_IF_UNSAID, **self._task.settings_if_unsaid, **manifest.get("settings", {})}, self._settings
         )
         config = folder / (ADAPTED_CONFIG_NAME if (folder / ADAPTER_CONFIG_NAME).exists() else "config.json")
-        saved = {} if config.name == ADAPTED_CONFIG_NAME and not config.exists() else read_json_object(config)
-        current = json.loads(self._task.model.config.to_json_string())
+        has_config = isinstance(self._task.model, PreTrainedModel) and config.name != ADAPTED_CONFIG_NAME
+        saved = read_json_object(config) if has_config or config.exists() else {}
+        current = json.loads(self._task.model.config.to_json_string()) if saved else {}
         changes += [
             f"the model's {key} has changed"
             for key in sorted(saved.keys() & current.keys() - _INCIDENTAL_CONFIG_KEYS)

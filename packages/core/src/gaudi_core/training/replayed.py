@@ -18,7 +18,7 @@ from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.step import Step, with_share
 from gaudi_core.training.strategies.base import Strategy
-from gaudi_core.training.task import Batch, Task
+from gaudi_core.training.task import BY_SCRIPT, SCRIPT_OBSTACLE, Batch, Task
 from gaudi_core.training.updates import Update
 
 _RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
@@ -66,6 +66,8 @@ class HpuGraphStep(Step):
             batches = list(samples)
             if self._args.gradient_checkpointing or recomputes(self._task.model):
                 obstacle: str | None = _RECOMPUTE_OBSTACLE
+            elif batches[0].inputs.get(BY_SCRIPT):
+                obstacle = SCRIPT_OBSTACLE
             else:
                 obstacle = find_obstacle(self._forward, runtime.to_device(batches[0].inputs))
             if obstacle is not None:
@@ -103,7 +105,9 @@ class CudaGraphStep(Step):
             super().update(update)
             return
         self._begin(update)
-        for batch in update.batches:
+        for index, batch in enumerate(update.batches):
+            if index:
+                self.between_batches()
             if not self._graphs.replay(self._add_batch, argument := with_share(batch, update.size.terms)):
                 self._runtime.record.fall_back(
                     _CUDA_GRAPHS, _ONE_BY_ONE, "some batches have a shape that was not planned"
@@ -140,6 +144,8 @@ class CudaGraphStep(Step):
             return "a replay would skip the model's hooks"
         with _leaving_no_trace(module, runtime):
             arguments = [with_share(batch, batch.count) for batch in samples]
+            if arguments[0][0].get(BY_SCRIPT):
+                return SCRIPT_OBSTACLE
             if obstacle := find_obstacle(self._forward, runtime.to_device(arguments[0][0])):
                 return obstacle
             graphs = CudaGraphs(runtime, [*((self._add_batch, each) for each in arguments), (self._end, None)])

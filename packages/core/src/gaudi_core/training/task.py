@@ -20,6 +20,13 @@ __all__ = ["Batch", "Companion", "Examples", "Shape", "StepSeed", "Task"]
 NO_LABEL = -100
 """A label that no loss counts, as in PyTorch and transformers."""
 
+UPDATE_TERMS = "update_terms"
+"""A batch with this input gets, in its place, the number of terms that its whole update has on all ranks."""
+
+BY_SCRIPT = "by_script"
+"""Where this input is true, the batch goes through a script's own Python, which a replay would skip."""
+SCRIPT_OBSTACLE = "a replay would skip the script's own code around the model"
+
 Shape = tuple[int, ...]
 """The sizes of a batch's tensors. The first is its tokens; a task defines the others."""
 
@@ -73,6 +80,10 @@ class Examples(ABC):
     """Changes when the rows do."""
     cheap_sizes: Sequence[int] = ()
     """The indices in a shape where a little more padding costs next to nothing."""
+    keeps_order = False
+    """Whether evaluation must batch the rows as they come, because its results depend on that."""
+    least_batch_size = 1
+    """More, where the rows of a batch act on each other."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -80,6 +91,9 @@ class Examples(ABC):
     def loader_threads(self, workers: int) -> int:
         """How many threads call `collate`, given `--dataloader_num_workers`."""
         return max(workers, 1)
+
+    def set_batch_size(self, size: int) -> None:  # noqa: B027 - optional
+        """`--auto_find_batch_size` has chosen this one."""
 
     @abstractmethod
     def needs(self, rows: Sequence[int]) -> Shape:

@@ -1,7 +1,7 @@
 """Training under DeepSpeed's ZeRO."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -149,17 +149,26 @@ class Zero(Replicated):
     @contextmanager
     def gathered_weights(self, changes: bool = False) -> Iterator[None]:
         whole = [safe_get_full_fp32_param(weight).cpu() for weight in self._parameters]
-        with self._standing_in(whole):
+        frozen = {}
+        for weight in self._saved_frozen():
+            with deepspeed.zero.GatheredParameters([weight]):
+                frozen[weight] = weight.detach().to("cpu", copy=True)
+        with self._standing_in(dict(zip(self._parameters, whole, strict=True)) | frozen):
             yield
         for weight, on_host in zip(self._parameters, whole if changes else (), strict=False):
             _set_exact(weight, value := self._runtime.to_device(on_host))
             with deepspeed.zero.GatheredParameters([weight], modifier_rank=0), torch.no_grad():
                 weight.copy_(value)
 
+    def _saved_frozen(self) -> list[Any]:
+        """Those that are sharded, and that the model's file holds."""
+        weights = () if hasattr(self._task.model, "peft_config") else self._task.model.parameters()
+        return [each for each in weights if hasattr(each, "ds_id") and not each.requires_grad]
+
     @contextmanager
-    def _standing_in(self, values: Sequence[Tensor]) -> Iterator[None]:
-        """Within it, the model holds `values` in place of its trained weights."""
-        others = {id(weight): nn.Parameter(value) for weight, value in zip(self._parameters, values, strict=True)}
+    def _standing_in(self, values: Mapping[Any, Tensor]) -> Iterator[None]:
+        """Within it, the model holds `values` in place of these weights."""
+        others = {id(weight): nn.Parameter(value, weight.requires_grad) for weight, value in values.items()}
         places = [
             (owner, name, weight)
             for owner in self._task.model.modules()
@@ -186,7 +195,8 @@ class Zero(Replicated):
         if len(list((folder / self.state_name).glob("*optim_states.pt"))) < self._world.size:
             raise OSError(f"{self.state_name}/ lacks the shard of some rank")
         # The trained weights are in the shards, so the model's file is read for buffers and frozen weights alone.
-        empty = [torch.empty(getattr(each, "ds_shape", each.shape), device="meta") for each in self._parameters]
+        sharded = [*self._parameters, *self._saved_frozen()]
+        empty = {each: torch.empty(getattr(each, "ds_shape", each.shape), device="meta") for each in sharded}
         with self._standing_in(empty), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             load_model()
