@@ -1,7 +1,6 @@
 """Optimizers and schedules, against transformers' own."""
 
 import json
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.config.parsing import parse
 from gaudi_core.storage.nested import load_nested, save_nested
 from tests.core.training.test_replayed import replay_by_calling  # noqa: F401 - a fixture
-from tests.optimizing import OWN, Rows, build, rates_of, train, train_stock
+from tests.optimizing import OWN, build, rates_of, train, train_stock
 from tests.support import CLOSE
 
 pytestmark = pytest.mark.model
@@ -114,22 +113,28 @@ def test_bf16_weights_train_and_resume(tmp_path, case, layers):
 
 @pytest.mark.parametrize("case", ["adamw", "sgd", "adagrad", "rmsprop", "adafactor"])
 @pytest.mark.parametrize("bad_step", [1, 3])
-def test_the_optimizer_gets_clipped_gradients_and_zeros_for_a_bad_one(tmp_path, monkeypatch, case, bad_step):
-    monkeypatch.setattr(Rows, "bad_step", bad_step)
-    trainer, norms = build(tmp_path / "watched", **CASES[case]), []
-    weights = list(trainer._task.model.parameters())
+def test_the_optimizer_gets_clipped_gradients_and_zeros_for_a_bad_one(tmp_path, case, bad_step):
+    norms = []
 
-    @contextmanager
-    def around():
-        norms.append(float(torch.nn.utils.get_total_norm([each.grad for each in weights])))
-        yield
-        assert all(each.grad is not None for each in weights)
+    class Measuring(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            norms.append(float(torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])))
 
-    trainer._strategy.around_optimizer = around
-    trainer.train()
-    assert (len(norms), norms.count(0), max(norms)) == (6, 1, pytest.approx(0.5))
-    unwatched, _ = train(tmp_path / "unwatched", **CASES[case])
-    torch.testing.assert_close(unwatched, dict(trainer._task.model.state_dict()), **CLOSE[torch.float32])
+        def on_optimizer_step(self, *_, model, **__):
+            assert all(each.grad is not None for each in model.parameters())
+
+    def run(name, *callbacks):
+        trainer = build(tmp_path / name, **CASES[case])
+        trainer.model.head.bias.register_hook(
+            lambda gradient: gradient * (torch.nan if trainer.state.global_step + 1 == bad_step else 1)
+        )
+        for callback in callbacks:
+            trainer.add_callback(callback)
+        trainer.train()
+        return dict(trainer.model.state_dict())
+
+    torch.testing.assert_close(run("unwatched"), run("watched", Measuring), **CLOSE[torch.float32])
+    assert (len(norms), norms.count(0), norms[bad_step - 1], max(norms)) == (6, 1, 0, pytest.approx(0.5))
 
 
 def test_a_metric_is_followed_in_its_own_direction(tmp_path):
@@ -141,9 +146,10 @@ def test_a_metric_is_followed_in_its_own_direction(tmp_path):
 
 def test_the_default_optimizer_handed_back_stays_fused_and_keeps_its_rates(tmp_path, capsys):
     trainer = build(tmp_path, own="handed back", lr_scheduler_type="cosine")
-    assert trainer.lr_scheduler.get_last_lr() == [0.02, 0.04]
-    assert trainer._strategy.optimization.is_fused
-    assert "own" not in capsys.readouterr().err
+    trainer.train()
+    assert trainer.lr_scheduler.base_lrs == [0.02, 0.04]
+    assert trainer._runtime.record.kernels["optimizer"] == "torch.optim.AdamW (fused)"
+    assert "script's own" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -193,9 +199,9 @@ def curve(kind, **options):
         ({"own": lambda model: (OWN["fused"](model)[0], OWN["one cycle"](model)[1])}, "another optimizer"),
     ],
 )
-def test_mistakes_are_named_before_the_first_step(tmp_path, options, message):
+def test_mistakes_are_named(tmp_path, options, message):
     with pytest.raises(UserError, match=message):
-        build(tmp_path, **options)
+        train(tmp_path, **options)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +223,7 @@ def test_mistakes_are_named_before_the_first_step(tmp_path, options, message):
     ],
 )
 def test_what_has_no_effect_is_announced(tmp_path, capsys, options, message):
-    build(tmp_path, **options)
+    train(tmp_path, **options)
     assert message in capsys.readouterr().err
 
 
@@ -238,12 +244,17 @@ def test_a_paged_adamw_is_ours_and_a_resume_takes_no_other_optimizer(tmp_path, c
         ("sgd", {"own": "one cycle"}, "to OneCycleLR"),
     ]:
         with pytest.raises(UserError, match=message):
-            build(tmp_path / "other", resume=saved[name], **options)
+            train(tmp_path / "other", resume=saved[name], **options)
 
 
 def test_a_weight_that_thaws_in_the_middle_is_refused(tmp_path):
     trainer = build(tmp_path, own=lambda model: (model.norm.requires_grad_(False), OWN["fused"](model))[1])
-    trainer._task.model.requires_grad_(True)
+
+    class Thawing(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model.requires_grad_(True)
+
+    trainer.add_callback(Thawing)
     with pytest.raises(UserError, match="frozen when training began"):
         trainer.train()
 
