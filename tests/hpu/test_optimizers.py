@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from gaudi_core.runtime.world import World, free_port
 from tests.optimizing import train
 from tests.simulation import Running, simulated, static_faults
 from tests.support import CLOSE, Output, thorough
@@ -36,18 +37,22 @@ OTHERS = {
 }
 
 
-def simulate(folder, mode, cases):
-    cases = {name: options | {"device": "hpu"} | MODES[mode] for name, options in cases.items()}
+def simulate(folder, mode, cases, ranks=1):
+    cases = {f"../{name}": options | {"device": "hpu"} | MODES[mode] for name, options in cases.items()}
     words = [sys.executable, "-m", "tests.optimizing", json.dumps(cases)]
-    simulation = Running(folder, words, PT_HPU_LAZY_MODE=str(int(mode == "lazy"))).result()
-    return simulation, json.loads(simulation.stdout.splitlines()[-1])
+    shared = {"PT_HPU_LAZY_MODE": str(int(mode == "lazy")), "MASTER_PORT": str(free_port())}
+    places = [World(rank, ranks, rank, ranks).variables() for rank in range(ranks)] if ranks > 1 else [{}]
+    runs = [Running(folder / str(rank), words, **shared, **place) for rank, place in enumerate(places)]
+    simulation, *_ = [run.result() for run in runs]
+    results = json.loads(simulation.stdout.splitlines()[-1])
+    return simulation, {name.removeprefix("../"): each for name, each in results.items()}
 
 
 @pytest.mark.parametrize("mode", ["lazy", thorough("compile")])
 def test_they_follow_the_cpu_and_resume_exactly(tmp_path, mode):
     # Gaudi's AdamW adds its epsilon elsewhere.
     cases = {name: options | {"adam_epsilon": 1e-12} for name, options in (STATIC | CHANGING | OTHERS).items()}
-    resumed = {f"{name} on": options | {"resume": f"{name}/checkpoint-3"} for name, options in cases.items()}
+    resumed = {f"{name} on": options | {"resume": f"../{name}/checkpoint-3"} for name, options in cases.items()}
     _, results = simulate(tmp_path, mode, cases | resumed)
     for name, options in cases.items():
         weights, facts = train(tmp_path / f"{name} on the CPU", **options)
@@ -67,3 +72,20 @@ def test_a_changing_rate_compiles_nothing_and_waits_for_nothing(tmp_path, mode, 
     assert static_faults(simulation) == []
     # The second update finds the state made, and a lazy graph counts where it is launched, which is after `step`.
     assert not any(simulation.each_step("new_graphs")[3 if mode == "lazy" else 2 :])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "sharding", [{"fsdp": ["full_shard"]}, {"deepspeed": "zero2"}, {"deepspeed": "zero3"}], ids=str
+)
+def test_two_sharded_ranks_follow_the_cpu_and_resume_exactly(tmp_path, sharding):
+    plain = {name: options | {"adam_epsilon": 1e-12} for name, options in STATIC.items()}
+    cases = {name: options | sharding for name, options in plain.items()}
+    resumed = {f"{name} on": options | {"resume": f"../{name}/checkpoint-3"} for name, options in cases.items()}
+    _, results = simulate(tmp_path, "compile", cases | resumed, ranks=2)
+    for name, options in plain.items():
+        weights, facts = train(tmp_path / f"{name} on the CPU", **options)
+        assert results[name]["rates"] == facts["rates"], name
+        there = Output(tmp_path / name).weights
+        torch.testing.assert_close(there, weights, **CLOSE[torch.float32])
+        torch.testing.assert_close(Output(tmp_path / f"{name} on").weights, there, rtol=0, atol=0)

@@ -23,6 +23,7 @@ CASES = {
     "one cycle": {"own": "one cycle"},
     "milestones": {"own": "milestones"},
     "handed back": {"own": "handed back"},
+    "bf16": {"bf16": ["body", "norm", "head"]},
     "adagrad": {"own": "adagrad"},
     "adafactor": {"optim": "adafactor"},
 }
@@ -52,7 +53,8 @@ def test_they_follow_one_process_and_resume_exactly_or_are_refused(tmp_path, sha
             continue
         weights, facts = train(tmp_path / f"{name} alone", **options)
         assert (results[name]["rates"], results[name]["entered"]) == (facts["rates"], facts["entered"]), name
-        torch.testing.assert_close(Output(tmp_path / name).weights, weights, **CLOSE[torch.float32])
+        close = CLOSE[torch.bfloat16 if name == "bf16" else torch.float32]
+        torch.testing.assert_close(Output(tmp_path / name).weights, weights, check_dtype=False, **close)
         torch.testing.assert_close(
             Output(tmp_path / f"{name} on").weights, Output(tmp_path / name).weights, rtol=0, atol=0
         )
