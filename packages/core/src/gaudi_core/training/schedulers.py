@@ -16,7 +16,7 @@ from gaudi_core.config.optimizers import FOLLOW_A_METRIC
 from gaudi_core.config.zero_config import ZeroConfig
 from gaudi_core.runtime.zero_library import scheduled_rate
 from gaudi_core.training.batching import ceil, count_steps
-from gaudi_core.training.hooks.best import greater_is_better
+from gaudi_core.training.direction import greater_is_better
 
 SCHEDULE_FLAGS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 _SET_BY_THE_RUN = ("optimizer", "num_warmup_steps", "num_training_steps", "last_epoch")

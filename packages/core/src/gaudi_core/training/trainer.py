@@ -13,9 +13,10 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Totals, TrainerState
 from gaudi_core.training.batching import count_steps
 from gaudi_core.training.checkpointer import Checkpointer
+from gaudi_core.training.direction import greater_is_better
 from gaudi_core.training.flow import count_evaluations
 from gaudi_core.training.hooks.base import Hook
-from gaudi_core.training.hooks.best import BestModel, greater_is_better
+from gaudi_core.training.hooks.best import BestModel
 from gaudi_core.training.hooks.compile_watch import CompileWatch
 from gaudi_core.training.hooks.evaluating import Evaluate, Evaluating
 from gaudi_core.training.hooks.events import EpochEnd, StepEvents

@@ -9,13 +9,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.storage.checkpoints import checkpoint_folder
 from gaudi_core.storage.state import TrainerState
-
-_LOWER_IS_BETTER = ("loss", "wer", "cer", "perplexity", "mse", "rmse", "mae")
-
-
-def greater_is_better(args: TrainingArguments) -> bool:
-    by_name = args.metric_for_best_model.rpartition("_")[2] not in _LOWER_IS_BETTER
-    return by_name if args.greater_is_better is None else args.greater_is_better
+from gaudi_core.training.direction import greater_is_better
 
 
 class BestModel:
