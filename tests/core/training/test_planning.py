@@ -2,7 +2,6 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from gaudi_core.training.hooks.intervals import Intervals
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,12 +81,13 @@ def test_many_distinct_needs_still_get_few_shapes():
     assert [shape[0] for shape in plan.shapes] == pytest.approx([10_000, 20_000, 30_000, 40_000], rel=0.02)
 
 
-def test_when_steps_log_evaluate_and_save():
-    args = TrainingArguments(logging_steps=0.25, eval_strategy="epoch", eval_delay=2, save_steps=0)
-    intervals = Intervals(args, 14, 4)
-    assert list(filter(intervals.logs, range(1, 15))) == [4, 8, 12]
-    assert list(filter(intervals.evaluates, range(1, 15))) == [8, 12, 14]
-    assert list(filter(intervals.saves, range(1, 15))) == [14]
+def test_when_steps_log_evaluate_and_save(classify):
+    flags = ["--logging_steps=0.25", "--eval_strategy=epoch", "--eval_delay=2", "--save_steps=0"]
+    output = classify("--do_train", "--max_steps=14", "--per_device_train_batch_size=6", *flags)
+    history = output.json("trainer_state.json")["log_history"]
+    assert [entry["step"] for entry in history if "loss" in entry] == [4, 8, 12]
+    assert [entry["step"] for entry in history if "eval_loss" in entry] == [8, 12, 14]
+    assert output.checkpoints == [14]
 
 
 @pytest.mark.parametrize(

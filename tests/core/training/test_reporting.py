@@ -1,7 +1,7 @@
 """`--report_to`, read back by each target's own client. Both keep their files on this machine."""
 
-import subprocess
 import json
+import subprocess
 import sys
 
 import pytest
@@ -54,7 +54,7 @@ def test_mlflow_and_wandb_get_every_loss_and_score(way, tiny_llama, instructions
     import mlflow
 
     client = mlflow.MlflowClient()
-    (logged,) = client.search_runs(["0"])
+    (logged,) = client.search_runs(["0"], "attributes.run_name = 'first try'")
     assert (logged.info.run_name, logged.info.status, logged.data.params["max_steps"]) == ("first try", "FINISHED", "4")
 
     def series(key):

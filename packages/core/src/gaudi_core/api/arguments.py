@@ -32,7 +32,7 @@ class GaudiTrainingArguments(StockMembers, IdleArguments, TrainingArguments):
     remove_unused_columns: bool = flag(True, "drop the columns that the model's forward() does not take")
     label_names: list[str] | None = flag(None, "the inputs that are labels (default: found from the model)")
     label_smoothing_factor: float = flag(0.0, "the share of each label spread over all classes", minimum=0, maximum=1)
-    use_packed_path: bool = flag(True, "train a causal language model without its padding, if gaudi-llm is installed")
+    use_packed_path: bool = flag(True, "leave padding out of training where that gives the same results")
     do_predict: bool = flag(False, "for the script's own use")
     prediction_loss_only: bool = flag(False, "evaluation keeps the loss, and no predictions")
     eval_do_concat_batches: bool = flag(True, "join the batches' predictions; if false, they come as lists")

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from gaudi_core.api.attempt import Attempt
 from gaudi_core.api.inputs import ModelInputs, is_a, takes, unwrapped
+from gaudi_core.api.unpadded import Unpadded
 from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
@@ -28,6 +29,7 @@ class ScriptForward(nn.Module):
     script: Any = None
     """The `GaudiTrainer`, whose methods and functions may be a script's own."""
     form: Any = None
+    unpadded: Unpadded | None = None
 
     def __init__(self, stock: StockPass, runtime: Runtime) -> None:
         super().__init__()
@@ -52,7 +54,8 @@ class ScriptForward(nn.Module):
             )
             loss = None if mean is None else _times(mean.mean().to(inputs["count"].device), inputs["count"])
         else:
-            loss, predictions = self.attempt.run(self._own_pass, inputs)
+            with self.unpadded.around(batch) if self.unpadded and self.training else nullcontext():
+                loss, predictions = self.attempt.run(self._own_pass, inputs)
             labels = self.labels_of(batch)
         if loss is None and self.training:
             raise UserError(f"The model returned no loss from {', '.join(batch)}. The batches need labels.")
@@ -77,6 +80,14 @@ class ScriptForward(nn.Module):
         ignored = (*_NOT_PREDICTIONS, *(self._unwanted if ignore_keys is None else ignore_keys))
         kept = [each for name, each in outputs.items() if name not in ignored and isinstance(each, Tensor)]
         return outputs.get("loss"), one_or_tuple(kept)
+
+    def quiet_loss(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """The model's own, without dropout."""
+        was_training = self.training
+        try:
+            return self.split(self.eval().stock(**{**self.options, **batch}), True, None)[0]
+        finally:
+            self.train(was_training)
 
     def _try(self, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Every result that padding must leave as it is."""

@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_core.api.examples import CollatedExamples, is_stream
+from gaudi_core.api.inputs import unwrapped
 from gaudi_core.api.overrides import has_own_loss, overrides
 from gaudi_core.api.packing import packed_task
 from gaudi_core.api.stream import StreamedUpdates
 from gaudi_core.api.task import ModelTask
 from gaudi_core.api.trial import STOCK_TRIAL
+from gaudi_core.api.unpadded import Unpadded
 from gaudi_core.common.console import notice
+from gaudi_core.kernels.recompute import recomputes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.reporting import Reporter
@@ -42,11 +45,24 @@ def set_up_run(script: Any, task: ModelTask, runtime: Runtime, reporter: Reporte
     trial, package = STOCK_TRIAL, "gaudi-core"
     is_plain = not (stream or has_own_loss(script) or runtime.record.zero or runtime.record.fsdp)
     can_pack = args.use_packed_path and is_plain and task.inputs.loss_terms == "shifted labels"
+    task.forward.unpadded = (
+        Unpadded(task.model, task.forward.quiet_loss, runtime.record.kernels)
+        if _can_unpad(task, args, runtime)
+        else None
+    )
     if can_pack and (packed := packed_task(task, args, runtime)):
         trained, trial, package = packed[0], packed[1].trial, packed[1].package
     check_step_once(trial, package, args, runtime, len(trained.blocks))
     find_batch_size(trained, args, runtime, checkpoint)
     return Trainer(trained, args, runtime, reporter, checkpoint, stream)
+
+
+def _can_unpad(task: ModelTask, args: Any, runtime: Runtime) -> bool:
+    """Elsewhere than on a CPU, the added launches and shapes would cost more than they save."""
+    is_free = runtime.device.type == "cpu" and runtime.max_shapes is None and runtime.mode != "compile"
+    runs_once = not (args.gradient_checkpointing or recomputes(unwrapped(task.model)))
+    is_whole = not (runtime.record.zero or runtime.record.fsdp)  # or the ranks would have to examine it together
+    return bool(args.use_packed_path and is_free and runs_once and is_whole and len(task.inputs.sides) == 1)
 
 
 def _announce_scaling(script: Any, task: ModelTask, data: CollatedExamples, runtime: Runtime) -> None:
