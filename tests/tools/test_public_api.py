@@ -18,10 +18,10 @@ def test_nothing_public_is_gone_and_all_is_recorded(package):
 
 def test_a_lost_name_method_or_command_shows(monkeypatch):
     monkeypatch.setattr(gaudi_core, "__all__", [name for name in gaudi_core.__all__ if name != "configure"])
-    monkeypatch.delattr(gaudi_core.GaudiTrainer, "predict")
+    monkeypatch.delattr(gaudi_core.GaudiTrainer, "train")
     monkeypatch.delitem(COMMANDS, "demo")
     assert breaks(recorded("gaudi_core"), entries("gaudi_core")) == [
-        "gaudi_core.GaudiTrainer.predict",
+        "gaudi_core.GaudiTrainer.train",
         "gaudi_core.configure",
     ]
     assert "gaudi-vision demo --bf16" in breaks(recorded("gaudi_vision"), entries("gaudi_vision"))

@@ -60,9 +60,10 @@ def set_up_run(script: Any, task: ModelTask, runtime: Runtime, reporter: Reporte
 def _can_unpad(task: ModelTask, args: Any, runtime: Runtime) -> bool:
     """Elsewhere than on a CPU, the added launches and shapes would cost more than they save."""
     is_free = runtime.device.type == "cpu" and runtime.max_shapes is None and runtime.mode != "compile"
+    is_encoder = task.inputs.loss_terms == "labels" and len(task.inputs.sides) == 1
     runs_once = not (args.gradient_checkpointing or recomputes(unwrapped(task.model)))
     is_whole = not (runtime.record.zero or runtime.record.fsdp)  # or the ranks would have to examine it together
-    return bool(args.use_packed_path and is_free and runs_once and is_whole and len(task.inputs.sides) == 1)
+    return bool(args.use_packed_path and is_free and runs_once and is_whole and is_encoder)
 
 
 def _announce_scaling(script: Any, task: ModelTask, data: CollatedExamples, runtime: Runtime) -> None:

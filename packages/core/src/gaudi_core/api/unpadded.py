@@ -65,7 +65,7 @@ class Unpadded:
                 return functional.linear(hidden, weight, bias)
             rows = first if layers[weight] else real
             result = functional.linear(hidden.flatten(0, 1).index_select(0, rows), weight, bias)
-            return result.new_zeros(mask.numel(), len(weight)).index_copy_(0, rows, result).unflatten(0, mask.shape)
+            return result.new_zeros(mask.numel(), len(weight)).index_copy_(0, rows, result).view(*mask.shape, -1)
 
         return _TokenLinears(mask, linear)
 

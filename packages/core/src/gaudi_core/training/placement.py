@@ -51,7 +51,7 @@ def place_module(module: nn.Module, model: Any, blocks: Iterable[nn.Module], run
 
 def move(module: nn.Module, model: Any, runtime: Runtime) -> None:
     """To the device, with its tied weights still one."""
-    for each in stock_models(model) if runtime.device.type == "hpu" else ():
+    for each in stock_models(model) if model is not None and runtime.device.type == "hpu" else ():
         if getattr(each, "use_kernels", False):
             # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
             notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
