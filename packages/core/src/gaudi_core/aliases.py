@@ -1,10 +1,14 @@
-"""Import paths of earlier releases, served from where their names are now."""
+"""Import paths of earlier releases and of optimum-habana, served from where their names are now."""
 
 import importlib
 import sys
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import NoReturn
+
+from gaudi_core.api.missing import explain_module, explain_name
 
 _ROOT = "gaudi_core."
 # A module, or `module:name`. Pickles also name the classes that public functions return.
@@ -42,17 +46,36 @@ ALIASES = {
     "task": "training.task",
     "task:Visit": "training.task:StepSeed",
 }
+# optimum-habana's paths, after `optimum.habana.`, of names that are the same here.
+ALIASES |= {
+    f"{module}:{new.partition(':')[2]}": new
+    for new, modules in {
+        "api.arguments:GaudiTrainingArguments": ("transformers", "transformers.training_args"),
+        "api.trainer:GaudiTrainer": ("transformers", "transformers.trainer"),
+        "api.seq2seq:GaudiSeq2SeqTrainer": ("transformers", "transformers.trainer_seq2seq"),
+        "api.seq2seq:GaudiSeq2SeqTrainingArguments": ("transformers", "transformers.training_args_seq2seq"),
+        "api.utils:adapt_transformers_to_gaudi": ("transformers.modeling_utils",),
+        "api.utils:check_optimum_habana_min_version": ("utils",),
+        "api.utils:set_seed": ("utils",),
+        "api.utils:warn0": ("utils",),
+        "config.gaudi_config:GaudiConfig": ("transformers", "transformers.gaudi_configuration"),
+    }.items()
+    for module in modules
+}
 OLD_MODULES = {old.partition(":")[0] for old in ALIASES}
 _STILL_FOLDERS = ("config", "runtime")
-_GONE_FOLDERS = ("distributed",)
+_SERVED_FOLDERS = ("distributed", "transformers", "utils")
 
 
 class _Importer(MetaPathFinder, Loader):
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         old = fullname.removeprefix(_ROOT)
-        if old == fullname or old not in (*OLD_MODULES, *_GONE_FOLDERS):
+        if old == fullname:
             return None
-        return ModuleSpec(fullname, self, is_package=old in _GONE_FOLDERS)
+        if old in (*OLD_MODULES, *_SERVED_FOLDERS):
+            return ModuleSpec(fullname, self, is_package=old in _SERVED_FOLDERS)
+        explain_module(old)
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         names: dict[str, object] = {}
@@ -62,6 +85,13 @@ class _Importer(MetaPathFinder, Loader):
                 source = vars(importlib.import_module(_ROOT + new_module))
                 names |= {old_name: source[new_name]} if old_name else {key: source[key] for key in source["__all__"]}
         vars(module).update(names, __all__=list(names))
+        if (old := module.__name__.removeprefix(_ROOT)).startswith(_SERVED_FOLDERS):
+            vars(module)["__getattr__"] = partial(_lacking, old)
+
+
+def _lacking(module: str, name: str) -> NoReturn:
+    explain_name(module, name)
+    raise AttributeError(f"module {(_ROOT + module).rstrip('.')!r} has no attribute {name!r}")
 
 
 def install() -> None:
@@ -74,5 +104,5 @@ def install() -> None:
 def old_module(name: str) -> ModuleType:
     """For `gaudi_core.errors` and the like, which needed no import of their own."""
     if name not in OLD_MODULES:
-        raise AttributeError(f"module 'gaudi_core' has no attribute {name!r}")
+        _lacking("", name)
     return importlib.import_module(_ROOT + name)

@@ -13,6 +13,8 @@ SchedulerType = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
 
+GAUDI_ATTENTION = "gaudi_fused_sdpa"
+
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
 

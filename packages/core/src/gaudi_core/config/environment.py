@@ -19,6 +19,8 @@ LIST_VARIABLES = ("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "PT_HPU_AUTOCAST_F
 
 # The list files that this process wrote, to tell them from the user's.
 _own_lists: set[str] = set()
+late_lists: dict[str, list[str]] = {}
+"""The op lists that came after the bridge had read its own, by their variables."""
 
 
 def bridge_is_installed() -> bool:
@@ -43,7 +45,7 @@ def configure(gaudi_config: GaudiConfig | str | os.PathLike[str] | None = None, 
     """Choose the bridge's mode, autocast op lists and cache. Call it before anything imports torch.
 
     With `lazy=None`, `PT_HPU_LAZY_MODE` decides, and eager mode is the default. Once the bridge is
-    loaded its mode is adopted, and op lists that differ from the ones it read are refused.
+    loaded its mode is adopted, and where op lists differ from the ones it read, the trainer makes the casts itself.
     """
     if gaudi_config is not None and not isinstance(gaudi_config, GaudiConfig):
         gaudi_config = GaudiConfig.from_pretrained(gaudi_config)
@@ -73,12 +75,8 @@ def _set_op_lists(config: GaudiConfig) -> None:
     for name in users:
         notice(f"{name} is set, so its file is used in place of that list of the Gaudi config.")
     if bridge_is_loaded():
-        for name, wanted, default in zip(LIST_VARIABLES, config.op_lists(), GaudiConfig().op_lists(), strict=True):
-            if name not in users and set(wanted) != set(listed_ops(name, default)):
-                raise UserError(
-                    "The Gaudi config has its own autocast op lists, but the bridge is already loaded and reads them "
-                    "only once. Call gaudi_core.configure(gaudi_config) before anything imports torch."
-                )
+        lists = zip(LIST_VARIABLES, config.op_lists(), strict=True)
+        late_lists.update({name: ops for name, ops in lists if name not in users})
         return
     # A folder for each process, so that runs with different lists do not disturb each other.
     folder = Path(tempfile.mkdtemp(prefix="gaudi-autocast-"))

@@ -50,13 +50,18 @@ class GaudiConfig:
     @classmethod
     def from_pretrained(
         cls,
-        name_or_path: str | os.PathLike[str],
+        name_or_path: str | os.PathLike[str] | None,
         *,
         cache_dir: str | None = None,
         revision: str | None = None,
         token: str | None = None,
     ) -> "GaudiConfig":
-        """Read a file, a folder that holds `gaudi_config.json`, a built-in preset or a Hub repository."""
+        """Read a file, a folder that holds `gaudi_config.json`, a built-in preset or a Hub repository.
+
+        None, which a script passes on when `--gaudi_config_name` is left out, gives the commands' default.
+        """
+        if name_or_path is None:
+            return cls._from_dict(_FUSED, "default")
         name, path = os.fspath(name_or_path), Path(name_or_path)
         if path.is_dir():
             path /= CONFIG_NAME

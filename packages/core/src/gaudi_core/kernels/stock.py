@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
+from gaudi_core.config.arguments import GAUDI_ATTENTION
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, masked_score
 from gaudi_core.kernels.recompute import recompute_inside_hooks, recompute_within
 from gaudi_core.runtime.base import Runtime
@@ -95,6 +96,9 @@ def prepare_stock(model: Any, runtime: Runtime) -> None:
     """Call it on any model whose own forward pass will run. Only the instance changes."""
     runtime.spare_fp32_from_autocast()
     asked, flag = runtime.args.attn_implementation, demanding_flag(runtime)
+    if model.config._attn_implementation == GAUDI_ATTENTION:
+        model.set_attn_implementation("sdpa")  # which is what the name has stood for until here
+        flag = flag or f'attn_implementation="{GAUDI_ATTENTION}"'
     if asked in ("eager", "sdpa"):
         with suppress(ValueError):  # the model has no such attention, which is announced below
             model.set_attn_implementation(asked)

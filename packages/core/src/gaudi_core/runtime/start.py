@@ -114,8 +114,6 @@ def _prepare_ranks(args: TrainingArguments, world: World, config: GaudiConfig) -
 
 
 def _load_config(args: DeviceArguments) -> GaudiConfig:
-    if args.gaudi_config_name is None:
-        return GaudiConfig(use_fused_adam=True, use_fused_clip_norm=True)
     if isinstance(args, ModelArguments):
         return GaudiConfig.from_pretrained(args.gaudi_config_name, cache_dir=args.cache_dir, token=args.token)
     return GaudiConfig.from_pretrained(args.gaudi_config_name)
@@ -124,10 +122,11 @@ def _load_config(args: DeviceArguments) -> GaudiConfig:
 def _open(wanted: str, args: DeviceArguments, config: GaudiConfig) -> "Runtime":
     if wanted in ("hpu", "auto") and bridge_is_installed():
         configure(config, lazy=args.lazy)
-        from gaudi_core.runtime import hpu
+        from gaudi_core.runtime import hpu, hpu_autocast
 
         problem = hpu.load_bridge()
         if problem is None:
+            hpu_autocast.follow_late_lists()
             return hpu.HpuRuntime(args, config)
         if wanted == "hpu":
             raise UserError(f"A Gaudi was asked for, but {problem}. {_ELSEWHERE}")
