@@ -16,7 +16,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 # What optimum-habana's users serve with. The tests load our outputs in it.
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 
-.PHONY: demo test test-all test-fast test-oldest test-fork test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
+.PHONY: demo test test-all test-fast test-oldest test-fork test-examples test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -38,6 +38,10 @@ test-oldest: $(OLDEST).stamp $(VENV)/transformers-4.stamp
 test-fork: $(VENV)/dev.stamp
 	$(if $(FORK),,$(error Name a checkout of Intel's DeepSpeed fork: make test-fork FORK=DIR))
 	PYTHONPATH=$(abspath $(FORK)) DEEPSPEED_FORK=$(abspath $(FORK)) $(PYTEST) tests/fork
+
+test-examples: $(VENV)/dev.stamp $(VENV)/examples.stamp
+	$(if $(EXAMPLES),,$(error Name a checkout of optimum-habana: make test-examples EXAMPLES=DIR))
+	EXAMPLES=$(abspath $(EXAMPLES)) EXAMPLES_NEED=$(abspath $(VENV)/examples) $(PYTEST) tests/examples $(ARGS)
 
 # Each mode in a process of its own, and one test at a time: a process holds its card.
 LAZY ?= 0 1
@@ -102,6 +106,14 @@ $(VENV)/transformers-4.stamp: Makefile | $(VENV)/dev.stamp
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS_4) \
 	  transformers==4.55.4 peft==0.17.1 tokenizers==0.21.4 huggingface-hub==0.36.2
+	touch $@
+
+# PyPI's torchvision has compiled ops for a CUDA torch alone. The scripts use none, so their registrations are emptied.
+$(VENV)/examples.stamp: Makefile | $(VENV)/dev.stamp
+	rm -rf $(VENV)/examples
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(VENV)/examples \
+	  'torchvision==0.28.*' nltk joblib cloudpickle defusedxml
+	for file in $(VENV)/examples/torchvision/_*_registrations.py; do : > $$file; done
 	touch $@
 
 $(VENV)/optimum-habana.stamp: Makefile | $(VENV)/dev.stamp

@@ -38,6 +38,30 @@ def job(kind, dropout=0.0):
     return keywords | splits | {"processing_class": tokenizer}
 
 
+def two_sided_job(kind="t5"):
+    """For the Seq2Seq trainers. The answer is every third letter."""
+    import transformers
+
+    keywords = job("gpt2")
+    tokenizer = keywords["processing_class"]
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+    sizes = {"d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+    if kind != "t5":
+        each = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in each.items()}
+        sizes |= {"dropout": 0.0, "init_std": 0.2, "forced_eos_token_id": 3}
+    ids = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 3}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(WORDS), d_model=32, **sizes, **ids)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    for split in ("train_dataset", "eval_dataset"):
+        keywords[split] = [
+            {"input_ids": row, "attention_mask": [1] * len(row), "labels": [*row[::3], 3]}
+            for row in keywords[split]["input_ids"]
+        ]
+    return keywords | {"model": model, "data_collator": transformers.DataCollatorForSeq2Seq(tokenizer, model)}
+
+
 def accuracy(result):
     return {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()}
 

@@ -5,7 +5,7 @@ with every option that it has, and the device runs the model alone, on a cache o
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -35,10 +35,12 @@ class Generator:
         )
         self._later_token = _call if record.zero else runtime.as_one_launch(_call)
         self._has_cache = False
+        self._announced: list[str] = []
 
     def generate(self, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> Tensor:
         """From a batch as the model trains on it."""
-        if idle := [name for name in _IDLE if name in options]:
+        if idle := [name for name in _IDLE if name in options and name not in self._announced]:
+            self._announced += idle
             notice(f"No effect on generate: {', '.join(idle)}. The trainer's arguments choose the mode and the shapes.")
         options = {"synced_gpus": self._is_sharded} | {name: options[name] for name in options if name not in _IDLE}
         prompt = self._prompt(inputs)
@@ -75,7 +77,7 @@ class Generator:
             "the model has a generate of its own": type(base).generate is not transformers.GenerationMixin.generate
             or learns_prompts,
             "the model takes no static cache": not base._can_compile_fullgraph
-            and base.config.model_type not in ("t5", "mt5"),
+           ,
             "another cache, or none, is asked for": cache not in (None, "static") or options.get("use_cache") is False,
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -84,7 +86,12 @@ class Generator:
         on_host = {name: each.cpu() if isinstance(each, Tensor) else each for name, each in prompt.items()}
         static = {"cache_implementation": "static", "use_cache": True, "disable_compile": True}
         self._has_cache = False
-        with _around(self._base, self._decode), _around(self._base.get_encoder(), self._encode):
+        with (
+            _around(self._base, self._decode),
+            _around(self._base.get_encoder(), self._encode),
+            # The model then builds its mask itself, on the device.
+            set_on(self._base, "create_masks_for_generate", lambda attention_mask, **_: attention_mask),
+        ):
             return _sequences(self.model.generate(**on_host, **static | dict(options)))
 
     def _encode(self, forward: Callable[..., Any], **inputs: Any) -> Any:
@@ -120,12 +127,17 @@ def _sequences(generated: Any) -> Tensor:
     return generated if isinstance(generated, Tensor) else generated["sequences"]  # type: ignore[no-any-return]
 
 
+def _around(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    return set_on(module, "forward", update_wrapper(partial(wrapper, module.forward), module.forward, updated=()))
+
+
 @contextmanager
-def _around(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    own = {name: each for name, each in vars(module).items() if name == "forward"}
-    vars(module)["forward"] = update_wrapper(partial(wrapper, module.forward), module.forward, updated=())
+def set_on(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """On the instance, and only within it."""
+    own = {key: each for key, each in vars(module).items() if key == name}
+    vars(module)[name] = value
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[name]
         vars(module).update(own)
