@@ -8,6 +8,7 @@ REMOVED_FROM_TRANSFORMERS = {
     r", send_example_telemetry\b": "",
     r"(?m)^ +send_example_telemetry\(.*\n": "",
     r"(?m)^(from transformers.utils import .*), is_offline_mode$": r"\1\nfrom huggingface_hub import is_offline_mode",
+    r"\bconfig\.tokenizer_class\b": 'getattr(config, "tokenizer_class", None)',
 }
 
 

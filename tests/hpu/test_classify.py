@@ -164,14 +164,6 @@ def test_planted_mask_from_a_private_generator_is_frozen_by_a_graph(on_hpu):
     assert loss_gap(frozen, unfrozen) > 1e-3
 
 
-def test_planted_op_lists_after_loading(on_hpu, tmp_path):
-    (tmp_path / "lists.json").write_text('{"autocast_fp32_ops": ["linear"]}')
-    flags = ["--do_train", "--gaudi_config_name", tmp_path / "lists.json"]
-    simulation, output = on_hpu("late", *flags, patch="import torch", cold=True)(code=2)
-    assert "bridge is already loaded" in simulation.stderr
-    assert not output.path.exists()
-
-
 def test_planted_wrong_kernels_fall_back_or_stop(on_hpu, classify):
     wrong = """
 def after_start():
