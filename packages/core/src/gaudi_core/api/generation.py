@@ -91,6 +91,7 @@ class Generator:
             _around(self._base.get_encoder(), self._encode),
             # The model then builds its mask itself, on the device.
             set_on(self._base, "create_masks_for_generate", lambda attention_mask, **_: attention_mask),
+            set_on(self._base, "_reorder_cache", self._follow_beams),
         ):
             return _sequences(self.model.generate(**on_host, **static | dict(options)))
 
@@ -99,6 +100,10 @@ class Generator:
             return forward(**self._sent(inputs))
 
     def _decode(self, forward: Callable[..., Any], **inputs: Any) -> Any:
+        cache = next(each for each in inputs.values() if isinstance(each, transformers.EncoderDecoderCache))
+        if inputs.get("decoder_attention_mask") is None:  # some models would make one as long as the text so far
+            slots = cache.self_attention_cache.layers[0].max_cache_len
+            inputs["decoder_attention_mask"] = torch.ones(len(inputs["decoder_input_ids"]), slots, dtype=torch.bool)
         if self._has_cache:
             outputs = self._later_token(forward, self._sent(inputs))
         else:  # the first token makes the cache
@@ -106,6 +111,13 @@ class Generator:
         self._runtime.mark_step()
         outputs["logits"] = outputs["logits"].cpu()
         return outputs
+
+    def _follow_beams(self, cache: Any, beams: Tensor) -> Any:
+        """transformers would wait for each layer's length, and also copy the encoder's keys, which beams share."""
+        beams = self._runtime.to_device(beams)
+        for layer in cache.self_attention_cache.layers:
+            layer.keys, layer.values = layer.keys.index_select(0, beams), layer.values.index_select(0, beams)
+        return cache
 
     def _sent(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         on_host = {name: each for name, each in inputs.items() if isinstance(each, Tensor) and each.is_cpu}
