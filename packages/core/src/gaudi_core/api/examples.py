@@ -63,7 +63,7 @@ class CollatedExamples(Examples):
         if self._is_table and (kept := list(collating.kept(dict.fromkeys(dataset.column_names)))):
             dataset = dataset.select_columns(kept)  # or each read would decode the others too
         self._dataset, self._name, self._collating, self._model, self._weigh = dataset, name, collating, model, weigh
-        if not len(self._row(0)) if isinstance(self._row(0), Mapping) else False:
+        if isinstance(first := self._row(0), Mapping) and not first:
             raise UserError(
                 f"No column of {name} is an input of the model. Tokenise it first, or set remove_unused_columns=False."
             )
@@ -77,6 +77,11 @@ class CollatedExamples(Examples):
         other._dataset, other._is_table = rows, False
         other.lengths = other._measure("input_ids")
         other._measured = {column: other._measure(column) for column in self._measured}
+        return other
+
+    def collated_by(self, collating: Collating) -> "CollatedExamples":
+        other = copy.copy(self)
+        other._collating = collating
         return other
 
     def measure_main_input(self) -> None:

@@ -16,7 +16,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
-from gaudi_core.training.task import UPDATE_TERMS
+from gaudi_core.training.task import BY_SCRIPT, UPDATE_TERMS
 
 _NOT_PREDICTIONS = ("loss", "past_key_values")
 
@@ -41,11 +41,15 @@ class ScriptForward(nn.Module):
         if self.stock.model.training != self.training:  # a callback has switched it
             self.train(self.training)
         batch = inputs["model"]
-        if self.training and inputs["by_script"]:
+        if "is_trial" in inputs:
+            return self._try(dict(batch), inputs[BY_SCRIPT])
+        if self.training and inputs[BY_SCRIPT]:
             return {"loss": self._script_loss(batch, inputs)}
-        if inputs["by_script"]:
+        if inputs[BY_SCRIPT]:
             asked = {"ignore_keys": inputs["ignore_keys"] and list(inputs["ignore_keys"])}
-            mean, predictions, labels = self.script.prediction_step(self.stock.model, dict(batch), not inputs["keeps_outputs"], **asked)
+            mean, predictions, labels = self.script.prediction_step(
+                self.stock.model, dict(batch), not inputs["keeps_outputs"], **asked
+            )
             loss = None if mean is None else _times(mean.mean().to(inputs["count"].device), inputs["count"])
         else:
             loss, predictions = self.attempt.run(self._own_pass, inputs)
@@ -56,7 +60,7 @@ class ScriptForward(nn.Module):
         if inputs["keeps_outputs"]:
             if predictions is not None and (preprocess := self.script.preprocess_logits_for_metrics):
                 predictions = preprocess(predictions, labels)
-            leaves, shape = pytree.tree_flatten((predictions, labels if inputs["by_script"] else None))
+            leaves, shape = pytree.tree_flatten((predictions, labels if inputs[BY_SCRIPT] else None))
             self.form = shape, [None if isinstance(each, Tensor) else each for each in leaves]
             results |= {str(index): each for index, each in enumerate(leaves) if isinstance(each, Tensor)}
         return results
@@ -74,6 +78,15 @@ class ScriptForward(nn.Module):
         kept = [each for name, each in outputs.items() if name not in ignored and isinstance(each, Tensor)]
         return outputs.get("loss"), one_or_tuple(kept)
 
+    def _try(self, batch: dict[str, Any], by_script: bool) -> dict[str, Tensor]:
+        """Every result that padding must leave as it is."""
+        if by_script and self.labels_of(batch) is not None:
+            loss, outputs = self.script.compute_loss(self.stock.model, batch, return_outputs=True)
+            results = loss, self.split(outputs, True, None)[1]
+        else:
+            results = self.split(self.stock(**self.options | batch), True, None)
+        return {str(at): each for at, each in enumerate(pytree.tree_leaves(results)) if each is not None}
+
     def _own_pass(self, inputs: Mapping[str, Any]) -> tuple[Tensor | None, Any]:
         batch = inputs["model"]
         has_loss = self.training or self.labels_of(batch) is not None
@@ -86,9 +99,12 @@ class ScriptForward(nn.Module):
         """The step divides by the update's terms, so a loss that has done so itself is multiplied by them."""
         script = self.script
         counted = {"num_items_in_batch": inputs[UPDATE_TERMS] if inputs["counts_items"] else None}
+        self.attempt.has_run = False
         with self.compiled():
             prepared = script._prepare_inputs(dict(batch))
-            loss = script.compute_loss(self.stock.model, prepared, **counted if takes(script.compute_loss, *counted) else {})
+            loss = script.compute_loss(
+                self.stock.model, prepared, **counted if takes(script.compute_loss, *counted) else {}
+            )
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UserError("compute_loss must return one number as a tensor, unless return_outputs is set.")
         if self.attempt.is_on and not self.attempt.has_run:

@@ -1,10 +1,12 @@
 """What a script's model takes: which columns, which of them are labels, and which may be padded."""
 
 import inspect
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -27,25 +29,31 @@ class ModelInputs:
         """The number of terms in the model's own loss."""
         labels = inputs.get("labels")
         is_per_row = not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.dim()
-        return rows if self.loss_terms == "rows" or is_per_row else self.count_labels(inputs)
+        return rows if self.loss_terms == "rows" or is_per_row else int(self.count_labels(inputs))
 
-    def count_labels(self, inputs: Mapping[str, Any]) -> int:
+    def count_labels(self, inputs: Mapping[str, Any]) -> Tensor:
         """transformers' `num_items_in_batch`."""
         labels = inputs["labels"][..., 1:] if self.loss_terms == "shifted labels" else inputs["labels"]
-        return int((inputs.get("shift_labels", labels) != NO_LABEL).sum())
+        return torch.ne(inputs.get("shift_labels", labels), NO_LABEL).sum()
 
 
 def unwrapped(model: nn.Module) -> Any:
     """A PEFT model's base, or the model itself."""
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    return model.get_base_model() if is_peft(model) else model  # type: ignore[operator]
 
 
 def is_a(model: Any, suffix: str) -> bool:
     return any(kind.__name__.endswith(suffix) for kind in type(unwrapped(model)).__mro__)
 
 
-def takes_any_keyword(function: Any) -> bool:
-    return any(each.kind == each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+def is_peft(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def takes(function: Any, name: str | None = None) -> bool:
+    """Whether it has such a parameter, or takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
 
 
 def describe_inputs(model: nn.Module, label_names: Sequence[str] | None) -> ModelInputs:

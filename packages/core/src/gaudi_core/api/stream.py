@@ -31,8 +31,9 @@ class StreamedUpdates(PlannedUpdates):
     ) -> None:
         self._dataset, self._side_by_side = dataset, args.per_device_train_batch_size * current_world().size
         self._size = self._side_by_side * args.gradient_accumulation_steps
-        if args.group_by_length:
-            raise UserError("group_by_length needs a train_dataset with a length and indexing. Remove it.")
+        for name in ("group_by_length", "auto_find_batch_size"):
+            if getattr(args, name):
+                raise UserError(f"{name} needs a train_dataset with a length and indexing. Remove it.")
         if args.max_steps <= 0 and not hasattr(dataset, "__len__"):
             raise UserError("An iterable train_dataset has no length, so the run needs max_steps. Give it.")
         rows = self._open(0)  # kept, since a stream may not give its first rows twice
@@ -40,8 +41,7 @@ class StreamedUpdates(PlannedUpdates):
         self._first_epoch = chain(head, rows)
         self.head = as_examples(head)
         self.head.fingerprint = "a stream"
-        if self.head.widths:  # later rows may be longer
-            self.head.widths.limits = [max(each, longest or math.inf) for each in self.head.widths.limits]
+        self._longest = longest or math.inf
         one_epoch = copy.copy(args)
         one_epoch.max_steps, one_epoch.num_train_epochs = -1, 1
         super().__init__(self.head, one_epoch, is_static)
@@ -55,6 +55,11 @@ class StreamedUpdates(PlannedUpdates):
             self._dataset.set_epoch(epoch)
         return iter(self._dataset)
 
+    def plan(self, most: int | None) -> tuple[Shape, ...]:
+        if widths := self.head.widths:  # later rows may be longer
+            widths.limits = [max(each, self._longest) for each in widths.limits]
+        return super().plan(most)
+
     def samples(self, steps_done: int) -> Iterator[Batch]:
         return super().samples(0)
 
@@ -67,7 +72,9 @@ class StreamedUpdates(PlannedUpdates):
         for epoch in count():
             rows, first = self._open(epoch) if epoch else self._first_epoch, step
             if not (following := self._take(rows)):
-                raise UserError(f"train_dataset has no rows left after step {step}, also when read anew. Lower max_steps.")
+                raise UserError(
+                    f"train_dataset has no rows left after step {step}, also when read anew. Lower max_steps."
+                )
             while taken := following:
                 step, following = step + 1, self._take(rows) if step + 1 < self.total_steps else []
                 if step > steps_done:
@@ -84,4 +91,6 @@ class StreamedUpdates(PlannedUpdates):
         if not self._plan.shapes or any(all(map(ge, shape, need)) for shape in self._plan.shapes):
             return super()._fit(need)
         widest = map(max, zip(*self._plan.shapes, strict=True))
-        return tuple(width << max(0, math.ceil(math.log2(size / width))) for width, size in zip(widest, need, strict=True))
+        return tuple(
+            width << max(0, math.ceil(math.log2(size / width))) for width, size in zip(widest, need, strict=True)
+        )

@@ -1,6 +1,7 @@
 """A script's model as a `Task`, through its own forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.examples import CollatedExamples, Collating
 from gaudi_core.api.forward import ScriptForward
-from gaudi_core.api.inputs import default_collator, describe_inputs, takes, unwrapped
+from gaudi_core.api.inputs import describe_inputs, takes, unwrapped
 from gaudi_core.api.overrides import has_own_loss, overrides
 from gaudi_core.api.predictions import Kept, as_arrays
 from gaudi_core.api.weights import load_weights, save_weights
@@ -22,13 +23,15 @@ from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hook
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import find_mismatch
-from gaudi_core.training.task import UPDATE_TERMS, Batch, Task
+from gaudi_core.training.task import BY_SCRIPT, UPDATE_TERMS, Batch, Task
 
 
 class ModelTask(Task):
     """It reads the functions and the processor of its `script`, a `GaudiTrainer`, when it needs them."""
 
     metric_names = None
+    can_run = True
+    """Not while some weights are sharded and no strategy gathers them yet."""
 
     def __init__(self, model: Any, args: GaudiTrainingArguments, runtime: Runtime, script: Any = None) -> None:
         self.model, self._args, self._runtime, self._script = model, args, runtime, script
@@ -44,6 +47,7 @@ class ModelTask(Task):
         self.module = self.forward = ScriptForward(stock, runtime)
         """DeepSpeed replaces the first."""
         self.forward.script = script
+        self._unplanned: list[CollatedExamples] = []
         self.describe(args.label_names)
         tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
         self.flops_per_token = 6.0 * sum(each.numel() for each in model.parameters() if id(each) not in tables)
@@ -51,9 +55,8 @@ class ModelTask(Task):
     def describe(self, label_names: Sequence[str] | None) -> None:
         self.inputs = self.forward.inputs = describe_inputs(self.model, label_names)
 
-    def collating(self, collator: Any = None) -> Collating:
-        columns = self.inputs.columns if self._args.remove_unused_columns else None
-        return Collating(collator or default_collator(None), columns)
+    def collating(self, collator: Any) -> Collating:
+        return Collating(collator, self.inputs.columns if self._args.remove_unused_columns else None)
 
     def examples(
         self,
@@ -65,26 +68,38 @@ class ModelTask(Task):
     ) -> CollatedExamples:
         """For training, or with `keeps_outputs` for evaluation."""
         script, runtime, trains = self._script, self._runtime, keeps_outputs is None
-        by_script = script is not None and (has_own_loss(script) or (not trains and overrides(script, "prediction_step")))
-        asked = {"by_script": by_script, "keeps_outputs": bool(keeps_outputs), "ignore_keys": ignore_keys and tuple(ignore_keys)}
+        by_script = script is not None and (
+            has_own_loss(script) or (not trains and overrides(script, "prediction_step"))
+        )
+        asked = {
+            BY_SCRIPT: by_script,
+            "keeps_outputs": bool(keeps_outputs),
+            "ignore_keys": ignore_keys and tuple(ignore_keys),
+        }
         data = CollatedExamples(dataset, name, collating, self.inputs, partial(self._weigh, asked))
         data.keeps_order = by_script or not self._args.eval_do_concat_batches
         # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
         data.has_threads = runtime.device.type != "cpu"
-        if runtime.max_shapes is not None:
-            data.plan_widths(self._agree, runtime)
+        self._unplanned += [data] * (runtime.max_shapes is not None)
+        self.plan_widths()
         return data
 
+    def plan_widths(self) -> None:
+        while self._unplanned and self.can_run:
+            self._unplanned.pop(0).plan_widths(self._agree, self._runtime)
+
     def _weigh(self, asked: dict[str, Any], inputs: Inputs, rows: int, trains: bool) -> tuple[int, dict[str, Any]]:
-        if not (asked["by_script"] and trains):
-            count = rows if asked["by_script"] else self.inputs.count(inputs, rows)
+        if not (asked[BY_SCRIPT] and trains):
+            count = rows if asked[BY_SCRIPT] else self.inputs.count(inputs, rows)
             return count, asked | {"count": torch.tensor(float(count))}
         # As in transformers: a loss that is told the update's count must divide by it, and others are averaged.
         counts = self.counts_items(inputs)
         is_divided = counts or self._script.compute_loss_func is not None
         is_divided = is_divided if self._script.loss_is_scaled_for_ga is None else self._script.loss_is_scaled_for_ga
-        beside = asked | {"counts_items": counts and is_divided} | ({UPDATE_TERMS: torch.tensor(1)} if is_divided else {})
-        return self.inputs.count_labels(inputs) if counts and is_divided else 1, beside
+        beside = (
+            asked | {"counts_items": counts and is_divided} | ({UPDATE_TERMS: torch.tensor(1)} if is_divided else {})
+        )
+        return int(self.inputs.count_labels(inputs)) if counts and is_divided else 1, beside
 
     def counts_items(self, inputs: Inputs) -> bool:
         """Whether `compute_loss` gets a `num_items_in_batch` for this batch."""
@@ -94,32 +109,23 @@ class ModelTask(Task):
         return is_wanted and has_labels and takes(script.compute_loss, "num_items_in_batch")
 
     def _agree(self, inputs: Inputs, padded: Inputs) -> bool:
-        runtime, by_script = self._runtime, self._script is not None and has_own_loss(self._script)
+        runtime, module, was_training = self._runtime, self.module, self.model.training
+        asked = {"is_trial": True, BY_SCRIPT: self._script is not None and has_own_loss(self._script)}
 
-        def run(batch: dict[str, Any]) -> dict[str, Tensor]:
-            if by_script and self.forward.labels_of(batch) is not None:
-                loss, outputs = self._script.compute_loss(self.model, batch, return_outputs=True)
-                predictions = self.forward.split(outputs, True, None)[1]
-            else:
-                loss, predictions = self.forward.split(self.model(**self.forward.options | batch), True, None)
-            leaves = enumerate(pytree.tree_leaves((loss, predictions)))
-            return {str(at): each.cpu().nan_to_num() for at, each in leaves if each is not None}
-
-        @torch.no_grad()
         def results(batch: Inputs) -> dict[str, Tensor]:
-            with runtime.keeping_generators():
-                return run(runtime.to_device(batch))
+            # Through the module, within which sharded weights are whole. Its shapes are not worth a graph.
+            uncompiled = torch.compiler.set_stance("force_eager") if runtime.mode == "compile" else nullcontext()
+            with torch.no_grad(), runtime.keeping_generators(), uncompiled:
+                outputs = module({"model": runtime.to_device(batch), **asked})
+            return {name: each.cpu().nan_to_num() for name, each in outputs.items()}
 
         def cut_to_size() -> dict[str, Tensor]:
             return {name: each[tuple(map(slice, expected[name].shape))] for name, each in results(padded).items()}
 
-        module, was_training = self.module, self.model.training
         module.eval()
-        # Sharded weights are whole only within the task's module.
-        with self.forward.standing_in_for_a_batch(results) if False else torch.no_grad():
-            expected = results(inputs)
-            is_exact = all(each.dtype == torch.float32 for each in self.model.parameters())
-            mismatch = find_mismatch(cut_to_size, lambda: expected, torch.float32 if is_exact else torch.bfloat16)
+        expected = results(inputs)
+        is_exact = all(each.dtype == torch.float32 for each in self.model.parameters())
+        mismatch = find_mismatch(cut_to_size, lambda: expected, torch.float32 if is_exact else torch.bfloat16)
         module.train(was_training)
         return mismatch is None
 
@@ -132,12 +138,18 @@ class ModelTask(Task):
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         if not batch.inputs["keeps_outputs"]:
             return {}
-        inputs, (shape, leaves), wanted = batch.inputs["model"], batch.inputs["form"], self._args.include_for_metrics or ()
-        predictions, labels = pytree.tree_unflatten([outputs.get(str(at), each) for at, each in enumerate(leaves)], shape)
+        inputs, (shape, leaves), wanted = (
+            batch.inputs["model"],
+            batch.inputs["form"],
+            self._args.include_for_metrics or (),
+        )
+        predictions, labels = pytree.tree_unflatten(
+            [outputs.get(str(at), each) for at, each in enumerate(leaves)], shape
+        )
         has_losses = "loss" in wanted and "loss" in outputs
         kept = Kept(
             predictions,
-            labels if batch.inputs["by_script"] else self.forward.labels_of(inputs),
+            labels if batch.inputs[BY_SCRIPT] else self.forward.labels_of(inputs),
             inputs[getattr(self.model, "main_input_name", "input_ids")] if "inputs" in wanted else None,
             np.full(len(batch.rows), float(outputs["loss"]) / max(1, batch.count)) if has_losses else None,
         )
@@ -153,7 +165,9 @@ class ModelTask(Task):
     def save(self, folder: Path) -> None:
         save_weights(self.model, folder)
         processor = self._script.processing_class
-        if (processor := getattr(self._script.data_collator, "tokenizer", None) if processor is None else processor) is not None:
+        if processor is None:
+            processor = getattr(self._script.data_collator, "tokenizer", None)
+        if processor is not None:
             processor.save_pretrained(folder)
 
     def load_weights(self, folder: Path) -> None:

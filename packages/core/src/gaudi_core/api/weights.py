@@ -41,7 +41,9 @@ def _save_adapters(model: Any, folder: Path) -> None:
     options = {"state_dict": state, "save_embedding_layers": "auto"}
     picked = [peft.get_peft_model_state_dict(model, adapter_name=name, **options) for name in model.peft_config]
     inside = {id(each) for adapter in picked for each in adapter.values()}
-    model.save_pretrained(str(folder), state_dict=state | _copies({name: each for name, each in state.items() if id(each) in inside}))
+    model.save_pretrained(
+        str(folder), state_dict=state | _copies({name: each for name, each in state.items() if id(each) in inside})
+    )
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form of a model card
     if others := {name: each for name, each in state.items() if each.requires_grad and id(each) not in inside}:
         save_file(_copies(others), folder / _OTHERS_NAME)

@@ -63,17 +63,25 @@ def describe_run(args: TrainingArguments, runtime: Runtime, package: str) -> dic
 
 
 def save_model_card(
-    folder: Path, args: TrainingArguments, run: Mapping[str, Any], pipeline_tag: str, metrics: Mapping[str, float]
+    folder: Path,
+    args: TrainingArguments,
+    run: Mapping[str, Any],
+    pipeline_tag: str | None,
+    metrics: Mapping[str, float],
+    **given: Any,
 ) -> None:
+    """`given` are fields of the card's header, and its `title`."""
     from huggingface_hub import ModelCardData
 
-    source = args.model_name_or_path if isinstance(args, ModelArguments) else ""
+    source = args.model_name_or_path if isinstance(args, ModelArguments) else given.pop("base_model", None) or ""
+    title = given.pop("title", None) or folder.resolve().name
     from_hub = bool(source) and not Path(source).exists()
     header = ModelCardData(
         library_name="peft" if (folder / ADAPTER_CONFIG_NAME).exists() else "transformers",
         pipeline_tag=pipeline_tag,
         base_model=source if from_hub else None,
-        tags=["generated_from_trainer"],
+        tags=list(dict.fromkeys([*given.pop("tags", ()), "generated_from_trainer"])),
+        **given,
     )
     results = {name: _format_metric(name, value) for name, value in sorted(metrics.items()) if "(GB)" not in name}
     settings = ("learning_rate", "lr_scheduler_type", "per_device_train_batch_size", "gradient_accumulation_steps")
@@ -82,11 +90,12 @@ def save_model_card(
         "Settings": {name: getattr(args, name) for name in (*settings, "seed")},
         "Versions": run["versions"],
     }
+    what = f"`{source if from_hub else Path(source).name}`, fine-tuned" if source else "Trained"
+    purpose = f" for {pipeline_tag.replace('-', ' ')}" if pipeline_tag else ""
     lines = [
-        f"---\n{header.to_yaml()}\n---\n\n# {folder.resolve().name}\n",
-        f"`{source if from_hub else Path(source).name}`, fine-tuned for {pipeline_tag.replace('-', ' ')} on "
-        f"{run['device_name']} in {run['precision']}. `run.json` holds every argument.",
+        f"---\n{header.to_yaml()}\n---\n\n# {title}\n",
+        f"{what}{purpose} on {run['device_name']} in {run['precision']}. `run.json` holds every argument.",
     ]
-    for title, rows in sections.items():
-        lines += [f"\n## {title}\n\n| | |\n|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    for heading, rows in sections.items():
+        lines += [f"\n## {heading}\n\n| | |\n|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     write_text(folder / "README.md", "\n".join(lines) + "\n")

@@ -18,7 +18,7 @@ from gaudi_core.storage.state import Counters
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.step import Step, with_share
 from gaudi_core.training.strategies.base import Strategy
-from gaudi_core.training.task import Batch, Task
+from gaudi_core.training.task import BY_SCRIPT, SCRIPT_OBSTACLE, Batch, Task
 from gaudi_core.training.updates import Update
 
 _RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
@@ -66,6 +66,8 @@ class HpuGraphStep(Step):
             batches = list(samples)
             if self._args.gradient_checkpointing or recomputes(self._task.model):
                 obstacle: str | None = _RECOMPUTE_OBSTACLE
+            elif batches[0].inputs.get(BY_SCRIPT):
+                obstacle = SCRIPT_OBSTACLE
             else:
                 obstacle = find_obstacle(self._forward, runtime.to_device(batches[0].inputs))
             if obstacle is not None:
@@ -93,7 +95,7 @@ class CudaGraphStep(Step):
     def start(self, samples: Iterable[Batch]) -> None:
         super().start(samples)
         self._total, self.grad_norm = self._zero.clone(), self._zero.clone()
-        if obstacle := self._capture(samples):
+        if obstacle := self._strategy.replay_obstacle() or self._capture(samples):
             self._runtime.record.fall_back(_CUDA_GRAPHS, _ONE_BY_ONE, obstacle)
         else:
             self._runtime.record.kernels["training"] = _CUDA_GRAPHS
@@ -103,13 +105,20 @@ class CudaGraphStep(Step):
             super().update(update)
             return
         self._begin(update)
-        for batch in update.batches:
+        for index, batch in enumerate(update.batches):
+            if index:
+                self.between_batches()
             if not self._graphs.replay(self._add_batch, argument := with_share(batch, update.size.terms)):
                 self._runtime.record.fall_back(
                     _CUDA_GRAPHS, _ONE_BY_ONE, "some batches have a shape that was not planned"
                 )
                 self._add_batch(self._runtime.send(argument))
-        self._graphs.replay(self._end, None)
+        if self._strategy.around_optimizer is None:
+            self._graphs.replay(self._end, None)
+        else:
+            self._runtime.record.fall_back(_CUDA_GRAPHS, _ONE_BY_ONE, str(self._strategy.replay_obstacle()))
+            self._end(None)
+        self._strategy.optimization.after_update()
 
     def set_counters(self, counters: Counters) -> None:
         place = vars(self).get("_counters")
@@ -135,6 +144,8 @@ class CudaGraphStep(Step):
             return "a replay would skip the model's hooks"
         with _leaving_no_trace(module, runtime):
             arguments = [with_share(batch, batch.count) for batch in samples]
+            if arguments[0][0].get(BY_SCRIPT):
+                return SCRIPT_OBSTACLE
             if obstacle := find_obstacle(self._forward, runtime.to_device(arguments[0][0])):
                 return obstacle
             graphs = CudaGraphs(runtime, [*((self._add_batch, each) for each in arguments), (self._end, None)])

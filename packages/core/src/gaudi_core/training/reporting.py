@@ -112,7 +112,11 @@ class Reporter:
 
     def _show(self, entry: dict[str, float]) -> None:
         names = sorted((name for name in entry if not name.endswith(_SHOWN_ELSEWHERE)), key="epoch".__ne__)
-        say("  ".join([f"step {entry['step']}/{self.state.max_steps}", *(f"{name} {entry[name]:.4g}" for name in names)]))
+        say(
+            "  ".join(
+                [f"step {entry['step']}/{self.state.max_steps}", *(f"{name} {entry[name]:.4g}" for name in names)]
+            )
+        )
         if self._writer is not None:
             for name, value in entry.items():
                 if name != "step":
@@ -130,7 +134,9 @@ def _integrations(args: Any) -> list[TrainerCallback]:
         names += stock.get_available_reporting_integrations() if "all" in names else []
     for name in (name for name in dict.fromkeys(names) if name not in ("all", "tensorboard")):
         if name not in stock.INTEGRATION_TO_CALLBACK:
-            notice(f"--report_to {name} has no effect: it is no target.{suggestion(name, stock.INTEGRATION_TO_CALLBACK)}")
+            notice(
+                f"--report_to {name} has no effect: it is no target.{suggestion(name, stock.INTEGRATION_TO_CALLBACK)}"
+            )
             continue
         try:
             callbacks.append(stock.INTEGRATION_TO_CALLBACK[name]())

@@ -1,6 +1,8 @@
 """Putting a run together: the source of updates, the strategy, the step and the hooks."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,18 +11,14 @@ from gaudi_core.common.files import explaining_full_disk
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Totals, TrainerState
+from gaudi_core.training.batching import count_steps
 from gaudi_core.training.checkpointer import Checkpointer
-from gaudi_core.training.evaluation import Evaluator
+from gaudi_core.training.flow import count_evaluations
 from gaudi_core.training.hooks.base import Hook
-from gaudi_core.training.hooks.best import BestModel
+from gaudi_core.training.hooks.best import BestModel, greater_is_better
 from gaudi_core.training.hooks.compile_watch import CompileWatch
 from gaudi_core.training.hooks.evaluating import Evaluate, Evaluating
 from gaudi_core.training.hooks.events import EpochEnd, StepEvents
-from gaudi_core.training.flow import count_evaluations
-from gaudi_core.training.batching import count_steps
-from gaudi_core.training.reporting import Reporter
-from contextlib import contextmanager
-from collections.abc import Iterator
 from gaudi_core.training.hooks.logging import Log, Logging
 from gaudi_core.training.hooks.profiling import Profiling
 from gaudi_core.training.hooks.saving import Saving
@@ -28,7 +26,8 @@ from gaudi_core.training.hooks.stopping import Stopping
 from gaudi_core.training.loop import run_loop
 from gaudi_core.training.meter import Meter
 from gaudi_core.training.replayed import create_step
-from gaudi_core.training.schedulers import create_schedule
+from gaudi_core.training.reporting import Reporter
+from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
 from gaudi_core.training.updates import PlannedUpdates, UpdateSource
@@ -50,13 +49,14 @@ class Trainer:
         self._task, self._args, self._runtime, self._reporter = task, args, runtime, reporter
         self.source = source or PlannedUpdates(task.train_data, args, is_static=runtime.max_shapes is not None)
         total, per_epoch = self.source.total_steps, self.source.steps_per_epoch
-        self._schedule = create_schedule(args, total, runtime.record.zero)
         self._best = BestModel(args, task.metric_names)
         reporter.board_folder()
         self.strategy = choose_strategy(runtime)
         self.checkpointer = Checkpointer(task, self.strategy, args, runtime)
-        self._step = create_step(task, args, runtime, self.strategy, self._schedule)
-        task.companion.start(self.strategy.optimization.optimizer, total)
+        self._step = create_step(task, args, runtime, self.strategy, Schedule(total, *task.own_optimization(total)))
+        optimization = self.strategy.optimization
+        reporter.handler.optimizer, reporter.handler.lr_scheduler = optimization.optimizer, optimization.scheduler
+        task.companion.start(optimization.optimizer, total)
         self._is_resumed = checkpoint is not None
         if checkpoint:
             task.note_first_weights()
@@ -106,7 +106,7 @@ class Trainer:
     @contextmanager
     def _with_direction(self) -> Iterator[None]:
         """`EarlyStoppingCallback` would take a `greater_is_better` that is left open for false."""
-        given, self._args.greater_is_better = self._args.greater_is_better, self._best.is_greater_better
+        given, self._args.greater_is_better = self._args.greater_is_better, greater_is_better(self._args)
         try:
             yield
         finally:
@@ -116,7 +116,7 @@ class Trainer:
         """In the order in which they follow an update, which is that of transformers' events."""
         args, runtime, reporter, saving = self._args, self._runtime, self._reporter, self.saving
         scoring = [
-            Logging(meter, reporter, log, lambda: self._schedule(self.state.global_step - 1)),
+            Logging(meter, reporter, log, self.strategy.optimization.last_rate),
             Evaluating(meter, reporter, evaluate, self.strategy, self._best),
         ]
         return [

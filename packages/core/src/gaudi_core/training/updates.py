@@ -107,7 +107,10 @@ class PlannedUpdates(UpdateSource):
         threads = self._data.loader_threads(self._args.dataloader_num_workers)
         collated = prefetch(self._collate, self._coming(steps_done), threads)
         with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
-            started = (Update.start(number, each, self._world, *place) for number, (each, *place) in enumerate(shown, steps_done + 1))
+            started = (
+                Update.start(number, each, self._world, *place)
+                for number, (each, *place) in enumerate(shown, steps_done + 1)
+            )
             # Ranks sum an update's size while the one before runs. Without threads, batches must be made in turn.
             for finish in one_ahead(started) if threads and self._world.size > 1 else started:
                 yield finish()

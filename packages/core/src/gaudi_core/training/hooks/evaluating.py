@@ -32,3 +32,5 @@ class Evaluating(Hook):
             # A user's metric may be random, or known to the main rank alone, and all must go on alike.
             metrics, self.reporter.control = current_world().gather((metrics, self.reporter.control))[0]
             self.best.record(self.meter.state, metrics)
+            if self.strategy.optimization.follows_metric:
+                self.strategy.optimization.observe(self.best.value(metrics))
