@@ -130,7 +130,17 @@ JOBS = [
     Job("language-modeling/run_mlm.py", mlm, "AutoModelForMaskedLM", "accuracy"),
     Job("language-modeling/run_lora_clm.py", lora_clm, "AutoModelForCausalLM", "accuracy"),
     Job("summarization/run_summarization.py", summarization, "AutoModelForSeq2SeqLM", "rouge"),
-    Job("audio-classification/run_audio_classification.py", audio_classification, "AutoModelForAudioClassification", "accuracy"),
+    Job(
+        "audio-classification/run_audio_classification.py",
+        audio_classification,
+        "AutoModelForAudioClassification",
+        "accuracy",
+    ),
     Job("speech-recognition/run_speech_recognition_ctc.py", ctc, "AutoModelForCTC", "wer"),
-    Job("image-classification/run_image_classification.py", image_classification, "AutoModelForImageClassification", "accuracy"),
+    Job(
+        "image-classification/run_image_classification.py",
+        image_classification,
+        "AutoModelForImageClassification",
+        "accuracy",
+    ),
 ]

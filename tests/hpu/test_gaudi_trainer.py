@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from tests import text_models
-from tests.simulation import AROUND_THE_MODEL, Running, simulated, static_faults
+from tests.simulation import AROUND_THE_MODEL, Running, run_script, simulated, static_faults
 from tests.support import Output
 
 pytestmark = simulated
@@ -66,3 +66,29 @@ def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_
     assert "gaudi_core.configure(lazy=True)" in simulation.stderr
     assert output.run["fallbacks"][0]["wanted"] == "lazy mode"
     assert result["eval_samples"] == 26
+
+
+MOVED = """
+import habana_frameworks.torch.core
+import peft, transformers
+from gaudi_core import GaudiTrainer, GaudiTrainingArguments
+from tests.text_models import job
+
+keywords = job("gpt2")
+keywords.pop("model").save_pretrained("model")
+for adapts in (False, True):
+    model = transformers.AutoModelForCausalLM.from_pretrained("model", attn_implementation="gaudi_fused_sdpa").to("hpu")
+    head, table = model.lm_head, model.transformer.wte
+    assert head.weight is not table.weight
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"])) if adapts else model
+    args = GaudiTrainingArguments("out", use_habana=True, max_steps=1, max_shapes=1, use_packed_path=False)
+    trainer = GaudiTrainer(model, args=args, **keywords)
+    assert head.weight is table.weight
+trainer.train()
+trainer.save_model()
+"""
+
+
+def test_a_model_that_the_script_moved_is_tied_again_and_gets_the_attention_that_it_names(tmp_path):
+    run_script(tmp_path, MOVED)
+    assert "FusedSDPA" in Output(tmp_path / "out").run["kernels"]["attention"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.simulation import start_script, simulated
+from tests.simulation import simulated, start_script
 from tests.support import thorough
 
 pytestmark = simulated

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gaudi_core.utils import check_optimum_habana_min_version, set_seed, warn0
 
 from gaudi_core import GaudiConfig
-from gaudi_core.utils import check_optimum_habana_min_version, set_seed, warn0
 from tests.llamas import make_llama
 
 

@@ -28,7 +28,7 @@ def stock(folder, keywords, **arguments):
     ],
 )
 def test_it_predicts_as_transformers_does(arguments, options, tmp_path):
-    rows = two_sided_job()["eval_dataset"][:12]
+    rows = two_sided_job()["eval_dataset"][:16]
     ours, theirs = (
         each(tmp_path, two_sided_job("bart"), **arguments).predict(rows, **options) for each in (make, stock)
     )
@@ -50,8 +50,8 @@ def test_a_decoder_does_not_go_on_from_planned_padding(tmp_path):
 def test_each_evaluation_set_gets_the_keywords(tmp_path):
     keywords = two_sided_job() | {"compute_metrics": lambda result: {"width": result.predictions.shape[1]}}
     rows = keywords["eval_dataset"]
-    metrics = make(tmp_path, keywords).evaluate({"a": rows[:2], "b": rows[2:4]}, min_length=5, max_length=5)
-    assert (metrics["eval_a_width"], metrics["eval_b_width"]) == (5, 5)
+    metrics = make(tmp_path, keywords).evaluate({"a": rows[:2], "b": rows[2:4]}, min_length=25, max_length=25)
+    assert (metrics["eval_a_width"], metrics["eval_b_width"]) == (25, 25)
 
 
 def test_a_generation_config_is_read_and_saved(tmp_path):

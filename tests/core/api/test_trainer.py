@@ -195,3 +195,15 @@ def test_overwriting_waits_for_the_first_checkpoint(make, tmp_path):
     assert Output(tmp_path / "out").checkpoints == [3]
     make(job("gpt2"), max_steps=1, overwrite_output_dir=True).train()
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["checkpoint-1"]
+
+
+def test_resuming_from_the_models_own_folder_starts_afresh(make, tmp_path, capsys):
+    keywords = job("bert")
+    for name in ("own", "other"):
+        keywords["model"].save_pretrained(tmp_path / name)
+    keywords["model"] = type(keywords["model"]).from_pretrained(tmp_path / "own")
+    trainer = make(keywords, max_steps=1)
+    with pytest.raises(UserError, match="Cannot resume"):
+        trainer.train(str(tmp_path / "other"))
+    assert trainer.train(str(tmp_path / "own")).global_step == 1
+    assert "own folder and no checkpoint" in capsys.readouterr().err

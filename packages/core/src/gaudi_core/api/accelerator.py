@@ -31,7 +31,9 @@ class _FsdpPlugin(_Partial):
     def __setattr__(self, name: str, value: object) -> None:
         if name != "auto_wrap_policy":
             super().__setattr__(name, value)
-        notice("The auto_wrap_policy has no effect: the model is sharded block by block, frozen and trained weights alike.")
+        notice(
+            "The auto_wrap_policy has no effect: the model is sharded block by block, frozen and trained weights alike."
+        )
 
 
 class _State(_Partial):

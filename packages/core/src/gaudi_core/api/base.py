@@ -1,6 +1,7 @@
 """What the parts of `GaudiTrainer` share: its attributes, its callbacks and its log. No part imports torch early."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
@@ -61,6 +62,12 @@ class TrainerBase:
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
         self.processing_class = tokenizer
+
+    @cached_property
+    def accelerator(self) -> Any:
+        from gaudi_core.api.accelerator import Accelerator
+
+        return Accelerator(self.args, self._runtime)
 
     @property
     def model_wrapped(self) -> Any:

@@ -1,9 +1,8 @@
 """From a batch to its summed loss and its predictions: by the model's own loss, or by the script's code."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial, update_wrapper
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from gaudi_core.api.attempt import Attempt
 from gaudi_core.api.inputs import ModelInputs, is_a, takes, unwrapped
+from gaudi_core.api.wrapping import around
 from gaudi_core.common.errors import UserError
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
@@ -113,20 +113,9 @@ class ScriptForward(nn.Module):
             return loss.float().reshape(())
         return _times(loss, inputs[UPDATE_TERMS].float(), current_world().size)
 
-    @contextmanager
-    def compiled(self) -> Iterator[None]:
+    def compiled(self) -> AbstractContextManager[None]:
         """Within it, calling the model launches its one graph. A script's own code around the call is never traced."""
-        model = self.stock.model
-        if not self.attempt.is_on:
-            yield
-            return
-        own = {name: each for name, each in vars(model).items() if name == "forward"}
-        vars(model)["forward"] = update_wrapper(partial(self.attempt.run, model.forward), model.forward, updated=())
-        try:
-            yield
-        finally:
-            del vars(model)["forward"]
-            vars(model).update(own)
+        return around(self.stock.model, self.attempt.run) if self.attempt.is_on else nullcontext()
 
 
 def _times(mean: Tensor, count: Tensor, divisor: int = 1) -> Tensor:

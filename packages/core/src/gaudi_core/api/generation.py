@@ -4,16 +4,15 @@ Its search grows a tensor with each token, and a Gaudi would compile for each le
 with every option that it has, and the device runs the model alone, on a cache of one size.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial, update_wrapper
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from gaudi_core.api.inputs import unwrapped
+from gaudi_core.api.wrapping import around, set_on
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
@@ -76,8 +75,7 @@ class Generator:
             "the model has no encoder": not base.config.is_encoder_decoder,
             "the model has a generate of its own": type(base).generate is not transformers.GenerationMixin.generate
             or learns_prompts,
-            "the model takes no static cache": not base._can_compile_fullgraph
-           ,
+            "the model takes no static cache": not base._can_compile_fullgraph,
             "another cache, or none, is asked for": cache not in (None, "static") or options.get("use_cache") is False,
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -87,8 +85,8 @@ class Generator:
         static = {"cache_implementation": "static", "use_cache": True, "disable_compile": True}
         self._has_cache = False
         with (
-            _around(self._base, self._decode),
-            _around(self._base.get_encoder(), self._encode),
+            around(self._base, self._decode),
+            around(self._base.get_encoder(), self._encode),
             # The model then builds its mask itself, on the device.
             set_on(self._base, "create_masks_for_generate", lambda attention_mask, **_: attention_mask),
             set_on(self._base, "_reorder_cache", self._follow_beams),
@@ -137,19 +135,3 @@ def _uncompiled() -> Any:
 
 def _sequences(generated: Any) -> Tensor:
     return generated if isinstance(generated, Tensor) else generated["sequences"]  # type: ignore[no-any-return]
-
-
-def _around(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    return set_on(module, "forward", update_wrapper(partial(wrapper, module.forward), module.forward, updated=()))
-
-
-@contextmanager
-def set_on(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """On the instance, and only within it."""
-    own = {key: each for key, each in vars(module).items() if key == name}
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        vars(module).update(own)

@@ -1,6 +1,7 @@
 """`GaudiSeq2SeqTrainer` and its arguments: evaluation by generating."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from gaudi_core.api.arguments import GaudiTrainingArguments
 from gaudi_core.api.trainer import GaudiTrainer
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.config.flags import flag, ignored
+
+_DEFAULT_LENGTH = 20  # of `generate`
 
 
 @dataclass(kw_only=True, init=False)
@@ -68,11 +71,14 @@ class GaudiSeq2SeqTrainer(GaudiTrainer):
         metric_key_prefix: str = "eval",
         **gen_kwargs: Any,
     ) -> dict[str, Any]:
-        if isinstance(sets := self.eval_dataset if eval_dataset is None else eval_dataset, dict):
+        if isinstance(sets := self.eval_dataset if eval_dataset is None else eval_dataset, Mapping):
             metrics: dict[str, Any] = {}
             for name, each in sets.items():  # here, so that each gets the keywords
                 metrics |= self.evaluate(
-                    each, ignore_keys=ignore_keys, metric_key_prefix=f"{metric_key_prefix}_{name}", **gen_kwargs
+                    name if eval_dataset is None else each,
+                    ignore_keys=ignore_keys,
+                    metric_key_prefix=f"{metric_key_prefix}_{name}",
+                    **gen_kwargs,
                 )
             return metrics
         self._take(gen_kwargs)
@@ -123,7 +129,7 @@ class GaudiSeq2SeqTrainer(GaudiTrainer):
         """As transformers pads them: to the length in the model's generation config."""
         from torch.nn.functional import pad
 
-        length = config.max_length or (config.max_new_tokens + 1 if config.max_new_tokens else 0)
+        length = max(config.max_length or _DEFAULT_LENGTH, (config.max_new_tokens or 0) + 1)
         if tokens is None or tokens.shape[-1] >= length:
             return tokens
         owners = (getattr(self.processing_class, "tokenizer", self.processing_class), config)

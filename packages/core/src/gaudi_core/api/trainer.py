@@ -17,7 +17,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.start import start_runtime
-from gaudi_core.storage.checkpoints import list_checkpoints, newest_whole_checkpoint
+from gaudi_core.storage.checkpoints import MANIFEST_NAME, list_checkpoints, newest_whole_checkpoint
 from gaudi_core.storage.output import check_writable, locked
 from gaudi_core.storage.upload import HubRepository
 
@@ -163,11 +163,20 @@ class GaudiTrainer(Evaluating, Optimizing, Saving):
 
     def _checkpoint(self, asked: str | Path | bool | None) -> Path | None:
         asked = self.args.resume_from_checkpoint if asked is None else asked
+        if isinstance(asked, str | Path) and self._is_origin(Path(asked)):
+            notice(f"{asked} is the model's own folder and no checkpoint, so training starts at the first step.")
+            return None
         if asked is not True:
             return Path(asked) if asked else None
         if checkpoint := newest_whole_checkpoint(Path(self.args.output_dir)):
             return checkpoint
         raise UserError(f"{self.args.output_dir} has no checkpoint to resume. Leave resume_from_checkpoint out.")
+
+    def _is_origin(self, folder: Path) -> bool:
+        """Some example scripts resume from whichever local folder they loaded the model from."""
+        origin = getattr(self.model, "name_or_path", None)
+        is_same = bool(origin) and folder.is_dir() and Path(str(origin)).resolve() == folder.resolve()
+        return is_same and not folder.resolve().name.startswith("checkpoint-") and not (folder / MANIFEST_NAME).exists()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Scripts call it after `train`. A step that has its checkpoint keeps it."""

@@ -55,7 +55,10 @@ def move(module: nn.Module, model: Any, runtime: Runtime) -> None:
         if getattr(each, "use_kernels", False):
             # from_pretrained turns them on by default, and then train() and eval() raise on an HPU.
             notice("transformers' Hub kernels have no Gaudi build, so they are turned off for this model.")
+            each._kernels_device = "cpu"  # turning them off also raises, if a script has already moved the model
             each.use_kernels = False
+        if each.device.type == "hpu":
+            _tie_again(each)
     owners = defaultdict(list)
     for owner in module.modules():
         for name, weight in owner.named_parameters(recurse=False):
@@ -65,6 +68,24 @@ def move(module: nn.Module, model: Any, runtime: Runtime) -> None:
     for first, *others in owners.values():
         for owner, name in others:
             setattr(owner, name, getattr(*first))
+
+
+def _tie_again(model: Any) -> None:
+    """After a script's own `.to("hpu")`, which has made two weights of each tied one."""
+    for names in getattr(model, "all_tied_weights_keys", {}).items():
+        (copy, name), (source, source_name) = (_owner(model, each) for each in names)
+        tied, weight = getattr(copy, name, None), getattr(source, source_name, None)
+        if tied is not weight and isinstance(tied, nn.Parameter) and weight is not None and tied.equal(weight):
+            setattr(copy, name, weight)
+
+
+def _owner(model: Any, path: str) -> tuple[Any, str]:
+    *parents, name = path.split(".")
+    for parent in parents:
+        model = getattr(model, parent, None)
+    if hasattr(model, "modules_to_save"):  # PEFT trains a copy of it, apart on purpose
+        return None, name
+    return getattr(model, "base_layer", model), name
 
 
 def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -> None:
