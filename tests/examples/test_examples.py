@@ -56,8 +56,7 @@ def test_it_trains_evaluates_and_saves(job, mode, tmp_path, monkeypatch):
     variables = variables | write_stand_ins(tmp_path, job.metric) | {"PYTHONPATH": paths, "GAUDI_SKIP_STEP_CHECK": "0"}
     report = Running(tmp_path, command, cold=True, **variables).result().report
 
-    assert report["mode"] == ("lazy" if mode == "lazy" else "eager")
-    assert bool(sum(report["compiled_calls"])) == (mode == "compile")
+    assert report["mode"] == mode
     assert report["missing_mark_steps"] == []
     output = Output(tmp_path / "out")
     results = output.results

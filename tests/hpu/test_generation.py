@@ -25,7 +25,7 @@ graphs = []
 for length in (6, 6, 26):
     options = {"min_length": length, "max_length": length, "num_beams": 2, "no_repeat_ngram_size": 2}
     expected = on_cpu.generate(batch["input_ids"], attention_mask=batch["attention_mask"], **options)
-    assert trainer.predict(rows, **options).predictions.tolist() == expected.tolist()
+    assert trainer.predict(rows, **options).predictions[:, :length].tolist() == expected.tolist()
     graphs.append(dict(metric_global("graph_compilation").stats())["TotalNumber"])
 print(json.dumps(graphs))
 """

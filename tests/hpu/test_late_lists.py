@@ -35,7 +35,8 @@ def ops(wide):
 wide = (torch.arange(1.0, 17.0).view(4, 4) / 7).to("hpu").requires_grad_()
 results = runtime.as_one_launch(ops)(wide)
 sum(each.float().sum() for each in results.values()).backward()
-print(json.dumps({name: [str(each.dtype), each.tolist()] for name, each in (results | {"gradient": wide.grad}).items()}))
+results["gradient"] = wide.grad
+print(json.dumps({name: [str(each.dtype), each.tolist()] for name, each in results.items()}))
 """
 
 

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -207,3 +208,13 @@ def test_resuming_from_the_models_own_folder_starts_afresh(make, tmp_path, capsy
         trainer.train(str(tmp_path / "other"))
     assert trainer.train(str(tmp_path / "own")).global_step == 1
     assert "own folder and no checkpoint" in capsys.readouterr().err
+
+
+def test_a_collator_with_one_width_needs_no_plan_even_without_a_mask(make):
+    keywords = job("bert")
+    padding = transformers.DataCollatorWithPadding(keywords["processing_class"], "max_length", max_length=15)
+    collator = {"data_collator": lambda rows: {key: padding(rows)[key] for key in ("input_ids", "labels")}}
+    trainer = make(keywords | collator, max_shapes=2)
+    trainer.evaluate()
+    trainer.save_model()
+    assert Output(Path(trainer.args.output_dir)).run["fallbacks"] == []

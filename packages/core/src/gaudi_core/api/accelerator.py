@@ -31,9 +31,7 @@ class _FsdpPlugin(_Partial):
     def __setattr__(self, name: str, value: object) -> None:
         if name != "auto_wrap_policy":
             super().__setattr__(name, value)
-        notice(
-            "The auto_wrap_policy has no effect: the model is sharded block by block, frozen and trained weights alike."
-        )
+        notice("The auto_wrap_policy has no effect: the model is sharded block by block.")
 
 
 class _State(_Partial):

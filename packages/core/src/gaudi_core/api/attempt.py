@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 
 from gaudi_core.common.errors import first_line
 from gaudi_core.runtime.record import RunRecord
@@ -30,7 +31,13 @@ class Attempt:
                 raise ValueError("a shape or a number in it depends on the values of a tensor")
             return backend(graph, inputs)
 
-        self._compiled = torch.compile(_call, fullgraph=True, backend=static_backend, dynamic=options["dynamic"])
+        # Such a warning, which GPT-2's loss has, would stop the trace.
+        config = torch._dynamo.config
+        ignored = getattr(config, "ignore_logging_functions", None)
+        ignored = getattr(config, "ignore_logger_methods", set()) if ignored is None else ignored
+        ignored.add(transformers.logging.warning_once)
+        # Not torch.compile, which transformers replaces on a Gaudi with one that takes no backend of ours.
+        self._compiled = torch._dynamo.optimize(static_backend, nopython=True, dynamic=options["dynamic"])(_call)
         self._compile_apart = compile_apart
 
     def run(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -96,6 +96,8 @@ class CollatedExamples(Examples):
         measured = {column: self.lengths if column == "input_ids" else self._measure(column) for column in columns}
         if varying := {column: each for column, each in measured.items() if each.min() < each.max()}:
             widths = Widths(self._model, varying, lambda row: self.collated([row]))
+            if widths.are_fixed:
+                return
             if widths.is_safe(agree):
                 self.widths, self._measured = widths, varying
             else:

@@ -17,15 +17,16 @@ _CURES = {
     r"distributed|parallel_state": _LAUNCH,
     r"utils\.HabanaProfile": "Use the profiling_steps argument, or torch.profiler",
     r"utils\.HabanaGenerationTime": "Use time.perf_counter",
-    r"utils\.(get_hpu_memory_stats|to_gb_rounded)": "Use torch.hpu.memory_stats. The trainer's metrics have its figures",
+    r"utils\.(get_hpu_memory_stats|to_gb_rounded)": "Use torch.hpu.memory_stats, or the trainer's metrics",
     r"utils\.speed_metrics": "Use transformers.trainer_utils.speed_metrics",
     r"utils\.(check_|get_)": "Ask torch.hpu, or run gaudi-core doctor, which shows the cards and the versions",
     r"utils\.": "It has set_seed, warn0 and check_optimum_habana_min_version",
     r"Gaudi": _STOCK,
 }
 # Other names get the AttributeError that hasattr and pickle expect of any module.
-_THEIR_NAMES = r"""(?x) _?[Gg]audi | Habana | SentenceTransformer | Distributed | FastDDP | _is_peft_model | speed_metrics
-    | apply_zero3 | to_gb_rounded | to_device_dtype | (check|get)_(habana|hpu|synapse|driver|device)_"""
+_THEIR_NAMES = r"""(?x) _?[Gg]audi | Habana | SentenceTransformer | Distributed | FastDDP | _is_peft_model
+    | speed_metrics | apply_zero3 | to_gb_rounded | to_device_dtype
+    | (check|get)_(habana|hpu|synapse|driver|device)_"""
 
 
 def explain_module(path: str) -> None:

@@ -39,9 +39,15 @@ class Widths:
                     others.add(tuple(wide[key] for key in wide if not any(key in model.sides[at] for at in lengths)))
                 self._tried[column] = distinct[tried], np.maximum.accumulate(widths)
             self._shortest = collate(int(np.argmin(next(iter(lengths.values())))))
-        self._is_regular &= len(others) == 1  # no input that we cannot pad follows the length
+        self._has_fixed_others = len(others) == 1
+        self._is_regular &= self._has_fixed_others  # no input that we cannot pad follows the length
         self.limits: Sequence[float] = [int(widths[-1]) for _, widths in self._tried.values()]
         """A planned width is rounded up, and must not pass the model's last position."""
+
+    @property
+    def are_fixed(self) -> bool:
+        """Whether the collator already gives every batch one shape."""
+        return self._has_fixed_others and all(0 < widths[0] == widths[-1] for _, widths in self._tried.values())
 
     def is_safe(self, agree: Callable[[Inputs, Inputs], bool]) -> bool:
         """Some models read the last position or mix positions past the mask, and only a trial shows it."""
