@@ -32,10 +32,7 @@ class Attempt:
             return backend(graph, inputs)
 
         # Such a warning, which GPT-2's loss has, would stop the trace.
-        config = torch._dynamo.config
-        ignored = getattr(config, "ignore_logging_functions", None)
-        ignored = getattr(config, "ignore_logger_methods", set()) if ignored is None else ignored
-        ignored.add(transformers.logging.warning_once)
+        torch._dynamo.config.ignore_logger_methods.add(transformers.logging.warning_once)
         # Not torch.compile, which transformers replaces on a Gaudi with one that takes no backend of ours.
         self._compiled = torch._dynamo.optimize(static_backend, nopython=True, dynamic=options["dynamic"])(_call)
         self._compile_apart = compile_apart

@@ -98,7 +98,7 @@ class Generator:
             return forward(**self._sent(inputs))
 
     def _decode(self, forward: Callable[..., Any], **inputs: Any) -> Any:
-        cache = next(each for each in inputs.values() if isinstance(each, transformers.EncoderDecoderCache))
+        cache: Any = next(each for each in inputs.values() if isinstance(each, transformers.EncoderDecoderCache))
         if inputs.get("decoder_attention_mask") is None:  # some models would make one as long as the text so far
             slots = cache.self_attention_cache.layers[0].max_cache_len
             inputs["decoder_attention_mask"] = torch.ones(len(inputs["decoder_input_ids"]), slots, dtype=torch.bool)
@@ -134,4 +134,4 @@ def _uncompiled() -> Any:
 
 
 def _sequences(generated: Any) -> Tensor:
-    return generated if isinstance(generated, Tensor) else generated["sequences"]  # type: ignore[no-any-return]
+    return generated if isinstance(generated, Tensor) else generated["sequences"]

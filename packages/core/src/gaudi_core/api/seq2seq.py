@@ -32,6 +32,8 @@ class GaudiSeq2SeqTrainingArguments(GaudiTrainingArguments):
 class GaudiSeq2SeqTrainer(GaudiTrainer):
     """With `predict_with_generate`, the further keywords of `evaluate` and `predict` go to the model's `generate`."""
 
+    args: GaudiSeq2SeqTrainingArguments
+
     def __init__(
         self, model: Any = None, gaudi_config: Any = None, args: Any = None, *more: Any, **keywords: Any
     ) -> None:
@@ -123,7 +125,7 @@ class GaudiSeq2SeqTrainer(GaudiTrainer):
         flags = {"max_length": length, "num_beams": self.args.generation_num_beams}
         options = {name: value for name, value in flags.items() if value is not None} | given
         tokens = self._generator.generate(self._prepare_inputs(inputs), options)
-        return loss, *(self._padded(each, model.generation_config) for each in (tokens, labels))
+        return loss, self._padded(tokens, model.generation_config), self._padded(labels, model.generation_config)
 
     def _padded(self, tokens: Any, config: Any) -> Any:
         """As transformers pads them: to the length in the model's generation config."""

@@ -29,7 +29,7 @@ def check_optimum_habana_min_version(min_version: str) -> None:
 
 def adapt_transformers_to_gaudi() -> None:
     """Load the Gaudi bridge where there is one, so that `.to("hpu")` works."""
-    from transformers.utils import is_torch_hpu_available
+    from transformers.utils.import_utils import is_torch_hpu_available
 
     is_torch_hpu_available()
     notice("adapt_transformers_to_gaudi replaces no class. GaudiTrainer fits the stock model that it is given.")
