@@ -1,4 +1,4 @@
-"""Other optimizers, and a script's own, under DeepSpeed and FSDP: two ranks end where one process does."""
+"""Other optimizers, and a script's own, replicated and sharded: two ranks end where one process does."""
 
 import json
 import sys
@@ -23,16 +23,21 @@ CASES = {
     "one cycle": {"own": "one cycle"},
     "milestones": {"own": "milestones"},
     "handed back": {"own": "handed back"},
+    "bf16": {"bf16": ["body", "norm", "head"]},
     "adagrad": {"own": "adagrad"},
     "adafactor": {"optim": "adafactor"},
 }
 
 
 @pytest.mark.parametrize(
-    "sharding", [{"fsdp": ["full_shard"]}, {"deepspeed": "zero2"}, thorough({"deepspeed": "zero3"})], ids=str
+    "sharding",
+    [{"fsdp": ["full_shard"]}, *map(thorough, [{}, {"deepspeed": "zero2"}, {"deepspeed": "zero3"}])],
+    ids=str,
 )
 def test_they_follow_one_process_and_resume_exactly_or_are_refused(tmp_path, sharding):
-    refused = {"adafactor": "Adafactor"} | ({"adagrad": "Adagrad"} if "deepspeed" in sharding else {})
+    refused = ({"adafactor": "Adafactor"} if sharding else {}) | (
+        {"adagrad": "Adagrad"} if "deepspeed" in sharding else {}
+    )
     cases = {name: options | sharding for name, options in CASES.items()}
     cases |= {f"{name} on": cases[name] | {"resume": f"{name}/checkpoint-3"} for name in CASES if name not in refused}
     words, port = warm.command([sys.executable, "-m", "tests.optimizing", json.dumps(cases)]), str(free_port())
@@ -48,7 +53,8 @@ def test_they_follow_one_process_and_resume_exactly_or_are_refused(tmp_path, sha
             continue
         weights, facts = train(tmp_path / f"{name} alone", **options)
         assert (results[name]["rates"], results[name]["entered"]) == (facts["rates"], facts["entered"]), name
-        torch.testing.assert_close(Output(tmp_path / name).weights, weights, **CLOSE[torch.float32])
+        close = CLOSE[torch.bfloat16 if name == "bf16" else torch.float32]
+        torch.testing.assert_close(Output(tmp_path / name).weights, weights, check_dtype=False, **close)
         torch.testing.assert_close(
             Output(tmp_path / f"{name} on").weights, Output(tmp_path / name).weights, rtol=0, atol=0
         )

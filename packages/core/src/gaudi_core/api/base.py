@@ -1,7 +1,6 @@
 """What the parts of `GaudiTrainer` share: its attributes, its callbacks and its log. No part imports torch early."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gaudi_core.api.arguments import GaudiTrainingArguments
@@ -63,7 +62,7 @@ class TrainerBase:
     def tokenizer(self, tokenizer: Any) -> None:
         self.processing_class = tokenizer
 
-    @cached_property
+    @property
     def accelerator(self) -> Any:
         from gaudi_core.api.accelerator import Accelerator
 
