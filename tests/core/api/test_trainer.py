@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,3 +196,25 @@ def test_overwriting_waits_for_the_first_checkpoint(make, tmp_path):
     assert Output(tmp_path / "out").checkpoints == [3]
     make(job("gpt2"), max_steps=1, overwrite_output_dir=True).train()
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["checkpoint-1"]
+
+
+def test_resuming_from_the_models_own_folder_starts_afresh(make, tmp_path, capsys):
+    keywords = job("bert")
+    for name in ("own", "other"):
+        keywords["model"].save_pretrained(tmp_path / name)
+    keywords["model"] = type(keywords["model"]).from_pretrained(tmp_path / "own")
+    trainer = make(keywords, max_steps=1)
+    with pytest.raises(UserError, match="Cannot resume"):
+        trainer.train(str(tmp_path / "other"))
+    assert trainer.train(str(tmp_path / "own")).global_step == 1
+    assert "own folder and no checkpoint" in capsys.readouterr().err
+
+
+def test_a_collator_with_one_width_needs_no_plan_even_without_a_mask(make):
+    keywords = job("bert")
+    padding = transformers.DataCollatorWithPadding(keywords["processing_class"], "max_length", max_length=15)
+    collator = {"data_collator": lambda rows: {key: padding(rows)[key] for key in ("input_ids", "labels")}}
+    trainer = make(keywords | collator, max_shapes=2)
+    trainer.evaluate()
+    trainer.save_model()
+    assert Output(Path(trainer.args.output_dir)).run["fallbacks"] == []

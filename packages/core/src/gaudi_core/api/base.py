@@ -63,6 +63,12 @@ class TrainerBase:
         self.processing_class = tokenizer
 
     @property
+    def accelerator(self) -> Any:
+        from gaudi_core.api.accelerator import Accelerator
+
+        return Accelerator(self.args, self._runtime)
+
+    @property
     def model_wrapped(self) -> Any:
         return self.model
 

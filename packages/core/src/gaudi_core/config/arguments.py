@@ -14,6 +14,8 @@ __all__ = ["DataArguments", "DeviceArguments", "ModelArguments", "TrainingArgume
 
 Strategy = Literal["no", "steps", "epoch"]
 
+GAUDI_ATTENTION = "gaudi_fused_sdpa"
+
 _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that the model needs"
 
 
