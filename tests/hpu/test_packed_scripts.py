@@ -31,7 +31,7 @@ def simulate(folder, mode, **options):
     ],
 )
 def test_it_is_static_and_gives_the_losses_of_the_stock_pass_on_a_cpu(tmp_path, mode, options):
-    options = options | {"max_steps": 60, "logging_steps": LOGGING_STEPS, "count": 200}
+    options = options | {"max_steps": 60, "logging_steps": LOGGING_STEPS, "count": 200, "adam_epsilon": 1e-12}
     simulation, output = simulate(tmp_path, mode, **options)
     assert static_faults(simulation) == output.run["fallbacks"] == []
     assert (output.run["kernels"]["forward"], output.run["kernels"]["attention"]) == ("packed", "FusedSDPA")

@@ -14,7 +14,7 @@ from gaudi_core.api.optimizing import Optimizing
 from gaudi_core.api.overrides import check_overrides, refuse_keywords
 from gaudi_core.api.saving import Saving
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError
+from gaudi_core.common.errors import UserError, is_out_of_memory
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.start import start_runtime
 from gaudi_core.storage.checkpoints import MANIFEST_NAME, list_checkpoints, newest_whole_checkpoint
@@ -129,6 +129,10 @@ class GaudiTrainer(Evaluating, Optimizing, Saving):
                 notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
             with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
                 metrics = run.train(evaluate, self.log)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                notice(f"The device ran out of memory. {self.args.memory_advice()}")
+            raise
         finally:
             self.is_in_train, self._held = False, {}
         self._reporter.fire("on_train_end")
