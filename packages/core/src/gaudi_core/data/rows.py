@@ -1,7 +1,7 @@
 """The rows of a split, and their faults."""
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
@@ -10,7 +10,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.labels import LabelArguments
 
-__all__ = ["Column", "Fault", "Layout", "Media", "Row", "Segment", "Split", "list_faults", "report_faults"]
+__all__ = ["Column", "Fault", "Layout", "Media", "Row", "RowStream", "Segment", "Split", "list_faults", "report_faults"]
 
 Media = Path | bytes | Mapping[str, Any]
 """A file, a file's content, a data set's decoded form of it, a `Segment`, or the cells of a row of text."""
@@ -66,6 +66,20 @@ class Split:
     rows: list[Row]
     class_names: list[str] | None = None
     """The classes in order, where the source declares them."""
+
+
+@dataclass(frozen=True)
+class RowStream:
+    """A split that is read anew, in the same order, each time that it is iterated. Its rows are not kept."""
+
+    open: Callable[[], Iterator[Row]]
+    fingerprint: str
+    """Differs between sources, and is known without reading them through."""
+    class_names: list[str] | None = None
+    """The classes in order, where the source declares them or has a folder for each."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.open()
 
 
 class Reader(Protocol):

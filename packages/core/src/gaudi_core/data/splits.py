@@ -14,12 +14,21 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.config.arguments import DataArguments, ModelArguments
-from gaudi_core.data.rows import Reader, Split
+from gaudi_core.data.rows import Reader, RowStream, Split
 
 if TYPE_CHECKING:
     from gaudi_core.data.hub import NamedDataset
 
-__all__ = ["Purpose", "has_evaluation_data", "hold_out", "read_split", "read_splits", "require_rows", "warn_of_leakage"]
+__all__ = [
+    "Purpose",
+    "has_evaluation_data",
+    "hold_out",
+    "read_split",
+    "read_splits",
+    "require_rows",
+    "stream_split",
+    "warn_of_leakage",
+]
 
 Purpose = Literal["train", "eval"]
 
@@ -65,6 +74,14 @@ def read_split(
     if not split.rows:
         raise UserError(f"{folder or file or expression} has no rows. Give data with at least one.")
     return split
+
+
+def stream_split(
+    purpose: Purpose, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
+) -> RowStream:
+    """The rows of `read_split`, in its order."""
+    split = read_split(purpose, args, reader, cache_dir, token)
+    return RowStream(lambda: iter(split.rows), f"{len(split.rows)} rows", split.class_names)
 
 
 def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None) -> bool:
