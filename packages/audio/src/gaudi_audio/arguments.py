@@ -152,6 +152,8 @@ class AsrArguments(WhisperArguments, RecipeArguments):
             self.do_train = True
         self.do_train, self.do_eval = bool(self.do_train), bool(self.do_eval)
         super().__post_init__()
+        if self.streaming and self.preprocessing_only:
+            raise UserError("--preprocessing_only checks all rows, and --streaming reads only the first. Keep one.")
         if self.new_vocabulary and (self.tokenizer_name_or_path or self.orthography == "buckwalter"):
             raise UserError("--new_vocabulary contradicts --tokenizer_name_or_path and buckwalter's own. Keep one.")
         if (

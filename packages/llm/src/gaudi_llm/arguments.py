@@ -78,6 +78,7 @@ class TextArguments(DataArguments):
     train_file: str | None = flag(None, "JSON, JSON Lines, CSV, TSV, Parquet, or text with an example on each line")
     max_train_samples: int | None = flag(None, "train on the first this many rows, or blocks", minimum=1)
     max_eval_samples: int | None = flag(None, "evaluate on the first this many rows, or blocks", minimum=1)
+    shuffle_buffer: int = with_default(DataArguments, "shuffle_buffer", 5000)
     validation_split_percentage: int = flag(
         0, "without validation data, evaluate on this first part of the training rows", minimum=0, maximum=99
     )
@@ -192,7 +193,6 @@ class LoraArguments(TuningArguments):
     model_type: str | None = refused(None, _RUN_CLM)
     config_overrides: str | None = refused(None, _RUN_CLM)
     torch_dtype: str | None = refused(None, _RUN_CLM)
-    streaming: bool = refused(False, _RUN_CLM)
     preprocessing_num_workers: int | None = refused(None, _RUN_CLM)
 
 

@@ -9,7 +9,7 @@ from gaudi_llm.arguments import ADAPTER_FLAGS, TuningArguments
 
 _ONE_PROCESS = "rows are tokenised in one process, on all its cores"
 _NO_PADDING = "rows are never padded to the window"
-_ALL_AT_ONCE = "all rows are read before training, and shuffled together"
+_AT_ONCE = "all rows are joined at once, or with --streaming those of a --shuffle_buffer"
 _NO_SIDES = "a pair has a prompt, a chosen answer and a rejected one"
 
 
@@ -48,14 +48,12 @@ class SftArguments(_TrlArguments):
     validation_split_percentage: int = with_default(TuningArguments, "validation_split_percentage", 5)
     size_valid_set: int | None = flag(None, "hold out this many first rows, in place of a percentage", minimum=1)
 
-    streaming: bool = flag(False, _ALL_AT_ONCE, kind="ignored")
-    shuffle_buffer: int | None = ignored(_ALL_AT_ONCE)
     torch_dtype: str | None = ignored("trained weights are fp32, and --bf16 computes in bf16")
     num_buckets: int | None = ignored("--max_shapes says how many shapes are planned")
     pad_max: bool | None = ignored(_NO_PADDING)
     dataset_batch_size: int | None = ignored(_ONE_PROCESS)
-    num_of_sequences: int | None = ignored(_ALL_AT_ONCE)
-    chars_per_token: float | None = ignored(_ALL_AT_ONCE)
+    num_of_sequences: int | None = ignored(_AT_ONCE)
+    chars_per_token: float | None = ignored(_AT_ONCE)
     eval_packing: bool | None = ignored("evaluation rows are joined whenever training rows are")
 
     def __post_init__(self) -> None:

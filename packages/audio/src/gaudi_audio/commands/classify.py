@@ -13,14 +13,17 @@ from gaudi_audio.models.classification import Classification
 from gaudi_audio.models.loading import CLASSIFIER, adapt, load_extractor
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice
+from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import scan_labelled
-from gaudi_core.data.rows import Column, Fault, Split
+from gaudi_core.data.rows import Column, Fault, Row, Split
 from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.models import load_config, load_model
 from gaudi_core.training.memory import check_full_training
+from gaudi_core.training.row_stream import Feed, RowUpdates
+from gaudi_core.training.windows import Checked
 
 _LABEL_COLUMNS = ("label", "labels", "class", "category")
 
@@ -46,9 +49,13 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = task.examples(clips["eval"])
+    stream = None
+    if args.do_train and isinstance(head := splits["train"].rows, Head):
+        feed = Feed(head, partial(_check_later, reader=reader, args=args), task.examples)
+        stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = None if runtime.record.kernels["forward"] == "stock" else trial("classify", config)
     names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 
 
 def _check_clips(
@@ -57,7 +64,17 @@ def _check_clips(
     scan = partial(reader.scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
     clips, faults = scan_labelled(splits, labels, scan, args, args.seed)
     for purpose, usable in clips.items():
-        if cropped := sum(map(reader.is_cropped, usable)):
-            limit = f"--max_length_seconds {args.max_length_seconds:g}"
-            notice(f"{cropped} of {len(usable)} {purpose} clips are cut to {limit}.")
+        _announce_crops(usable, purpose, reader, args)
     return clips, faults
+
+
+def _check_later(rows: list[Row], reader: ClipReader, args: ClassifyArguments) -> Checked:
+    clips, faults = reader.scan(rows, args.preprocessing_num_workers, hidden=True)
+    _announce_crops(clips, "train", reader, args)
+    return Checked(clips, faults)
+
+
+def _announce_crops(clips: list[Clip], purpose: Purpose, reader: ClipReader, args: ClassifyArguments) -> None:
+    if cropped := sum(map(reader.is_cropped, clips)):
+        limit = f"--max_length_seconds {args.max_length_seconds:g}"
+        notice(f"{cropped} of {len(clips)} {purpose} clips are cut to {limit}.")

@@ -1,6 +1,7 @@
 """The `asr` recipe for a CTC model."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from gaudi_audio.data.frames import output_frames
 from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.scoring import load_metrics
 from gaudi_audio.data.transcribed import read_transcribed, settle_rows
-from gaudi_audio.data.utterances import Utterance, check_split, encode_transcripts
+from gaudi_audio.data.utterances import Utterance, check_split, encode_transcripts, mark_unspellable
 from gaudi_audio.data.vocabulary import Vocabulary, apply_orthography, choose_vocabulary, has_ctc_head
 from gaudi_audio.models.languages import load_for_language, require_adapters
 from gaudi_audio.models.loading import RECOGNIZER, adapt, has_setting, load_extractor
@@ -22,12 +23,15 @@ from gaudi_audio.models.recognition import Recognition, TranscribedClips
 from gaudi_audio.models.task import make_reader
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
+from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row
 from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
+from gaudi_core.training.row_stream import Feed, RowUpdates
+from gaudi_core.training.windows import Checked
 
 
 def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint: Path | None) -> dict[str, float]:
@@ -45,7 +49,8 @@ def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint:
     else:
         model = _load_for_vocabulary(args, config, vocabulary, runtime, replaces_head=is_other and has_ctc_head(config))
     reader = make_reader(config, extractor)
-    utterances, skipped = _check_rows(rows, vocabulary, reader, output_frames(model, extractor), args)
+    conv = output_frames(model, extractor)
+    utterances, skipped = _check_rows(rows, vocabulary, reader, conv, args)
     if args.preprocessing_only:
         return {}
 
@@ -57,9 +62,15 @@ def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint:
         task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = TranscribedClips(task, utterances["eval"])
+    stream = None
+    if isinstance(head := rows.get("train"), Head):
+        check = partial(_check_later, vocabulary=vocabulary, reader=reader, conv=conv, args=args)
+        stream = RowUpdates(
+            Feed(head, check, partial(TranscribedClips, task)), task, args, runtime, checkpoint, skipped
+        )
     tiny = None if runtime.record.kernels["forward"] == "stock" else trial("asr", config)
     names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 
 
 def _check_flags(args: AsrArguments, config: Any) -> None:
@@ -112,3 +123,12 @@ def _check_rows(
         purpose: check_split(each, targets[purpose], reader, conv.frames, args) for purpose, each in rows.items()
     }
     return settle_rows(checked, rows, args)
+
+
+def _check_later(
+    rows: list[Row], vocabulary: Vocabulary, reader: ClipReader, conv: ConvStack, args: AsrArguments
+) -> Checked:
+    rows = [mark_unspellable(row, vocabulary, args) for row in rows]
+    targets = encode_transcripts(rows, "train", vocabulary, args)
+    checked = check_split(rows, targets, reader, conv.frames, args, hidden=True)
+    return Checked(checked.utterances, checked.faults, checked.outside_limits)

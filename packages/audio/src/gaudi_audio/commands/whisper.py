@@ -1,6 +1,8 @@
 """The `asr` recipe for a Whisper checkpoint."""
 
+import copy
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,16 @@ from gaudi_audio.models.selfcheck import clips_of
 from gaudi_audio.models.whisper_loading import NARROW, WHISPER, check_static_whisper, load_whisper
 from gaudi_audio.models.whisper_task import Whisper
 from gaudi_core.common.console import notice, say
-from gaudi_core.data.rows import Fault
+from gaudi_core.data.heads import Head
+from gaudi_core.data.rows import Fault, Row
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapters import add_lora
 from gaudi_core.training.memory import check_full_training
+from gaudi_core.training.row_stream import Feed, RowUpdates
 from gaudi_core.training.stepcheck import ROWS, Trial
 from gaudi_core.training.task import Task
+from gaudi_core.training.windows import Checked
 
 
 def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpoint: Path | None) -> dict[str, float]:
@@ -62,8 +67,24 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
     task.train_data, task.eval_data = (
         Transcripts(utterances[each], audio) if each in utterances else None for each in ("train", "eval")
     )
+    stream = None
+    if isinstance(head := rows.get("train"), Head):
+        own = copy.copy(speller)
+        own.tokenizer = copy.deepcopy(speller.tokenizer)  # saving changes it, which fails while a thread encodes
+        check = partial(_check_later, audio=audio, speller=own, args=args)
+        feed = Feed(head, check, partial(Transcripts, audio=audio))
+        stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=WHISPER_TRIAL, **names)
+    return run_task(
+        task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=WHISPER_TRIAL, stream=stream, **names
+    )
+
+
+def _check_later(rows: list[Row], audio: WhisperAudio, speller: Speller, args: AsrArguments) -> Checked:
+    clips, faults = audio.reader.scan(rows, args.preprocessing_num_workers, hidden=True)
+    checked = CheckedSplit(faults=faults)
+    _encode(_fitting(clips, checked, audio, args), checked, "train", speller, audio.config, args)
+    return Checked(checked.utterances, checked.faults, checked.outside_limits)
 
 
 def _fitting(clips: Sequence[Clip], checked: CheckedSplit, audio: WhisperAudio, args: AsrArguments) -> list[Clip]:

@@ -16,7 +16,9 @@ _TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_
 def read_transcribed(args: AsrArguments) -> dict[Purpose, list[Row]]:
     splits = read_audio_splits(args, Column.named(args.text_column_name, _TEXT_COLUMNS, "--text_column_name"), False)
     most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
-    return {purpose: split.rows[: most[purpose]] for purpose, split in splits.items()}
+    for purpose, split in splits.items():
+        del split.rows[most[purpose] or len(split.rows) :]  # in place, as they may be a stream's `Head`
+    return {purpose: split.rows for purpose, split in splits.items()}
 
 
 def settle_rows(

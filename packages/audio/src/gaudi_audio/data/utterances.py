@@ -62,6 +62,17 @@ def encode_transcripts(
     return targets
 
 
+def mark_unspellable(row: Row, vocabulary: Vocabulary, args: AsrArguments) -> Row:
+    """What `encode_transcripts` asks of a whole split, a stream asks of each row."""
+    lacking: Counter[str] = Counter()
+    vocabulary.encode(text := apply_orthography(row.target, args), lacking)
+    lost = [character for character in lacking.elements() if _is_letter(character)]
+    if row.fault or len(lost) <= _MOST_LOST_LETTERS * sum(map(_is_letter, text)):
+        return row
+    letters = listing(list(map(repr, dict.fromkeys(lost))))
+    return replace(row, fault=f"the vocabulary lacks {letters}, and so much of its transcript")
+
+
 def _is_letter(character: str) -> bool:
     return unicodedata.category(character).startswith("L")
 
@@ -72,10 +83,13 @@ def check_split(
     reader: ClipReader,
     frames: Callable[[int], int],
     args: AsrArguments,
+    hidden: bool = False,
 ) -> CheckedSplit:
     """`frames` gives the model's output frames for a number of samples."""
     # A short clip is judged below, since one under --min_duration_in_seconds is no fault.
-    clips, faults = replace(reader, min_samples=0).scan(rows, args.preprocessing_num_workers, args.disable_tqdm)
+    clips, faults = replace(reader, min_samples=0).scan(
+        rows, args.preprocessing_num_workers, hidden or args.disable_tqdm
+    )
     checked, unalignable = CheckedSplit(faults=faults), []
     for clip in clips:
         name, target, seconds = clip.row.name, targets[clip.row], clip.samples / reader.rate

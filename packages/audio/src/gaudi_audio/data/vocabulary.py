@@ -226,6 +226,11 @@ def _build_tokenizer(texts: Iterable[str], args: AsrArguments, sibling: Any = No
     if len(tokens) == 1:
         raise UserError("The training transcripts are all empty. Check --text_column_name and --chars_to_ignore.")
     notice(f"Built a vocabulary of {len(tokens) - 1} characters from the training text, in lower case.")
+    if args.streaming:
+        notice(
+            f"That text is the stream's first {args.shuffle_buffer} rows. Other characters are removed from later "
+            "rows, with a note. Raise --shuffle_buffer, or give all characters with --tokenizer_name_or_path."
+        )
     return _new_tokenizer(_numbered([*first, *tokens, *last]), **names)
 
 

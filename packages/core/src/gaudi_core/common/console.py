@@ -3,6 +3,9 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 __all__ = ["notice", "say"]
 
@@ -11,6 +14,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 _SHORTEST_SECRET = 8  # hiding a word such as "True" would garble messages
 _secrets: set[str] = set()
+_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
 def keep_secret(value: str) -> None:
@@ -39,4 +43,18 @@ def say(message: str, on_any_rank: bool = False) -> None:
 
 def notice(message: str) -> None:
     """Announce something that differs from what the user asked for or might assume."""
-    say(f"note: {message}")
+    if (held := _held.get()) is None:
+        say(f"note: {message}")
+    else:
+        held.append(message)
+
+
+@contextmanager
+def holding_notices() -> Iterator[list[str]]:
+    """Within it, this thread's notices go into the list, for work that is repeated too often to print them all."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)

@@ -59,13 +59,23 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, _as_csv([columns, *rows]))
+
+
+def append_to_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """For a table that grows during a run."""
+    with explaining_full_disk(path), path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(_as_csv(rows if file.tell() else [columns, *rows]))
+
+
+def _as_csv(rows: Iterable[Sequence[object]]) -> str:
     def as_text(cell: object) -> object:
         # The apostrophe keeps a spreadsheet from running a user's text as a formula.
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
     table = io.StringIO()
-    csv.writer(table).writerows(map(as_text, row) for row in (columns, *rows))
-    write_text(path, table.getvalue())
+    csv.writer(table).writerows(map(as_text, row) for row in rows)
+    return table.getvalue()
 
 
 def _plain(value: Any) -> Any:

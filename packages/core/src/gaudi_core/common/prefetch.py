@@ -1,7 +1,7 @@
 """Host work that runs ahead of the device."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -32,6 +32,15 @@ def prefetch(work: Callable[[Item], Result], items: Iterable[Item], threads: int
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_background(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """A thread makes the next item while this one is in use."""
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        coming = pool.submit(lambda: list(islice(items, 1)))
+        while made := coming.result():
+            coming = pool.submit(lambda: list(islice(items, 1)))
+            yield made.pop()
 
 
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:

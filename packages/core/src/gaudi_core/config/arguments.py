@@ -47,6 +47,13 @@ class DataArguments(Arguments):
     max_train_samples: int | None = flag(None, "train on at most this many rows, drawn with --seed", minimum=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most this many rows", minimum=1)
     skip_bad_samples: bool = flag(False, "go on without faulty rows, and list them in skipped.csv")
+    streaming: bool = flag(False, "read the training rows as they are needed, and not all before the first step")
+    shuffle_buffer: int = flag(1000, "with --streaming, rows that are checked and shuffled together", minimum=1)
+
+    def announce_ignored(self) -> None:
+        super().announce_ignored()
+        if "shuffle_buffer" in self.given_names() and not self.streaming:
+            notice("--shuffle_buffer has no effect: without --streaming, all rows are shuffled together.")
 
 
 @dataclass(kw_only=True)

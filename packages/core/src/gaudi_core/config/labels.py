@@ -23,9 +23,14 @@ class LabelArguments(Arguments):
         None, "a column for each label or score (default: without a label column, those that hold 0 and 1)"
     )
     label_separator: str | None = flag(None, "what stands between the labels in a cell (default: , or ; or |)")
+    class_names: list[str] | None = flag(None, "all classes, in order (default: those of the training data)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.class_names and len(set(self.class_names)) < max(2, len(self.class_names)):
+            raise UserError("--class_names takes two or more different names, with spaces between them.")
+        if self.class_names and (self.label_columns or self.problem_type == REGRESSION):
+            raise UserError("--class_names is for labels that are names, not for columns or scores. Remove it.")
         if self.label_separator == "":
             raise UserError("--label_separator is empty. For a space, write --label_separator ' '.")
         if self.label_separator and self.problem_type not in (None, MULTI_LABEL):

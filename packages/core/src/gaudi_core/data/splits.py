@@ -14,6 +14,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.config.arguments import DataArguments, ModelArguments
+from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Reader, RowStream, Split
 
 if TYPE_CHECKING:
@@ -38,7 +39,21 @@ def read_splits(args: Any, reader: Reader, holds_out: bool = False) -> dict[Purp
     if not args.do_eval and (args.validation_dir or args.validation_file):
         notice("The validation data is not used without --do_eval.")
     wanted: dict[Purpose, bool] = {"train": args.do_train or holds_out, "eval": args.do_eval and not holds_out}
+    if args.streaming:
+        return {each: _read_streamed(each, args, reader, holds_out) for each in wanted if wanted[each]}
     return {each: read_split(each, args, reader, args.cache_dir, args.token) for each in wanted if wanted[each]}
+
+
+def _read_streamed(purpose: Purpose, args: Any, reader: Reader, holds_out: bool) -> Split:
+    """Of the training rows their `Head`. Evaluation rows are all kept, but no other split is fetched for them."""
+    stream = stream_split(purpose, args, reader, args.cache_dir, args.token)
+    if purpose == "eval":
+        rows = list(stream)
+    else:
+        rows = Head.read(stream.open, args.shuffle_buffer).first(None if holds_out else args.max_train_samples)
+    if not rows:
+        raise UserError(f"The {purpose} data has no rows. Give data with at least one.")
+    return Split(rows, stream.class_names)
 
 
 def hold_out(split: Split, is_held: NDArray[np.bool_], args: Any, *flags: str) -> dict[Purpose, Split]:
@@ -46,7 +61,13 @@ def hold_out(split: Split, is_held: NDArray[np.bool_], args: Any, *flags: str) -
     warn_of_leakage(args, *flags)
     chosen: dict[Purpose, NDArray[np.bool_]] = {"train": ~is_held} if args.do_train else {}
     chosen["eval"] = is_held
-    return {purpose: replace(split, rows=list(compress(split.rows, mask))) for purpose, mask in chosen.items()}
+    splits = {purpose: replace(split, rows=list(compress(split.rows, mask))) for purpose, mask in chosen.items()}
+    if isinstance(split.rows, Head):
+        notice(f"With --streaming, {is_held.sum()} rows are held out, all among the first {len(is_held)}.")
+        if args.do_train:
+            rest = split.rows.without(np.flatnonzero(is_held).tolist())
+            splits["train"] = replace(split, rows=rest.first(args.max_train_samples))
+    return splits
 
 
 def read_split(
@@ -109,6 +130,11 @@ def warn_of_leakage(args: ModelArguments, *flags: str) -> None:
         earlier = read_json_object((folder.parent if folder.name.startswith("checkpoint-") else folder) / "run.json")
         earlier = earlier["arguments"]
         held_out = earlier["do_eval"] and not (earlier["validation_dir"] or earlier["validation_file"])
+        if earlier.get("streaming") or getattr(args, "streaming", False):  # a share is then one of the first window
+            earlier, flags = (
+                {"streaming": False, "shuffle_buffer": None} | earlier,
+                (*flags, "streaming", "shuffle_buffer"),
+            )
         if not earlier["do_train"] or (held_out and all(earlier[name] == getattr(args, name) for name in flags)):
             return
     except (UserError, KeyError, TypeError):  # not a model of ours

@@ -12,6 +12,7 @@ A recipe takes every kind of label, one class, several labels or scores, in five
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,14 @@ from gaudi_core.common.errors import UserError, listing
 from gaudi_core.common.files import write_table
 from gaudi_core.common.progress import track
 from gaudi_core.config.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelArguments, ProblemType
+from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import class_names
 from gaudi_core.data.problems import find_problem
-from gaudi_core.data.rows import Row, Split
+from gaudi_core.data.rows import Row, Split, as_text
 from gaudi_core.data.splits import Purpose
 from gaudi_core.data.values import read_targets
 from gaudi_core.recipes.scores import Scores, multi_label_scores, regression_scores
+from gaudi_core.recipes.streamed_labels import follow_labels, with_model_classes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.output import CONFUSION_NAME, PER_CLASS_NAME
 from gaudi_core.training.inference import EvaluationLoader, Inference, read_outputs
@@ -92,10 +95,15 @@ def settle_labels(config: Any, splits: Mapping[Purpose, Split], args: Any) -> di
     """
     asked, settled = _asked_problem(args), dict[Purpose, Split]()
     if args.do_train:
-        problem = asked or find_problem(splits["train"])
-        settled["train"], names = read_targets(splits["train"], problem, args)
+        training = _with_given_classes(splits["train"], args)
+        if isinstance(training.rows, Head) and len(training.rows) == args.shuffle_buffer and asked != REGRESSION:
+            training = with_model_classes(training, list(_id2label(config).values()))
+        problem = asked or find_problem(training)
+        settled["train"], names = read_targets(training, problem, args)
         _announce(problem, names, settled["train"], is_found=asked is None)
         _name_head(config, names, problem)
+        if isinstance(training.rows, Head):
+            settled["train"] = follow_labels(training, settled["train"], problem, names, args)
     elif asked and asked != problem_type(config):
         if config.problem_type or asked == SINGLE_LABEL:
             raise UserError(
@@ -103,10 +111,20 @@ def settle_labels(config: Any, splits: Mapping[Purpose, Split], args: Any) -> di
                 "Leave out --problem_type and --label_separator, or add --do_train."
             )
         config.problem_type = asked
+    if args.class_names and not args.do_train:
+        notice("--class_names has no effect without --do_train: the classes are the model's.")
     return {
         purpose: settled.get(purpose) or read_targets(split, problem_type(config), args, label_names(config))[0]
         for purpose, split in splits.items()
     }
+
+
+def _with_given_classes(split: Split, args: LabelArguments) -> Split:
+    if not args.class_names:
+        return split
+    if any(row.cells and row.cells.form == "columns" for row in split.rows):
+        raise UserError("The data has a column for each label. Remove --class_names, and choose with --label_columns.")
+    return replace(split, class_names=list(map(as_text, args.class_names)))
 
 
 def _asked_problem(args: LabelArguments) -> ProblemType | None:

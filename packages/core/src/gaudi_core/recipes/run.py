@@ -29,6 +29,7 @@ from gaudi_core.training.members import StockMembers
 from gaudi_core.training.meter import memory_metrics
 from gaudi_core.training.placement import place
 from gaudi_core.training.reporting import Reporter
+from gaudi_core.training.row_stream import RowUpdates
 from gaudi_core.training.stepcheck import Trial, check_step_once
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
@@ -59,10 +60,12 @@ def run_task(
     package: str,
     pipeline_tag: str,
     trial: Trial | None = None,
+    stream: RowUpdates | None = None,
 ) -> dict[str, float]:
     """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work.
 
     `trial` is the task in miniature, on which the step is checked. Without one, a stock model stands in.
+    `stream` gives the updates under `--streaming`.
     """
     output, world = Path(args.output_dir), current_world()
     if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
@@ -80,7 +83,7 @@ def run_task(
         find_batch_size(task, args, runtime, checkpoint)
     reporter = Reporter(_ForCallbacks(args))
     reporter.handler.model = task.model
-    trainer = Trainer(task, args, runtime, reporter, checkpoint) if args.do_train else None
+    trainer = Trainer(task, args, runtime, reporter, checkpoint, stream) if args.do_train else None
     destination = HubRepository(args, output) if args.push_to_hub and world.is_main else None
 
     # Every check has passed on every rank, and only now is anything written.
@@ -89,7 +92,11 @@ def run_task(
         with explaining_full_disk(output):
             output.mkdir(parents=True, exist_ok=True)
     with locked(output) if world.is_main else nullcontext():
-        _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
+        _prepare_folder(
+            output, args, world, clears=bool(trainer) and checkpoint is None, skipped=() if stream else skipped
+        )
+        if stream and world.is_main:
+            stream.list_skipped(output)
         trains_now = bool(trainer and trainer.steps_left)
         metrics = (
             _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped))
@@ -102,7 +109,8 @@ def run_task(
                 if trainer
                 else {"eval_model_preparation_time": round(preparation_seconds, 4)}
             )
-            scores = _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": len(skipped)})
+            left_out = metrics["skipped_samples"] if stream else len(skipped)
+            scores = _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": left_out})
             reporter.fire("on_log", scores)
             metrics |= scores
         reporter.fire("on_train_end")  # only now, as MLflow ends its run at it
@@ -183,12 +191,13 @@ def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, 
     world, earlier_results = current_world(), output / "train_results.json"
     was_finished = world.gather(not trainer.steps_left and earlier_results.exists())[0]
     if trainer.steps_left:
-        say(f"Training on {trainer.source.rows} rows for {trainer.steps_left} steps")
+        rows = f"{trainer.source.rows} rows" if trainer.source.rows else "a stream"
+        say(f"Training on {rows} for {trainer.steps_left} steps")
         if world.is_main:
             earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
     else:
         notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
-    metrics = trainer.train(score, reporter.log) | {"skipped_samples": skipped}
+    metrics = trainer.train(score, reporter.log) | {"skipped_samples": skipped} | trainer.source.metrics()
     if was_finished:
         if world.is_main:  # a kill may have come between it and all_results.json
             results.save_metrics(output, "train", metrics := read_json_object(earlier_results))

@@ -56,6 +56,8 @@ class Totals:
     logged_discarded: int = 0
     unlogged: Counters = Counters()
     """What came since, as last read from the device."""
+    stream: dict[str, Any] | None = None
+    """Where the last update left a stream."""
 
     def __post_init__(self) -> None:
         self.unlogged = Counters(*self.unlogged)  # JSON makes a list of it

@@ -56,13 +56,19 @@ class TrainingOrder:
             )
 
     def _epoch_order(self, epoch: int) -> list[int]:
-        seed = self._args.seed if self._args.data_seed is None else self._args.data_seed
-        shuffled = np.random.default_rng([seed, 0, epoch]).permutation(len(self._lengths))
-        order: list[int] = shuffled[: self._rows_per_epoch].tolist()
-        if not self._args.group_by_length:
-            return order
-        pools = _split(order, _UPDATES_PER_POOL * self._update_size)
-        return [row for pool in pools for row in sorted(pool, key=lambda row: -self._lengths[row])]
+        return shuffled(self._lengths, self._args, self._update_size, (0, epoch), self._rows_per_epoch)
+
+
+def shuffled(
+    lengths: NDArray[np.int64], args: TrainingArguments, update_size: int, key: tuple[int, ...], most: int | None = None
+) -> list[int]:
+    """The first `most` rows of the order that the seed and `key` give."""
+    seed = args.seed if args.data_seed is None else args.data_seed
+    order: list[int] = np.random.default_rng([seed, *key]).permutation(len(lengths))[:most].tolist()
+    if not args.group_by_length:
+        return order
+    pools = _split(order, _UPDATES_PER_POOL * update_size)
+    return [row for pool in pools for row in sorted(pool, key=lambda row: -lengths[row])]
 
 
 def cut_update(rows: list[int], lengths: NDArray[np.int64], args: TrainingArguments, ranks: int) -> list[list[int]]:

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.files import publish_folder, read_json_object, staging_folder, write_json
-from gaudi_core.config.arguments import ModelArguments, TrainingArguments
+from gaudi_core.config.arguments import DataArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.lora import LoraArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.generators import host_generators, set_host_generators
@@ -52,7 +52,7 @@ _ORDER_FLAGS = (
 )
 # With any of these or of AdamW's changed it is another experiment, unless the user names the checkpoint.
 _SCHEDULE_FLAGS = ("learning_rate", *SCHEDULE_FLAGS, "max_grad_norm")
-_IF_UNSAID: dict[str, Any] = {"--world_size": 1, "--deepspeed": None}
+_IF_UNSAID: dict[str, Any] = {"--world_size": 1, "--deepspeed": None, "--streaming": False}
 _INCIDENTAL_CONFIG_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 _START_AFRESH = "add --overwrite_output_dir to start afresh, or choose another --output_dir"
 
@@ -67,6 +67,9 @@ class Checkpointer:
         self._settings["the training data"] = task.train_data.fingerprint if task.train_data else None
         self._settings["the number of trained weights"] = sum(map(torch.numel, task.trained_weights().values()))
         self._settings |= strategy.resume_settings(args)
+        if isinstance(args, DataArguments):
+            self._settings["--streaming"] = args.streaming
+            self._settings |= {"--shuffle_buffer": args.shuffle_buffer} if args.streaming else {}
         if isinstance(args, LoraArguments):
             self._settings |= {f"--{entry.name}": getattr(args, entry.name) for entry in fields(LoraArguments)}
         # By its last name, so that it may move. A checkpoint of the run itself is a usual way to name the model too.

@@ -48,7 +48,7 @@ class Meter:
         state, size = self.state, update.size
         self.stopwatch.count_step(size.rows, size.tokens)
         state.global_step, state.epoch = update.number, update.epoch
-        self.ends_epoch = update.ends_epoch
+        self.ends_epoch, self.totals.stream = update.ends_epoch, update.position
         state.num_input_tokens_seen += size.tokens
         state.total_flos += (size.tokens - size.shared_tokens) * self._task.flops_per_token
         state.total_flos += size.terms * self._task.flops_per_term

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.common.progress import track
 from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.training.batching import TrainingOrder, UpdateRows
 from gaudi_core.training.shapes import ShapePlan, plan_shapes
-from gaudi_core.training.task import Batch, Examples, Shape
+from gaudi_core.training.task import Batch, Examples, Shape, Task
 
 
 class UpdateSize(NamedTuple):
@@ -36,6 +37,8 @@ class Update(NamedTuple):
     epoch: float = 0.0
     """How many are done with it."""
     ends_epoch: bool = False
+    position: dict[str, Any] | None = None
+    """What a stream needs to go on after it, as JSON holds it."""
 
     @classmethod
     def start(cls, number: int, batches: list[Batch], world: World, *place: Any) -> Callable[[], "Update"]:
@@ -56,6 +59,15 @@ class UpdateSource(ABC):
     rows: int
     """0 where that is not known."""
 
+    @property
+    def passes(self) -> float:
+        """Over the task's `train_data`."""
+        return self.total_steps / self.steps_per_epoch
+
+    def metrics(self) -> dict[str, float]:
+        """What only the source has counted. Called once training is over."""
+        return {}
+
     @abstractmethod
     def plan(self, most: int | None) -> tuple[Shape, ...]:
         """Choose at most `most` shapes for all batches of the run. With None, each keeps its own."""
@@ -69,6 +81,11 @@ class UpdateSource(ABC):
         """Those after `steps_done`. All ranks must take them in step."""
 
 
+def most_shapes(task: Task, runtime: Runtime) -> int | None:
+    """For training, as evaluation takes one."""
+    return runtime.max_shapes and max(1, runtime.max_shapes - (task.eval_data is not None))
+
+
 class Coming(NamedTuple):
     """An update before its batches are built."""
 
@@ -76,6 +93,9 @@ class Coming(NamedTuple):
     rows: UpdateRows
     epoch: float
     ends_epoch: bool
+    shaped: list[tuple[list[int], Shape]] | None = None
+    """This rank's batches, if the source has chosen their shapes already."""
+    position: dict[str, Any] | None = None
 
 
 class PlannedUpdates(UpdateSource):
@@ -104,7 +124,7 @@ class PlannedUpdates(UpdateSource):
                     yield self._data.collate(rows or update.batches[0], shape, update.seed)
 
     def updates(self, steps_done: int) -> Generator[Update, None, None]:
-        threads = self._data.loader_threads(self._args.dataloader_num_workers)
+        threads = self._threads()
         collated = prefetch(self._collate, self._coming(steps_done), threads)
         with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
             started = (
@@ -114,6 +134,9 @@ class PlannedUpdates(UpdateSource):
             # Ranks sum an update's size while the one before runs. Without threads, batches must be made in turn.
             for finish in one_ahead(started) if threads and self._world.size > 1 else started:
                 yield finish()
+
+    def _threads(self) -> int:
+        return self._data.loader_threads(self._args.dataloader_num_workers)
 
     def _coming(self, steps_done: int) -> Iterator[Coming]:
         for number, rows in enumerate(self._order.updates(steps_done), steps_done + 1):
@@ -133,9 +156,9 @@ class PlannedUpdates(UpdateSource):
             needs = [data.needs(rows or update.batches[0]) for rows in together]
             yield own, tuple(max(sizes) for sizes in zip(*needs, strict=True))
 
-    def _collate(self, coming: Coming) -> tuple[list[Batch], float, bool]:
+    def _collate(self, coming: Coming) -> tuple[list[Batch], float, bool, dict[str, Any] | None]:
         data, update, batches = coming.data, coming.rows, []
-        for rows, need in self._own_batches(data, update):
-            batch = data.collate(rows or update.batches[0], self._fit(need), update.seed)
+        for rows, shape in coming.shaped or ((own, self._fit(need)) for own, need in self._own_batches(data, update)):
+            batch = data.collate(rows or update.batches[0], shape, update.seed)
             batches.append(batch if rows else batch.as_filler())
-        return batches, coming.epoch, coming.ends_epoch
+        return batches, coming.epoch, coming.ends_epoch, coming.position

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -11,6 +12,7 @@ from transformers import set_seed
 
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
+from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Row
 from gaudi_core.data.splits import Purpose
 from gaudi_core.recipes.run import run_task
@@ -18,7 +20,9 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
 from gaudi_core.training.memory import check_fit
+from gaudi_core.training.row_stream import RowUpdates
 from gaudi_llm.arguments import FormName, TuningArguments
+from gaudi_llm.commands.streaming import feed
 from gaudi_llm.commands.trial import trial_like
 from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form, read_time
@@ -41,6 +45,7 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
     now = current_world().gather((checkpoint and read_time(checkpoint)) or datetime.now())[0]
     encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs, now)
     splits, skipped = prepare(rows, encoder, args)
+    head = rows["train"] if isinstance(rows.get("train"), Head) else None
     del rows
     _check_tokens([example for examples in splits.values() for example in examples], source)
     tokens_per_example = fmean(len(example.ids) for example in splits["train" if args.do_train else "eval"])
@@ -54,8 +59,20 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
     is_dated = "strftime_now" in str(source.tokenizer.chat_template)
     kind = Preference if isinstance(args, DpoArguments) else LanguageModelling
     task = kind(model, source, form, splits, args, runtime, now if is_dated else None)
+    if isinstance(head, Head):
+        fed = feed(head, encoder, task, args, partial(_check_tokens, source=source))
+        task.stream = RowUpdates(fed, task, args, runtime, checkpoint, skipped)
     names = {"package": "gaudi-llm", "pipeline_tag": "text-generation"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=trial_like(task, args), **names)
+    return run_task(
+        task,
+        args,
+        runtime,
+        checkpoint=checkpoint,
+        skipped=skipped,
+        trial=trial_like(task, args),
+        stream=task.stream,
+        **names,
+    )
 
 
 def _check_method(args: TuningArguments) -> None:

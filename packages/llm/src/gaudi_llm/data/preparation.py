@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import cast
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
+from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits, require_rows
+from gaudi_core.training.windows import Checked
 from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.encoding import Encoder, Example, Rendered
 from gaudi_llm.data.forms import Cells
@@ -35,6 +37,8 @@ def read_rows(args: TuningArguments) -> dict[Purpose, list[Row]]:
         )
     splits = read_splits(args, reader, holds_out)
     if holds_out:
+        if size and isinstance(head := splits["train"].rows, Head):
+            splits["train"] = replace(splits["train"], rows=Head.read(head.open_all, size + args.shuffle_buffer))
         total = len(splits["train"].rows)
         count = size or round(args.validation_split_percentage * total / 100)
         if not 0 < count < total:
@@ -70,15 +74,7 @@ def prepare(
     skipped = [fault for scan in scans.values() for fault in scan.faults]
     report_faults(skipped, args.skip_bad_samples)
     for purpose, scan in scans.items():
-        for lost, rows_with_it in scan.losses.items():
-            names = listing(rows_with_it, 3, "; ")
-            notice(f"The chat template leaves out {lost} in {len(rows_with_it)} {purpose} rows: {names}.")
-        if scan.truncated:
-            limit, names = f"--max_seq_length {args.max_seq_length}", listing(scan.truncated, 3, "; ")
-            notice(f"{len(scan.truncated)} {purpose} rows are cut to {limit}, and so have no EOS: {names}.")
-        if scan.shortened:
-            names = listing(scan.shortened, 3, "; ")
-            notice(f"--max_prompt_length cuts off the beginning of {len(scan.shortened)} {purpose} rows: {names}.")
+        _announce_cuts(scan, purpose, args)
         if scan.unscored:
             lines = list_faults(scan.unscored)
             notice(f"Leaving out {len(scan.unscored)} {purpose} rows, which skipped.csv lists:\n  {lines}")
@@ -91,8 +87,40 @@ def prepare(
     say(f"The first example, with what is scored between « and »:\n{shown}\n")
     if args.dataset_concatenation:
         for purpose, each in examples.items():
-            examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose, args.cuts_rows)[: most[purpose]]
+            if isinstance(rows[purpose], Head):
+                examples[purpose] = window_blocks(each, args.max_seq_length)
+            else:
+                examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose, args.cuts_rows)[: most[purpose]]
+        require_rows(examples)
     return examples, skipped
+
+
+def check_later(rows: Sequence[Row], encoder: Encoder, args: TuningArguments) -> Checked:
+    """The later rows of a stream."""
+    scan = _scan(rows, encoder, args)
+    _announce_cuts(scan, "train", args)
+    return Checked(scan.examples, scan.faults, scan.unscored)
+
+
+def window_blocks(examples: Sequence[Example], size: int) -> list[Example]:
+    """The tokens after a window's last full block make a shorter one, so that none is lost."""
+    if not examples:
+        return []
+    joined = Example(*map(np.concatenate, zip(*examples, strict=True)))
+    blocks = (joined.cut(start, start + size) for start in range(0, len(joined.ids), size))
+    return [block for block in blocks if block.scored.any()]
+
+
+def _announce_cuts(scan: _Scan, purpose: Purpose, args: TuningArguments) -> None:
+    for lost, rows_with_it in scan.losses.items():
+        names = listing(rows_with_it, 3, "; ")
+        notice(f"The chat template leaves out {lost} in {len(rows_with_it)} {purpose} rows: {names}.")
+    if scan.truncated:
+        limit, names = f"--max_seq_length {args.max_seq_length}", listing(scan.truncated, 3, "; ")
+        notice(f"{len(scan.truncated)} {purpose} rows are cut to {limit}, and so have no EOS: {names}.")
+    if scan.shortened:
+        names = listing(scan.shortened, 3, "; ")
+        notice(f"--max_prompt_length cuts off the beginning of {len(scan.shortened)} {purpose} rows: {names}.")
 
 
 def _scan(rows: Sequence[Row], encoder: Encoder, args: TuningArguments) -> _Scan:

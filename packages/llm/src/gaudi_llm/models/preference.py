@@ -1,6 +1,6 @@
 """Direct preference optimisation (Rafailov and others, 2023) as the trainer sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,11 @@ class Preference(LanguageModelling):
 
     def note_first_weights(self) -> None:
         args, world = self._args, current_world()
-        wanted = [(data, self._rows_in_use(data)) for data in (self.train_data, self.eval_data) if data is not None]
+        if self.stream:
+            self.stream.add_input("reference", self._score_batches)
+        known = (None if self.stream else self.train_data, self.eval_data)
+        if not (wanted := [(data, self._rows_in_use(data)) for data in known if data is not None]):
+            return
         pairs = self._batched([data.sides.examples[each] for data, rows in wanted for each in both_sides(rows)])
         size = max(args.per_device_train_batch_size * args.do_train, args.per_device_eval_batch_size)
         loader, found = EvaluationLoader(pairs, size, self._runtime), np.zeros_like(pairs.reference)
@@ -83,6 +87,11 @@ class Preference(LanguageModelling):
         found = np.sum(world.gather(found), axis=0)
         for data, rows in wanted:
             data.reference[rows], found = found[: len(rows)], found[len(rows) :]
+
+    def _score_batches(self, batches: Iterable[Batch], count: int) -> Iterator[Tensor]:
+        results = read_outputs(batches, Inference(self.module, self._runtime))
+        for _, outputs in track(results, "Scoring the reference", count, hidden=self._args.disable_tqdm):
+            yield outputs["log_probs"]
 
     def _rows_in_use(self, data: Pairs) -> list[int]:
         """A short run never sees most of a large set."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gaudi_core.data.splits import Purpose
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapter_files import read_weights, save_adapter
+from gaudi_core.training.row_stream import RowUpdates
 from gaudi_core.training.task import Batch, Examples, Task
 from gaudi_llm.arguments import FormName, TuningArguments
 from gaudi_llm.data.encoding import Example
@@ -41,6 +42,7 @@ def _flops(module: nn.Module, experts_share: float = 1.0) -> float:
 class LanguageModelling(Task):
     metric_names: Sequence[str] = ("accuracy",)
     settings_if_unsaid = SETTINGS_IF_UNSAID | {"--load_in_4bit": False, "--neftune_noise_alpha": 0}
+    stream: RowUpdates | None = None
 
     def __init__(
         self,
@@ -59,8 +61,11 @@ class LanguageModelling(Task):
         self._args = args
         stock: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         longest = max(len(example.ids) for examples in splits.values() for example in examples)
-        path = choose_path(stock, longest, args, runtime)
+        self.longest = min(args.max_seq_length, source.positions) if args.streaming and args.do_train else longest
+        """The most tokens that an example may have."""
+        path = choose_path(stock, self.longest, args, runtime)
         self.blocks, (self.module, batched) = path.blocks, self._arrange(path)
+        self.batched = batched
         self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
         experts = max([1, *(getattr(each, "num_experts", 1) for each in expert_layers(stock))])
         chosen = getattr(stock.config.get_text_config(), "num_experts_per_tok", None) or experts

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import set_seed
 
+from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import scan_labelled
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
@@ -12,6 +13,8 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapters import add_lora
 from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
+from gaudi_core.training.row_stream import Feed, RowUpdates
+from gaudi_core.training.windows import Checked
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.commands.trial import stock_trial, trial
 from gaudi_vision.data.images import scan
@@ -44,6 +47,14 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:
         task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
+    stream = None
+    if args.do_train and isinstance(head := splits["train"].rows, Head):
+        feed = Feed(
+            head,
+            check=lambda rows: Checked(*check(rows, hidden=True)),
+            examples=lambda usable: task.examples(usable, args.per_device_train_batch_size, trains=True),
+        )
+        stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
-    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, **names)
+    return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
