@@ -47,9 +47,9 @@ def follow_labels(head: Split, settled: Split, problem: ProblemType, names: Sequ
         )
     elif is_partial and problem == SINGLE_LABEL and 2 * len(seen) <= min(len(names), len(head.rows) // 2):
         notice(
-            f"The stream's first {len(head.rows)} rows have only {len(seen)} of {len(names)} classes. Rows are shuffled "
-            "only within --shuffle_buffer, so if they are sorted by class, the model will forget the first classes. "
-            "Shuffle the data, or raise that flag."
+            f"The stream's first {len(head.rows)} rows have only {len(seen)} of {len(names)} classes. Rows are "
+            "shuffled only within --shuffle_buffer, so if they are sorted by class, the model will forget the first "
+            "classes. Shuffle the data, or raise that flag."
         )
 
     def labelled() -> Iterator[Row]:

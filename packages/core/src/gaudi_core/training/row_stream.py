@@ -79,7 +79,7 @@ class _Position:
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "_Position":
-        return cls(**saved | {"place": _Place(*saved["place"]), "grown": tuple(map(tuple, saved["grown"]))})
+        return replace(cls(**saved), place=_Place(*saved["place"]), grown=tuple(map(tuple, saved["grown"])))
 
 
 class RowUpdates(SampledUpdates):

@@ -1,4 +1,4 @@
-"""Reading a stream window by window. Each rank checks its share of a window, in the background, and all get the whole."""
+"""Reading a stream window by window. Each rank checks its share in the background, and all get the whole."""
 
 import io
 import pickle
