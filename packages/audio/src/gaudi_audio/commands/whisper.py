@@ -44,7 +44,7 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
     checked = {purpose: CheckedSplit(faults=faults) for purpose, (_, faults) in scans.items()}
     clips = {purpose: _fitting(found, checked[purpose], audio, args) for purpose, (found, _) in scans.items()}
     if heard := clips.get("train") or clips.get("eval"):
-        loaded.detect_language(heard, audio)
+        loaded.detect_language(heard, audio, can_listen=not runtime.is_dry)
     speller = loaded.speller(args.generation_max_length, args.do_lower_case)
     for purpose, each in clips.items():
         _encode(each, checked[purpose], purpose, speller, config, args)

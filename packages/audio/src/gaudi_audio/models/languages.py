@@ -41,7 +41,7 @@ def load_for_language(
             f"Put it there, or train it with `gaudi-audio asr --do_train --target_language {language}`."
         )
     model = load_model(args, config, RECOGNIZER, trains=trains)
-    if has_file:
+    if has_file and not getattr(args, "dry_run", False):
         _load_adapter(model, language, args)
     if is_other or not is_known or model.config.vocab_size < tokenizer.vocab_size:
         if not trains:

@@ -93,6 +93,15 @@ class Recognition(AudioTask):
         # A language's run saves its frozen weights too, and ZeRO-3 gathers only the trained ones for that.
         return () if self._language else super().sharded_blocks()
 
+    def preview(self, data: TranscribedClips) -> Sequence[tuple[str, str]]:
+        tokenizer, first = self._vocabulary.tokenizer, data.utterances[0]
+        ids = tokenizer.get_vocab()
+        return [
+            ("Labels", " ".join(sorted(ids, key=ids.get))),
+            ("Example", f"{first.clip.row.file}: {data.describe(0)}"),
+            ("Its labels", " ".join(tokenizer.convert_ids_to_tokens(list(first.target)))),
+        ]
+
     def settings(self) -> dict[str, Any]:
         return {"--target_language": self._language}
 

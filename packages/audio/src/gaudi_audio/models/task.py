@@ -24,6 +24,7 @@ from gaudi_audio.models.selfcheck import check_fitted_forward, check_static_forw
 from gaudi_audio.models.stock import StockLogits, fit_minimum_masks
 from gaudi_audio.models.wav2vec2 import StaticHead, biases_attention
 from gaudi_core.common.console import notice
+from gaudi_core.data.rows import Row
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, plain_attention
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.kernels.varlen import choose_varlen
@@ -46,11 +47,20 @@ def make_reader(config: Any, extractor: Any, max_seconds: float | None = None) -
 class AudioExamples(Examples):
     """What both tasks' examples share: the audio, its lengths and a fingerprint."""
 
+    shape_form = "{0:,} frames in up to {1:,} clips"
+
     def __init__(self, audio: PackedInputs | PaddedInputs, targets: object) -> None:
         self.audio = audio
         self.lengths = np.array(audio.lengths, np.int64)
         content = b"".join(clip.digest for clip in audio.clips) + repr(targets).encode() + self.lengths.tobytes()
         self.fingerprint = hashlib.sha256(content).hexdigest()
+
+    @property
+    def rows(self) -> list[Row]:
+        return [clip.row for clip in self.audio.clips]
+
+    def describe(self, index: int) -> str:
+        return f"{self.audio.clips[index].samples:,} samples, which make {self.lengths[index]:,} frames"
 
 
 class AudioTask(Task):

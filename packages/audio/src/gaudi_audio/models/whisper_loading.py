@@ -61,10 +61,14 @@ class Loaded:
         generation = self.model.generation_config
         return Speller(self.tokenizer, Prompt.of(generation, self.model.config, most_new), generation, lowers)
 
-    def detect_language(self, clips: Sequence[Clip], audio: WhisperAudio) -> None:
+    def detect_language(self, clips: Sequence[Clip], audio: WhisperAudio, can_listen: bool = True) -> None:
         """Where neither a flag nor the checkpoint names one. Training needs it in each row's prompt."""
         generation = self.model.generation_config
         if not is_multilingual(generation) or generation.language:
+            return
+        if not can_listen:
+            generation.language = "en"
+            notice("No --language is given, so the run will detect one. The dry run shows English.")
             return
         reader, tokens, votes = audio.reader, {id_: name for name, id_ in generation.lang_to_id.items()}, Counter[str]()
         for clip in sorted(clips, key=lambda clip: (-clip.samples, clip.digest))[:_CLIPS_TO_DETECT]:

@@ -104,6 +104,13 @@ class Whisper(Task):
         """A frozen encoder stays whole, so that each rank can run it alone."""
         return self.blocks if self._static.trains_encoder else list(self._static.decoder.blocks)
 
+    def preview(self, data: Transcripts) -> Sequence[tuple[str, str]]:
+        first = data.utterances[0]
+        return [
+            ("Example", f"{first.clip.row.file}: {first.clip.samples / self.audio.reader.rate:.3g} s"),
+            ("Its labels", self.speller.tokenizer.decode(first.target, clean_up_tokenization_spaces=False)),
+        ]
+
     def prepare(self, epochs: float, evaluations: int) -> None:
         self._cache_states(epochs, evaluations)
         assert self.train_data is not None

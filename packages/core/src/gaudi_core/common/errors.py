@@ -1,7 +1,9 @@
 """The error for a mistake that the user can mend, and help in wording one."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 __all__ = ["FullDisk", "UserError", "first_line", "listing", "suggestion"]
 
@@ -23,6 +25,30 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.exit_code = 128 + number
+
+
+_postponed: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
+
+
+def refuse(message: str) -> None:
+    """Raise `UserError`: now, or at the end of `postponing`. The caller must be able to go on."""
+    if (messages := _postponed.get()) is None:
+        raise UserError(message)
+    messages.append(message)
+
+
+@contextmanager
+def postponing() -> Iterator[None]:
+    """So that a dry run shows its plan, and all that would stop it."""
+    token = _postponed.set(messages := [])
+    try:
+        yield
+    except UserError as error:
+        raise UserError("\n".join([*messages, str(error)])) from error
+    finally:
+        _postponed.reset(token)
+    if messages:
+        raise UserError("\n".join(messages))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -47,6 +47,15 @@ class DataArguments(Arguments):
     max_train_samples: int | None = flag(None, "train on at most this many rows, drawn with --seed", minimum=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most this many rows", minimum=1)
     skip_bad_samples: bool = flag(False, "go on without faulty rows, and list them in skipped.csv")
+    dry_run: bool = flag(False, "say what the run would do. It needs no card, reads no weights and writes nothing")
+    card: str | None = flag(None, "what --dry_run plans for: gaudi2 (default), gaudi3, or a size such as 80GB")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.card is not None and not self.dry_run:
+            raise UserError("--card says what --dry_run plans for. Add --dry_run, or remove it.")
+        if self.card is not None and not re.fullmatch(r"gaudi[23]|[1-9]\d{0,4}GB", self.card):
+            raise UserError(f"--card takes gaudi2, gaudi3 or a size such as 80GB, got {self.card!r}.")
 
 
 @dataclass(kw_only=True)

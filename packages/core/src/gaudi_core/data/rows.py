@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError, listing
+from gaudi_core.common.errors import UserError, listing, refuse
 from gaudi_core.config.labels import LabelArguments
 
 __all__ = ["Column", "Fault", "Layout", "Media", "Row", "Segment", "Split", "list_faults", "report_faults"]
@@ -155,6 +155,7 @@ def report_faults(faults: Sequence[Fault], skip: bool) -> None:
         return
     lines = list_faults(faults)
     count = "1 row" if len(faults) == 1 else f"{len(faults)} rows"
-    if not skip:
-        raise UserError(f"{count} cannot be used:\n  {lines}\nMend or remove them, or add --skip_bad_samples.")
-    notice(f"Leaving out {count}, which skipped.csv lists:\n  {lines}")
+    if skip:
+        notice(f"Leaving out {count}, which skipped.csv lists:\n  {lines}")
+    else:
+        refuse(f"{count} cannot be used:\n  {lines}\nMend or remove them, or add --skip_bad_samples.")

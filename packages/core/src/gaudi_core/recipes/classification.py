@@ -222,6 +222,20 @@ class ClassificationTask(Task):
     def _problem(self) -> ProblemType:
         return problem_type(self.model.config)
 
+    def preview(self, data: Any) -> Sequence[tuple[str, str]]:
+        """`data` has its `rows`, and `describe` for what the model gets of one."""
+        names, first = label_names(self.model.config), data.rows[0]
+        counts = Counter(name for row in data.rows for name, value in row.values or [(row.target, 1)] if value)
+        labels = names if self._problem == REGRESSION else [f"{name} ({counts[name]:,})" for name in names]
+        target = (
+            first.target if first.values is None else ", ".join(f"{name} = {each:g}" for name, each in first.values)
+        )
+        return [
+            ("Labels", listing(labels, 20)),
+            ("Example", f"{first.file}: {data.describe(0)}"),
+            ("Its label", target),
+        ]
+
     def _scores(self, totals: Mapping[str, Any]) -> Scores:
         targets, logits = (np.concatenate(totals[name]).astype(np.float64) for name in ("targets", "logits"))
         return (regression_scores if self._problem == REGRESSION else multi_label_scores)(targets, logits)

@@ -19,7 +19,7 @@ from gaudi_core.config.arguments import LaunchArguments
 from gaudi_core.data.tables import read_text
 from gaudi_core.recipes.launch_variables import deepspeed_variables, forwarded_variables
 from gaudi_core.recipes.supervision import WORDS_VARIABLE, Child, module_command, supervise, workers
-from gaudi_core.runtime.world import DEFAULT_PORT, PEER_VARIABLE, World, free_port, is_loopback
+from gaudi_core.runtime.world import DEFAULT_PORT, PEER_VARIABLE, World, free_port, is_launched, is_loopback
 
 
 def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
@@ -49,6 +49,12 @@ def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
             command = [_require("ssh", "openssh-client"), "-o", "BatchMode=yes", host, remote]
             children.append(Child(f"The connection to {host}", command, {}, json.dumps(order) + "\n"))
     return supervise(children)
+
+
+def planned_world(args: LaunchArguments) -> World:
+    """The first rank's place among those that a launcher has started, or that `launch` would."""
+    slots = list(read_hostfile(Path(args.hostfile)).values()) if args.hostfile else [args.world_size]
+    return World.from_environment() if is_launched() else World(0, sum(slots), 0, slots[0])
 
 
 def read_hostfile(path: Path) -> dict[str, int]:

@@ -12,12 +12,13 @@ from itertools import dropwhile
 from typing import Any
 
 from gaudi_core.common.console import say
-from gaudi_core.common.errors import Stopped, UserError, first_line, is_out_of_memory, suggestion
+from gaudi_core.common.errors import Stopped, UserError, first_line, is_out_of_memory, postponing, suggestion
 from gaudi_core.config.arguments import DeviceArguments, LaunchArguments, TrainingArguments
 from gaudi_core.config.flags import Arguments
 from gaudi_core.config.parsing import parse
+from gaudi_core.recipes.launch import launch, planned_world
 from gaudi_core.recipes.supervision import end_rank, launched_words
-from gaudi_core.runtime.start import start_runtime
+from gaudi_core.runtime.start import start_dry_runtime, start_runtime
 from gaudi_core.runtime.world import World, is_launched
 from gaudi_core.storage.output import check_output
 
@@ -42,9 +43,15 @@ def deferred(function: str) -> Callable[[Any], None]:
 
     def run(args: Arguments) -> None:
         checkpoint = [check_output(args)] if isinstance(args, TrainingArguments) else []
-        runtime = [start_runtime(args)] if isinstance(args, DeviceArguments) else []
+        if isinstance(args, TrainingArguments) and getattr(args, "dry_run", False):
+            if World.from_environment().is_main:
+                with postponing():
+                    runtime = start_dry_runtime(args, planned_world(args))
+                    pkgutil.resolve_name(function)(args, runtime, *checkpoint)
+            return
+        runtimes = [start_runtime(args)] if isinstance(args, DeviceArguments) else []
         try:
-            pkgutil.resolve_name(function)(args, *runtime, *checkpoint)
+            pkgutil.resolve_name(function)(args, *runtimes, *checkpoint)
         except RuntimeError as error:
             if not (is_out_of_memory(error) and isinstance(args, TrainingArguments)):
                 raise
@@ -75,9 +82,8 @@ def run_program(program: str, commands: Mapping[str, Command], words: Sequence[s
         elif name in commands:
             command = commands[name]
             arguments = parse(command.arguments, rest, f"{program} {name}", command.summary)
-            if isinstance(arguments, LaunchArguments) and arguments.starts_ranks and not is_launched():
-                from gaudi_core.recipes.launch import launch
-
+            needs_launch = not (is_launched() or getattr(arguments, "dry_run", False))
+            if isinstance(arguments, LaunchArguments) and arguments.starts_ranks and needs_launch:
                 return launch(program.replace("-", "_"), [name, *rest], arguments)
             arguments.announce_ignored()
             return command.run(arguments) or 0

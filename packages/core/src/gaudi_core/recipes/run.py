@@ -15,6 +15,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import explaining_full_disk, read_json_object, replacing_files, write_json, write_table
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.data.rows import Fault
+from gaudi_core.recipes.dry_run import describe_plan
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.storage import results
@@ -64,6 +65,9 @@ def run_task(
 
     `trial` is the task in miniature, on which the step is checked. Without one, a stock model stands in.
     """
+    if runtime.is_dry:
+        describe_plan(task, args, runtime, checkpoint, skipped)
+        return {}
     output, world = Path(args.output_dir), current_world()
     if len(set(world.gather(checkpoint and checkpoint.name))) > 1:
         raise UserError(f"The machines see different checkpoints in {output}. {_SHARE_IT}")

@@ -17,7 +17,7 @@ from gaudi_core.runtime.generators import host_generators, set_host_generators
 from gaudi_core.runtime.parcel import Parcel, map_tensors, unpack
 from gaudi_core.runtime.record import RunRecord
 from gaudi_core.runtime.released import ReleasedMembers
-from gaudi_core.runtime.world import current_world
+from gaudi_core.runtime.world import World, current_world
 
 __all__ = ["Runtime"]
 
@@ -53,6 +53,8 @@ class Runtime(ReleasedMembers, ABC):
     replays_training = False
     """Whether the flags ask for captured graphs, and the device has them."""
     replays_inference = False
+    is_dry = False
+    """If so, nothing runs: no weights are read, and nothing is written."""
     compiles_all = False
     """Whether compile mode takes in the whole step. For Inductor, more than the blocks would take minutes longer."""
 
@@ -85,6 +87,14 @@ class Runtime(ReleasedMembers, ABC):
     @property
     def precision(self) -> str:
         return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(self.dtype, "fp32")
+
+    @property
+    def planned_world(self) -> World:
+        return current_world()
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.device.type == "cpu"
 
     def announce(self) -> None:
         """Say which device and mode run, and which flags they leave idle."""

@@ -23,6 +23,8 @@ class RunRecord:
     """The file that DeepSpeed was started with, if it was."""
     fsdp: FsdpConfig | None = None
     """How FSDP shards the run, if it does."""
+    memory: str = ""
+    """The estimate, in words."""
 
     def fall_back(self, wanted: str, used: str, reason: str) -> None:
         """Announce a fallback, once, and keep it."""

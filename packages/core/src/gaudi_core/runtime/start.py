@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
-from gaudi_core.config.arguments import DeviceArguments, ModelArguments, TrainingArguments
+from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.environment import bridge_is_installed, bridge_is_loaded, configure
 from gaudi_core.config.fsdp_config import FsdpConfig
 from gaudi_core.config.gaudi_config import GaudiConfig
@@ -23,6 +23,8 @@ _ELSEWHERE = "Add --device cpu or --device cuda to run the same command without 
 
 def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "Runtime":
     """Set the process environment, import torch and open the device, in that order."""
+    if isinstance(args, DataArguments) and isinstance(args, TrainingArguments) and args.dry_run:
+        return start_dry_runtime(args, World(0, args.world_size, 0, args.world_size))
     world, zero, fsdp = World.from_environment(), None, None
     config = config or _load_config(args)
     if isinstance(args, TrainingArguments):
@@ -44,6 +46,15 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
     if zero:
         _start_zero(zero, runtime)
     return runtime
+
+
+def start_dry_runtime(args: TrainingArguments, world: World) -> "Runtime":
+    """For one process that plans for all of `world`."""
+    World().make_current()
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or importing torch would load the bridge
+    from gaudi_core.runtime.dry import DryRuntime
+
+    return DryRuntime(args, _load_config(args), world)
 
 
 def find_device(args: TrainingArguments) -> str:

@@ -1,22 +1,24 @@
 """Loading a model with stock transformers, and saying what did not come from the checkpoint."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import ModelArguments
 from gaudi_core.storage.adapters import base_of, merge_adapter
 from gaudi_core.storage.output import ADAPTED_CONFIG_NAME
-from gaudi_core.storage.pretrained import load_pretrained
+from gaudi_core.storage.pretrained import load_pretrained, quiet_transformers
 from gaudi_core.storage.targets import lies_in
 
-__all__ = ["ModelKind", "load_config", "load_model"]
+__all__ = ["ModelKind", "hollow_model", "load_config", "load_model"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,17 @@ def load_config(args: ModelArguments, *kinds: ModelKind) -> Any:
     return config
 
 
+def hollow_model(args: ModelArguments, config: Any, kind: ModelKind, dtype: torch.dtype | str) -> Any:
+    """Nothing is written to its weights, so they take no memory. Unlike one on the meta device, it can be called."""
+    with no_init_weights(), quiet_transformers():
+        model = kind.auto_class.from_config(config, dtype=dtype, trust_remote_code=args.trust_remote_code)
+    model.tie_weights()
+    with suppress(UserError):  # the file is optional
+        if args.model_name_or_path and model.can_generate():
+            model.generation_config = load_pretrained(transformers.GenerationConfig, "", args.model_name_or_path, args)
+    return model.eval()
+
+
 def load_model(
     args: ModelArguments,
     config: Any,
@@ -69,6 +82,8 @@ def load_model(
     name, base = args.model_name_or_path, base_of(args)
     if base and trains:
         raise UserError(f"{name} holds an adapter. To train on from it, `merge` it first, and give the merged model.")
+    if getattr(args, "dry_run", False):
+        return hollow_model(args, config, kind, dtype)
     model, report = load_pretrained(
         kind.auto_class,
         "weights",

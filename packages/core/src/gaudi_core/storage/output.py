@@ -75,7 +75,7 @@ def check_output(args: TrainingArguments) -> Path | None:
         notice("--hub_model_id has no effect without --push_to_hub.")
     output = Path(args.output_dir)
     check_writable(output)
-    if output.exists() and is_main_process():
+    if output.exists() and is_main_process() and not getattr(args, "dry_run", False):
         with locked(output):  # only to find out now, before the slow part
             pass
     model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None

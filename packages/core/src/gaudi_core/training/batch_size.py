@@ -23,7 +23,7 @@ from gaudi_core.training.placement import Forward
 from gaudi_core.training.replayed import _leaving_no_trace
 from gaudi_core.training.step import with_share
 from gaudi_core.training.task import Batch, Task
-from gaudi_core.training.updates import PlannedUpdates
+from gaudi_core.training.updates import PlannedUpdates, shapes_for_training
 
 _BLOCK_VALUES = 2**25  # of a bucket, and of a piece of the room that is held
 _SPARE_SHARE = 0.05  # of a device's memory, for the gaps that a long run leaves in it
@@ -89,7 +89,7 @@ def _fits(task: Task, args: TrainingArguments, runtime: Runtime) -> bool:
     assert task.train_data is not None
     most, was_training = runtime.max_shapes, task.module.training
     survey = _Survey(task.train_data, args, is_static=most is not None)
-    survey.plan(most and max(1, most - (task.eval_data is not None)))
+    survey.plan(shapes_for_training(most, task))
     move_recompute_inside(task.model, task.blocks)
     with _leaving_no_trace(task.module.train(), runtime):
         # The HPU graphs of each shape keep their own activations.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gaudi_core.common.console import say
-from gaudi_core.common.errors import UserError
+from gaudi_core.common.errors import refuse
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
@@ -60,7 +60,7 @@ def empty_model(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
 def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, offers_fp8: bool = False) -> None:
     """Refuse a job that cannot fit, and name the fewest flags with which it would."""
-    zero, fsdp, world = runtime.record.zero, runtime.record.fsdp, current_world()
+    zero, fsdp, world = runtime.record.zero, runtime.record.fsdp, runtime.planned_world
     setup = Setup(
         args.per_device_train_batch_size if args.do_train else args.per_device_eval_batch_size,
         runtime.dtype.itemsize,
@@ -74,16 +74,18 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
     if fsdp:
         ranks = world.local_size if fsdp.is_hybrid else world.size
         setup = replace(setup, fsdp=True, ranks=ranks, stage=3 if fsdp.reshards_after_forward else 2)
-    on_host = runtime.device.type == "cpu"
+    on_host = runtime.shares_host_memory
     needed, available = estimate(setup), runtime.memory().total / (world.local_size if on_host else 1)
     if args.do_train and args.auto_find_batch_size and not args.skip_memory_check:
         choices = (replace(setup, batch_size=size) for size in (setup.batch_size, *args.smaller_batch_sizes()))
         setup = next((each for each in choices if estimate(each) <= available), setup)
-        args.split_batches(min(world.gather(setup.batch_size)))
+        args.split_batches(min(current_world().gather(setup.batch_size)))
         needed = estimate(setup)
-    sizes = f"at least {needed / 2**30:.1f} GB for each process, of the {available / 2**30:.1f} GB that it has"
+    sizes = runtime.record.memory = (
+        f"at least {needed / 2**30:.1f} GB for each process, of the {available / 2**30:.1f} GB that it has"
+    )
     if needed <= available or args.skip_memory_check:
-        if needed > available / 20:
+        if needed > available / 20 and not runtime.is_dry:
             say(f"Memory: {sizes}")
         return
     changes: dict[str, Mapping[str, Any]] = {}
@@ -109,7 +111,7 @@ def check_fit(estimate: Estimate, args: TrainingArguments, runtime: Runtime, off
     if cure and smaller in cure and args.do_train and not (args.auto_find_batch_size or zero):
         cure += ", and --auto_find_batch_size finds the largest batch that fits"
     cure = cure or "No flag makes it fit: it needs more devices"
-    raise UserError(f"This job needs {sizes}. {cure}. --skip_memory_check tries it as it is.")
+    refuse(f"This job needs {sizes}. {cure}. --skip_memory_check tries it as it is.")
 
 
 def _fewest_changes(
@@ -129,3 +131,4 @@ def check_full_training(auto_class: Any, config: Any, args: Any, runtime: Runtim
         weights = empty_model(auto_class, config, args.trust_remote_code).num_parameters()
         adapts = getattr(args, "lora_rank", None)
         check_fit(lambda setup: setup.share(4 * weights, 3) if adapts else setup.trained_bytes(weights), args, runtime)
+        runtime.record.memory += ". Activations come on top"

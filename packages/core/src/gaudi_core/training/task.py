@@ -80,6 +80,8 @@ class Examples(ABC):
     """Changes when the rows do."""
     cheap_sizes: Sequence[int] = ()
     """The indices in a shape where a little more padding costs next to nothing."""
+    shape_form = "{0:,} tokens in up to {1:,} rows"
+    """How to put a shape in words."""
     keeps_order = False
     """Whether evaluation must batch the rows as they come, because its results depend on that."""
     least_batch_size = 1
@@ -152,6 +154,10 @@ class Task(ABC):
     def sharded_blocks(self) -> Sequence[nn.Module]:
         """The parts that ZeRO-3 gathers one at a time. Every forward pass must call each once."""
         return self.blocks
+
+    def preview(self, data: Any) -> Sequence[tuple[str, str]]:
+        """For `--dry_run`, under headings: the labels, and the first of these `Examples` as the model gets it."""
+        return []
 
     def note_first_weights(self) -> None:  # noqa: B027 - optional
         """Work that needs the model as it was given, before training or a checkpoint changes it. All ranks call."""

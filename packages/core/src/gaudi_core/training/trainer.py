@@ -31,7 +31,7 @@ from gaudi_core.training.reporting import Reporter
 from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
-from gaudi_core.training.updates import PlannedUpdates, UpdateSource
+from gaudi_core.training.updates import PlannedUpdates, UpdateSource, shapes_for_training
 
 
 class Trainer:
@@ -138,9 +138,6 @@ class Trainer:
             task.note_first_weights()
         # For the whole run, so that a resumed one prepares the same way.
         task.prepare(source.total_steps / source.steps_per_epoch, count_evaluations(self._args, self.state))
-        most = runtime.max_shapes
-        if most is not None and task.eval_data is not None:
-            most = max(1, most - 1)  # evaluation takes one
-        runtime.record.shapes["train"] = source.plan(most)
+        runtime.record.shapes["train"] = source.plan(shapes_for_training(runtime.max_shapes, task))
         self._step.start(source.samples(source.total_steps - self.steps_left))
         runtime.reseed_dropout()

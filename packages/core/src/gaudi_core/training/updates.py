@@ -11,7 +11,7 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.training.batching import TrainingOrder, UpdateRows
 from gaudi_core.training.shapes import ShapePlan, plan_shapes
-from gaudi_core.training.task import Batch, Examples, Shape
+from gaudi_core.training.task import Batch, Examples, Shape, Task
 
 
 class UpdateSize(NamedTuple):
@@ -69,6 +69,11 @@ class UpdateSource(ABC):
         """Those after `steps_done`. All ranks must take them in step."""
 
 
+def shapes_for_training(most: int | None, task: Task) -> int | None:
+    """Evaluation takes one of the run's."""
+    return most and max(1, most - (task.eval_data is not None))
+
+
 class Coming(NamedTuple):
     """An update before its batches are built."""
 
@@ -81,9 +86,9 @@ class Coming(NamedTuple):
 class PlannedUpdates(UpdateSource):
     """From rows that are all known in advance. Batches are built in background threads."""
 
-    def __init__(self, data: Examples, args: TrainingArguments, is_static: bool) -> None:
+    def __init__(self, data: Examples, args: TrainingArguments, is_static: bool, world: World | None = None) -> None:
         self._data, self._args, self._is_static = data, args, is_static
-        self._world = current_world()
+        self._world = world or current_world()
         self._order = TrainingOrder(data.lengths, args, self._world.size)
         self._plan = ShapePlan()
         self.total_steps, self.steps_per_epoch = self._order.total_steps, self._order.steps_per_epoch

@@ -47,7 +47,7 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
     _check_memory(source, args, runtime, tokens_per_example * (1 + isinstance(args, DpoArguments)))
 
     model = _load_model(source, args, runtime)
-    if args.do_train and args.uses_adapter:
+    if args.do_train and args.uses_adapter and not runtime.is_dry:
         warn_of_untrained_tokens(model, source.tokenizer, splits["train"])
     elif args.do_train:
         model.generation_config.eos_token_id = encoder.declared_stops(form)
@@ -94,11 +94,14 @@ def _check_memory(source: Source, args: TuningArguments, runtime: Runtime, token
 def _load_model(source: Source, args: TuningArguments, runtime: Runtime) -> Any:
     trains_all = args.do_train and not args.uses_adapter
     set_seed(args.seed)
-    model = source.load_trained() if trains_all else source.load_frozen(runtime, args.fp8, args.load_in_4bit)
+    if runtime.is_dry:
+        model = source.load_hollow(trains_all)
+    else:
+        model = source.load_trained() if trains_all else source.load_frozen(runtime, args.fp8, args.load_in_4bit)
     set_seed(args.seed)
     if not args.do_train:
         args.announce_idle("Without --do_train no adapter is made")
-        return load_adapter(model, source) if source.adapter else model
+        return load_adapter(model, source, reads=not runtime.is_dry) if source.adapter else model
     if trains_all:
         args.announce_idle("With --use_peft False no adapter is made")
     else:

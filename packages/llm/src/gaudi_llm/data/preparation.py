@@ -88,7 +88,8 @@ def prepare(
     shown = encoder.show(next(iter(examples.values()))[0].cut(0, args.max_seq_length))
     if len(shown) > _MOST_SHOWN:
         shown = f"{shown[: _MOST_SHOWN // 2]} [...] {shown[-_MOST_SHOWN // 2 :]}"
-    say(f"The first example, with what is scored between « and »:\n{shown}\n")
+    if not args.dry_run:  # which shows it with the plan
+        say(f"The first example, with what is scored between « and »:\n{shown}\n")
     if args.dataset_concatenation:
         for purpose, each in examples.items():
             examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose, args.cuts_rows)[: most[purpose]]

@@ -37,7 +37,7 @@ def add_adapter(stock: Any, source: Source, args: AdapterArguments) -> Any:
     """A `PeftModel` to train: with the source's adapter if it has one, else with a new one."""
     if source.adapter:
         args.announce_idle(f"The adapter in {source.adapter} keeps its own settings")
-        return load_adapter(stock, source, trains=True)
+        return load_adapter(stock, source, trains=True, reads=not getattr(args, "dry_run", False))
     args.announce_idle()
     flags = METHOD_FLAGS[args.peft_type]
     options = {key: getattr(args, name) for name, key in flags.items()} | choose_targets(stock, args)
@@ -53,10 +53,11 @@ def add_adapter(stock: Any, source: Source, args: AdapterArguments) -> Any:
         raise UserError(f"PEFT cannot adapt this model: {first_line(error)}. Check --{flag}.") from error
 
 
-def load_adapter(stock: Any, source: Source, trains: bool = False) -> Any:
+def load_adapter(stock: Any, source: Source, trains: bool = False, reads: bool = True) -> Any:
     with _explaining(source):
         model = _wrap(stock, _read_config(source, trains), source)
-        read_weights(model, Path(str(source.adapter)))
+        if reads:
+            read_weights(model, Path(str(source.adapter)))
     return model
 
 

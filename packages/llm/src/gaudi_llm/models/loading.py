@@ -22,7 +22,7 @@ from gaudi_core.config.arguments import ModelArguments
 from gaudi_core.data.tables import read_text
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.mapping import load_mapped, release_freed_memory
-from gaudi_core.storage.models import ModelKind, load_config, load_model
+from gaudi_core.storage.models import ModelKind, hollow_model, load_config, load_model
 from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
 from gaudi_core.storage.pretrained import load_pretrained, quiet_transformers
 from gaudi_core.training.memory import empty_model
@@ -133,6 +133,12 @@ class Source:
 
     def load_empty(self) -> Any:
         return empty_model(_LANGUAGE_MODEL.auto_class, self.config, self.base.trust_remote_code)
+
+    def load_hollow(self, trains: bool) -> Any:
+        stock = hollow_model(self.base, self.config, _LANGUAGE_MODEL, torch.bfloat16).requires_grad_(False)
+        for module in text_modules(stock).values():
+            module.requires_grad_(trains)
+        return stock
 
     def load_frozen(self, runtime: Runtime, fp8: bool, load_in_4bit: bool = False) -> Any:
         """The base model with its blocks on the device, and under ZeRO-3 or FSDP sharded.

@@ -69,6 +69,10 @@ class Preference(LanguageModelling):
     def _batched(self, examples: Sequence[Example]) -> Pairs:
         return Pairs(self._path.batched(examples))
 
+    def preview(self, data: Any) -> Sequence[tuple[str, str]]:
+        chosen, rejected = data.sides.examples[:2]
+        return [("Chosen", self._show(chosen)), ("Rejected", self._show(rejected))]
+
     def note_first_weights(self) -> None:
         args, world = self._args, current_world()
         wanted = [(data, self._rows_in_use(data)) for data in (self.train_data, self.eval_data) if data is not None]

@@ -14,7 +14,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapter_files import read_weights, save_adapter
 from gaudi_core.training.task import Batch, Examples, Task
 from gaudi_llm.arguments import FormName, TuningArguments
-from gaudi_llm.data.encoding import Example
+from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import save_form
 from gaudi_llm.kernels.experts import expert_layers
 from gaudi_llm.kernels.nf4 import Nf4Linear
@@ -73,6 +73,13 @@ class LanguageModelling(Task):
     def _arrange(self, path: ForwardPath) -> tuple[nn.Module, Callable[[Sequence[Example]], Examples]]:
         """The module that gives the loss, and what makes its batches."""
         return path.module, path.batched
+
+    def preview(self, data: Any) -> Sequence[tuple[str, str]]:
+        return [("Example", self._show(data.examples[0]))]
+
+    def _show(self, example: Example) -> str:
+        encoder = Encoder(self._source.tokenizer, self._source.generation_config(), True, datetime.now())
+        return f"{len(example.ids):,} tokens, with what is scored between « and »: {encoder.show(example)}"
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"correct": int(outputs["correct"]), "scored": batch.count}

@@ -52,6 +52,8 @@ def _inspect(row: Row) -> Picture | Fault:
 class LabelledImages(Examples):
     """A shape is (tokens, examples). An image counts as one token."""
 
+    shape_form = "{1:,} images"
+
     def __init__(
         self,
         pictures: Sequence[Picture],
@@ -77,6 +79,13 @@ class LabelledImages(Examples):
         self.fingerprint = hashlib.sha256(
             b"".join(each.digest for each in pictures) + self._targets.tobytes()
         ).hexdigest()
+
+    @property
+    def rows(self) -> list[Row]:
+        return [picture.row for picture in self._pictures]
+
+    def describe(self, index: int) -> str:
+        return "{1} x {0} pixels".format(*self._frame(index, None).shape)
 
     def set_batch_size(self, size: int) -> None:
         self._least_examples = min(size, len(self._pictures)) if self._is_static else 1

@@ -10,6 +10,8 @@ __all__ = ["choose_strategy"]
 
 def choose_strategy(runtime: Runtime) -> Strategy:
     """A new one, which has seen no model yet."""
+    if runtime.is_dry:
+        return Strategy(runtime)
     if config := runtime.record.zero:
         from gaudi_core.training.strategies.zero import Zero  # DeepSpeed is optional
 
