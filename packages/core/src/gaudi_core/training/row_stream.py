@@ -26,7 +26,7 @@ from gaudi_core.training.shapes import plan_shapes
 from gaudi_core.training.stream_report import StreamReport
 from gaudi_core.training.streamed import SampledUpdates, doubled
 from gaudi_core.training.task import Batch, Examples, Shape, StepSeed, Task
-from gaudi_core.training.updates import Coming, Update, most_shapes
+from gaudi_core.training.updates import Coming, Update, shapes_for_training
 from gaudi_core.training.windows import Checked, Window, read_windows
 
 __all__ = ["Feed", "RowUpdates"]
@@ -94,7 +94,7 @@ class RowUpdates(SampledUpdates):
         """`skipped` are the rows that the recipe has left out already. All ranks must call."""
         assert task.train_data is not None
         super().__init__(task.train_data, args, is_static=runtime.max_shapes is not None)
-        self._feed, self._record, self._most = feed, runtime.record, most_shapes(task, runtime)
+        self._feed, self._record, self._most = feed, runtime.record, shapes_for_training(runtime.max_shapes, task)
         self._skipped, self._named = skipped, {each.row for each in skipped}
         self._checkpoint, self._start = checkpoint, _read_position(checkpoint)
         self._position, self._listed = self._start, self._start.place.skipped

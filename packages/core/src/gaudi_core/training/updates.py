@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.common.progress import track
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.training.batching import TrainingOrder, UpdateRows
 from gaudi_core.training.shapes import ShapePlan, plan_shapes
@@ -81,9 +80,9 @@ class UpdateSource(ABC):
         """Those after `steps_done`. All ranks must take them in step."""
 
 
-def most_shapes(task: Task, runtime: Runtime) -> int | None:
-    """For training, as evaluation takes one."""
-    return runtime.max_shapes and max(1, runtime.max_shapes - (task.eval_data is not None))
+def shapes_for_training(most: int | None, task: Task) -> int | None:
+    """Evaluation takes one of the run's."""
+    return most and max(1, most - (task.eval_data is not None))
 
 
 class Coming(NamedTuple):
@@ -101,9 +100,9 @@ class Coming(NamedTuple):
 class PlannedUpdates(UpdateSource):
     """From rows that are all known in advance. Batches are built in background threads."""
 
-    def __init__(self, data: Examples, args: TrainingArguments, is_static: bool) -> None:
+    def __init__(self, data: Examples, args: TrainingArguments, is_static: bool, world: World | None = None) -> None:
         self._data, self._args, self._is_static = data, args, is_static
-        self._world = current_world()
+        self._world = world or current_world()
         self._order = TrainingOrder(data.lengths, args, self._world.size)
         self._plan = ShapePlan()
         self.total_steps, self.steps_per_epoch = self._order.total_steps, self._order.steps_per_epoch
