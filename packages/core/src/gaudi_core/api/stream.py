@@ -44,7 +44,7 @@ class StreamedUpdates(SampledUpdates):
         self.head = as_examples(head)
         self.head.fingerprint = "a stream"
         self._longest = longest or math.inf
-        super().__init__(self.head, args, is_static)
+        super().__init__(self.head, args, is_static, current_world())
         self._count_steps(len(dataset) if hasattr(dataset, "__len__") else 0)
 
     def _open(self, epoch: int) -> Iterator[Any]:

@@ -69,7 +69,7 @@ def run_task(
     `stream` gives the updates under `--streaming`.
     """
     if runtime.is_dry:
-        describe_plan(task, args, runtime, checkpoint, skipped)
+        describe_plan(task, args, runtime, checkpoint, skipped, stream)
         return {}
     output, world = Path(args.output_dir), current_world()
     if len(set(world.gather(checkpoint and checkpoint.name))) > 1:

@@ -20,6 +20,7 @@ from gaudi_core.common.prefetch import prefetch
 from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row, report_faults
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.checkpoints import MANIFEST_NAME
 from gaudi_core.training.batching import UpdateRows, cut_update, shuffled
 from gaudi_core.training.shapes import plan_shapes
@@ -32,6 +33,7 @@ from gaudi_core.training.windows import Checked, Window, read_windows
 __all__ = ["Feed", "RowUpdates"]
 
 _BATCHES_TO_PLAN_ON = 1000
+_BATCHES_WITHOUT_PLAN = 32
 _HEADROOM = 1.125  # of the largest shape, over the sample's largest batch
 _EXAMPLES = 1  # where a recipe's shape has its rows, which no batch exceeds
 
@@ -93,7 +95,7 @@ class RowUpdates(SampledUpdates):
     ) -> None:
         """`skipped` are the rows that the recipe has left out already. All ranks must call."""
         assert task.train_data is not None
-        super().__init__(task.train_data, args, is_static=runtime.max_shapes is not None)
+        super().__init__(task.train_data, args, runtime.max_shapes is not None, runtime.planned_world)
         self._feed, self._record, self._most = feed, runtime.record, shapes_for_training(runtime.max_shapes, task)
         self._skipped, self._named = skipped, {each.row for each in skipped}
         self._checkpoint, self._start = checkpoint, _read_position(checkpoint)
@@ -113,7 +115,7 @@ class RowUpdates(SampledUpdates):
 
     def plan(self, most: int | None) -> tuple[Shape, ...]:
         if not self._sampled:
-            self._sampled = list(self._sample(1 if most is None else _BATCHES_TO_PLAN_ON))
+            self._sampled = list(self._sample(_BATCHES_WITHOUT_PLAN if most is None else _BATCHES_TO_PLAN_ON))
         needs = [need for _, need in self._sampled]
         roomy = [
             max(sizes) if index == _EXAMPLES or len(set(sizes)) == 1 else math.ceil(max(sizes) * _HEADROOM)
@@ -136,6 +138,11 @@ class RowUpdates(SampledUpdates):
         for shape in (*self._plan.shapes, *self._start.grown) or [self._sampled[0][1]]:
             rows = next(rows for rows, need in self._sampled if _holds(shape, need))
             yield self._data.collate(rows, shape, StepSeed(self._args.seed, 0, 0))
+
+    def likely_batches(self, count: int) -> Iterator[Batch]:
+        """Of the first rows, in the planned shapes."""
+        for rows, need in self._sampled[:: max(1, len(self._sampled) // count)]:
+            yield self._data.collate(rows, self._plan.fit(need), StepSeed(self._args.seed, 0, 0))
 
     def add_input(self, name: str, compute: Callable[[Iterable[Batch], int], Iterable[Tensor]]) -> None:
         """Read ahead through the rest of the run, and give each batch what `compute` gives for it now.
@@ -220,7 +227,7 @@ class RowUpdates(SampledUpdates):
     def _examples(self, epoch: int, after: _Place, reports: bool) -> Iterator[tuple[Any, _Place]]:
         """The rest of one pass, in the order of training."""
         args, feed, skipped = self._args, self._feed, after.skipped
-        windows = read_windows(feed.head.open_all, feed.check, args.shuffle_buffer, after.window, self._world)
+        windows = read_windows(feed.head.open_all, feed.check, args.shuffle_buffer, after.window, current_world())
         is_resumed = bool(after.fingerprint)
         with closing(windows):
             for window in windows:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import TrainingArguments
-from gaudi_core.runtime.world import current_world
+from gaudi_core.runtime.world import World
 from gaudi_core.training.batching import ceil
 from gaudi_core.training.task import Examples, Shape
 from gaudi_core.training.updates import PlannedUpdates
@@ -32,13 +32,13 @@ class SampledUpdates(PlannedUpdates):
     _DRIED_UP: str
     """The error for a pass without rows, with a place for the step."""
 
-    def __init__(self, sample: Examples, args: TrainingArguments, is_static: bool) -> None:
-        ranks, one_epoch = current_world().size, copy.copy(args)
+    def __init__(self, sample: Examples, args: TrainingArguments, is_static: bool, world: World) -> None:
+        ranks, one_epoch = world.size, copy.copy(args)
         self._side_by_side = args.asked_batch_size * ranks
         self._size = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
         one_epoch.max_steps, one_epoch.num_train_epochs = -1, 1
         one_epoch.dataloader_drop_last &= len(sample) >= self._side_by_side
-        super().__init__(sample, one_epoch, is_static)
+        super().__init__(sample, one_epoch, is_static, world)
         self._args = args
 
     def _count_steps(self, rows: int) -> None:
