@@ -1,137 +1,143 @@
-"""`--dataset_name`: a data set with splits, on the Hub or in a local folder."""
+"""What `datasets` finds in a data set, on the Hub, in the cache or in a folder: its files, splits and options."""
 
+import dataclasses
+import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
+from posixpath import join
 from typing import Any
 
 import datasets
-from huggingface_hub import snapshot_download
+import huggingface_hub
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError, first_line, listing
+from gaudi_core.common.errors import UserError, first_line
+from gaudi_core.common.files import read_json_object, write_json
 from gaudi_core.config.arguments import DataArguments
-from gaudi_core.data.rows import Reader, Row, Split
-from gaudi_core.data.tables import DELIMITED, JSON
+from gaudi_core.data.files import below, is_remote
+from gaudi_core.data.sheets import BUILDERS
 
-# datasets needs torchcodec to build media folders, and reads "None" in a CSV as a missing value.
-_FOLDER_BUILDERS = ("audiofolder", "imagefolder")
-_TABLE_BUILDERS = ("csv", "json", "text")
+_NO_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
 
 
-class NamedDataset:
-    """The source behind `--dataset_name`, read through `datasets`."""
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    kind: str
+    """The name of the builder that `datasets` chose."""
+    root: str
+    splits: dict[str, list[str]]
+    options: dict[str, Any]
+    """Those of the builder that the README sets."""
+    features: Any = None
+    repository: str | None = None
+    commit: str | None = None
 
-    def __init__(
-        self, name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
-    ) -> None:
-        self._name = name
-        self._config = args.dataset_config_name
-        self._data_dir = args.dataset_dir
-        self._reader = reader
-        self._cache_dir = cache_dir
-        self._token = token
+    def download(self, split: str, whole: bool, cache_dir: str | None, token: str | None) -> "Contents":
+        """With paths in the cache. `whole` is for tables that may name any file of the repository."""
+        if self.repository is None:
+            return self
+        base = f"hf://datasets/{self.repository}@{self.commit}/"
+        where: dict[str, Any] = {
+            "repo_type": "dataset",
+            "revision": self.commit,
+            "cache_dir": cache_dir,
+            "token": token,
+        }
+        copy = huggingface_hub.snapshot_download(self.repository, **where) if whole else None
+        for name in [file.removeprefix(base) for file in self.splits[split] if file.startswith(base)]:
+            if copy is None or not os.path.exists(join(copy, name)):
+                copy = huggingface_hub.hf_hub_download(self.repository, name, **where).removesuffix(f"/{name}")
+        local = f"{os.path.abspath(copy)}/" if copy else base
+        splits = {name: [file.replace(base, local, 1) for file in files] for name, files in self.splits.items()}
+        return dataclasses.replace(self, root=f"{self.root}/".replace(base, local, 1).rstrip("/"), splits=splits)
 
-    def split_names(self) -> list[str]:
-        with self._explaining("the network"):
-            return self._open()[0]
+    def remember(self, args: DataArguments, cache_dir: str | None) -> None:
+        """The cache alone does not tell a split's files from those that happen to be downloaded."""
+        if self.repository is not None:
+            record = vars(self) | {"features": self.features and self.features.to_dict()}
+            with suppress(OSError, UserError):  # a cache that many share may be read-only
+                _record(args, cache_dir).parent.mkdir(parents=True, exist_ok=True)
+                write_json(_record(args, cache_dir), record)
 
-    def read(self, expression: str, flag: str) -> Split:
-        """The rows of a split expression such as `train[:10%]+validation`. `flag` is where the user typed it."""
-        with self._explaining(flag):
-            available, read_split = self._open()
-            names = [part.strip().partition("[")[0] for part in expression.split("+")]
-            if missing := [name for name in names if name not in available]:
-                raise UserError(
-                    f"{self._name} has no split {missing[0]!r}. Its splits are {listing(available)}. "
-                    f"Name one with {flag}."
-                )
-            splits = {name: read_split(name) for name in names}
-            sizes = {name: len(split.rows) for name, split in splits.items()}
-            parts = datasets.ReadInstruction.from_spec(expression).to_absolute(sizes)
-        rows = [row for part in parts for row in splits[part.splitname].rows[part.from_ : part.to]]
-        return Split(rows, splits[names[0]].class_names)
 
-    @contextmanager
-    def _explaining(self, suspect: str) -> Iterator[None]:
-        datasets.disable_progress_bars()
-        try:
-            yield
-        except UserError:
-            raise
-        except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            raise UserError(
-                f"Cannot load the data set {self._name}: {first_line(error.__cause__ or error)}.\nCheck "
-                f"--dataset_name, --dataset_config_name and {suspect}. A gated or private data set needs --token."
-            ) from error
+def resolve(args: DataArguments, cache_dir: str | None, token: str | None) -> Contents | dict[str, Any]:
+    """The contents, or each split's `datasets.Dataset` where they are prepared already."""
+    name, inner = os.path.expanduser(args.dataset_name or ""), args.dataset_dir or ""
 
-    def _open(self) -> tuple[list[str], Callable[[str], Split]]:
-        """The names of the splits, and a function that reads one."""
-        folder = Path(self._name)
-        if (folder / "dataset_dict.json").exists():
-            saved = datasets.load_from_disk(self._name)
-            return list(saved), lambda split: self._from_arrow(saved[split], split)
-        builder = self._builder(self._name)
-        files = builder.config.data_files
-        uncompressed = all(file.lower().endswith((*DELIMITED, *JSON)) for split in files.values() for file in split)
-        if builder.name in _FOLDER_BUILDERS or (builder.name in _TABLE_BUILDERS and uncompressed):
-            if not folder.is_dir():
-                copy = snapshot_download(self._name, repo_type="dataset", cache_dir=self._cache_dir, token=self._token)
-                files = self._builder(copy).config.data_files
-            if builder.name in _FOLDER_BUILDERS:
-                return list(map(str, files)), lambda split: self._from_folder(files, split)
-            return list(map(str, files)), lambda split: self._from_tables(files[split])
-
-        def download(split: str) -> Split:
-            # Only this split's files, where load_dataset would fetch every split.
-            dataset = datasets.load_dataset(
-                self._name,
-                self._config,
-                data_files={split: list(files[split])},
-                split=split,
-                verification_mode="no_checks",
-                cache_dir=self._cache_dir,
-                token=self._token,
-            )
-            return self._from_arrow(dataset, split)
-
-        return list(map(str, files)), download
-
-    def _builder(self, name: str) -> Any:
+    def builder(path: str, folder: str = inner, **options: Any) -> Any:
         return datasets.load_dataset_builder(
-            name, self._config, data_dir=self._data_dir, cache_dir=self._cache_dir, token=self._token
+            path, args.dataset_config_name, data_dir=folder or None, cache_dir=cache_dir, token=token, **options
         )
 
-    def _from_arrow(self, dataset: Any, split: str) -> Split:
-        return self._reader.read_arrow(dataset, f"{self._name}, split {split}", Path(self._name))
+    if name in BUILDERS and not os.path.isdir(name):
+        if not os.path.isdir(inner := os.path.expanduser(inner)):
+            raise UserError(f"--dataset_name {name} reads the folder that --dataset_dir names. Give one that exists.")
+        return _contents(builder(name, inner), os.path.realpath(inner))
+    if os.path.isdir(name):
+        return _saved(Path(name, inner)) or _contents(builder(os.path.abspath(name)), os.path.realpath(name))
+    if name.count("/") > 1 or name.startswith(("/", ".")):
+        raise FileNotFoundError("there is no such folder")
+    try:
+        about = huggingface_hub.HfApi(token=token).dataset_info(name, expand=["sha"])  # an old id lacks its owner
+    except RepositoryNotFoundError as error:
+        if not _record(args, cache_dir).exists():
+            raise FileNotFoundError("it is no folder, and the Hub does not have it or does not give it out") from None
+        reason = first_line(error)
+    except Exception as error:  # the classes of a failed connection differ between the client's releases
+        reason = first_line(error)
+    else:
+        contents = _contents(builder(about.id, revision=about.sha), f"hf://datasets/{about.id}@{about.sha}")
+        return dataclasses.replace(contents, repository=about.id, commit=about.sha)
 
-    def _from_folder(self, files: Mapping[str, Sequence[str]], split: str) -> Split:
-        """Splits may share their folders, and differ only in their files' names."""
-        own = {Path(os.path.normpath(file)) for file in files[split]}
-        listed = {Path(os.path.normpath(file)) for each in files.values() for file in each}
-        folder = Path(os.path.commonpath([file.parent for file in own]))
-        try:
-            whole = self._reader.read_folder(folder)
-        except UserError as error:
-            raise UserError(
-                f"{error}\nThat folder is taken for the split {split}. --train_dir reads a folder of classes as it is."
-            ) from None
-        rows, unlisted = [], []
-        for row in whole.rows:
-            media = row.load()
-            file = media.get("recording") if isinstance(media, Mapping) else media
-            path = Path(os.path.normpath(file)) if isinstance(file, Path) and file.exists() else None
-            if path is None or path in own or not path.is_relative_to(folder):
-                rows.append(row)
-            elif path not in listed:
-                unlisted.append(str(path))
-        if unlisted:
-            notice(f"Not read, since no split of {self._name} has them: {listing(unlisted, 3)}.")
-        return Split(rows, whole.class_names)
+    cached: Contents | dict[str, Any] | None = None
+    with suppress(UserError, KeyError, TypeError):
+        record = read_json_object(_record(args, cache_dir))
+        cached = Contents(
+            **record | {"features": record["features"] and datasets.Features.from_dict(record["features"])}
+        )
+    if cached is None:
+        with suppress(OSError, ValueError):  # what load_dataset has prepared
+            cached = dict(builder(name).as_dataset())
+    if cached is None:
+        with suppress(OSError, ValueError):  # what `hf download` has fetched
+            copy = huggingface_hub.snapshot_download(
+                name, repo_type="dataset", cache_dir=cache_dir, local_files_only=True
+            )
+            cached = _contents(builder(copy), os.path.realpath(copy))
+    if cached is None:
+        raise ConnectionError(f"it is no folder, it is not in the cache, and the Hub is out of reach ({reason})")
+    notice(f"The Hub does not give {name} now, so what the cache has of it is read.")
+    return cached
 
-    def _from_tables(self, files: Sequence[str]) -> Split:
-        rows: list[Row] = []
-        for file in files:
-            rows += self._reader.read_file(Path(file)).rows
-        return Split(rows)
+
+def _record(args: DataArguments, cache_dir: str | None) -> Path:
+    asked = repr((args.dataset_name, args.dataset_config_name, args.dataset_dir))
+    folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()
+    return folder / "gaudi-resolved" / f"{hashlib.sha256(asked.encode()).hexdigest()[:32]}.json"
+
+
+def _saved(folder: Path) -> dict[str, Any]:
+    """What `save_to_disk` wrote: all splits, a single one, or one in each folder."""
+    if (folder / "dataset_dict.json").exists():
+        return dict(datasets.load_from_disk(str(folder)))
+    if _is_saved(folder):
+        return {"train": datasets.load_from_disk(str(folder))}
+    found = [each.parent for each in sorted(folder.glob("*/state.json")) if _is_saved(each.parent)]
+    return {each.name: datasets.load_from_disk(str(each)) for each in found}
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+
+
+def _contents(builder: Any, root: str) -> Contents:
+    config, usual = builder.config, type(builder.config)()
+    names = [each.name for each in dataclasses.fields(config) if each.name not in _NO_OPTIONS]
+    options = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(usual, name)}
+    splits = {
+        str(split): [file if is_remote(file) else below("", file) for file in files]
+        for split, files in config.data_files.items()
+    }
+    return Contents(builder.name, root, splits, options, builder.info.features)

@@ -1,13 +1,12 @@
 """Class labels."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import DataArguments
-from gaudi_core.data.rows import Fault, Row, Split, report_faults
+from gaudi_core.data.rows import Fault, Row, Split, in_order, report_faults
 from gaudi_core.data.scanning import Usable
 from gaudi_core.data.splits import Purpose, require_rows, sample
 
@@ -23,11 +22,6 @@ def class_names(split: Split) -> list[str]:
         raise UserError(f"The training data has {found}. Give at least two classes.{''.join(faults[:1])}")
     note_twins(names)
     return names
-
-
-def in_order(labels: Iterable[str]) -> list[str]:
-    names = sorted(set(labels))
-    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else names
 
 
 def note_twins(names: Sequence[str]) -> None:

@@ -1,17 +1,31 @@
 """The rows of a split, and their faults."""
 
+import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar, cast
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.labels import LabelArguments
 
-__all__ = ["Column", "Fault", "Layout", "Media", "Row", "RowStream", "Segment", "Split", "list_faults", "report_faults"]
+__all__ = [
+    "Column",
+    "Fault",
+    "Layout",
+    "Media",
+    "Row",
+    "RowStream",
+    "Segment",
+    "Sheet",
+    "Split",
+    "list_faults",
+    "report_faults",
+]
 
+Answer = TypeVar("Answer")
 Media = Path | bytes | Mapping[str, Any]
 """A file, a file's content, a data set's decoded form of it, a `Segment`, or the cells of a row of text."""
 
@@ -68,6 +82,18 @@ class Split:
     """The classes in order, where the source declares them."""
 
 
+class Source(NamedTuple):
+    """A split that is not read yet."""
+
+    parts: Callable[[], Iterable[Split]]
+    folder_names: list[str] | None = None
+    """Its classes, where they are folders."""
+
+    def read(self) -> Split:
+        parts = list(self.parts())
+        return Split([row for part in parts for row in part.rows], parts[0].class_names if parts else None)
+
+
 @dataclass(frozen=True)
 class RowStream:
     """A split that is read anew, in the same order, each time that it is iterated. Its rows are not kept."""
@@ -82,15 +108,45 @@ class RowStream:
         return self.open()
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """A table of any format, or the part of it that a stream has at hand, column by column."""
+
+    source: str
+    columns: Sequence[str]
+    places: Sequence[str]
+    """Of each row, for messages."""
+    faults: Sequence[str | None]
+    read: Callable[[str], list[Any]]
+    locate: Callable[[str], Path | bytes]
+    """The media that a path in a cell names."""
+    classes: Mapping[str, list[str]]
+    """Of the columns that declare them."""
+    settled: dict[str, Any]
+    """What the table's first part showed, which holds for the others."""
+    arrow: Any = None
+    """The `pyarrow.Table`, if the cells are in one. It may hold media."""
+
+    def once(self, question: str, answer: Callable[[], Answer]) -> Answer:
+        if question not in self.settled:
+            self.settled[question] = answer()
+        return cast(Answer, self.settled[question])
+
+    def notice(self, message: str) -> None:
+        """Not again for a later part, or a later pass."""
+        self.once(message, lambda: notice(message))
+
+
 class Reader(Protocol):
-    """How a recipe makes rows of each kind of source."""
+    """How a recipe makes rows of a table."""
 
-    def read_file(self, path: Path) -> Split: ...
+    @property
+    def layout(self) -> "Layout | None":
+        """None for text, whose cells keep their spaces and whose `.txt` files have an example on each line."""
 
-    def read_folder(self, folder: Path) -> Split: ...
+    def is_header(self, cells: Sequence[str]) -> bool: ...
 
-    def read_arrow(self, dataset: Any, source: str, folder: Path) -> Split:
-        """`dataset` is a `datasets.Dataset`, `source` its name, and `folder` what its paths are relative to."""
+    def read_sheet(self, sheet: Sheet) -> Split: ...
 
 
 class Fault(NamedTuple):
@@ -157,6 +213,11 @@ def as_text(value: object) -> str:
     if value is None or value != value:  # NaN is how some writers mark a missing value
         return ""
     return " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", " ").split())
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    names = sorted(set(labels))
+    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else names
 
 
 def list_faults(faults: Sequence[Fault]) -> str:

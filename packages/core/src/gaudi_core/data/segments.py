@@ -9,8 +9,8 @@ from typing import Literal
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import listing
 from gaudi_core.data.cells import as_number, has_decimal_commas
-from gaudi_core.data.rows import Column, Layout, Media, Row, Segment, as_text
-from gaudi_core.data.targets import Columns, target_columns
+from gaudi_core.data.rows import Column, Layout, Media, Row, Segment, Sheet, as_text
+from gaudi_core.data.targets import target_columns
 
 __all__ = ["ROUNDING_SECONDS"]
 
@@ -27,32 +27,33 @@ _LOOKS_LIKE_START = re.compile(
 _CLOCK = re.compile(r"(?:([0-9]{1,3}):)?([0-9]{1,4}):([0-5]?[0-9](?:[.,][0-9]+)?)")
 
 
-def timing_columns(columns: Columns, layout: Layout) -> dict[str, Role]:
+def timing_columns(sheet: Sheet, spare: Sequence[str], layout: Layout) -> dict[str, Role]:
     """Empty where no column gives a start: a `duration` alone describes the whole recording."""
     if not layout.has_segments:
         return {}
-    targets = target_columns(columns.names, layout)
-    names = [name for name in columns.spare if name not in targets]
+    targets = target_columns(sheet.columns, layout)
+    names = [name for name in spare if name not in targets]
     roles = _ROLES | (_EVENT_ROLES if all(Column((each,), "").find(names) for each in _EVENT_ROLES) else {})
     wanted = {Column((name,), ""): role for name, role in roles.items()}
-    found = {column.require(names, columns.source): role for column, role in wanted.items() if column.find(names)}
+    found = {column.require(names, sheet.source): role for column, role in wanted.items() if column.find(names)}
     if "start" in found.values():
         unused = [name for name in names if name not in found and _LOOKS_LIKE_START.fullmatch(name.strip())]
     else:
         unused, found = [name for name in names if name in found or _LOOKS_LIKE_START.fullmatch(name.strip())], {}
     if unused:
-        notice(
-            f"In {columns.source}, nothing is selected by {listing([repr(name) for name in unused])}. Part of a "
+        sheet.notice(
+            f"In {sheet.source}, nothing is selected by {listing([repr(name) for name in unused])}. Part of a "
             "recording is selected by the columns offset and duration, or start and end, in seconds."
         )
     return found
 
 
-def with_segments(rows: list[Row], columns: Columns, timing: Mapping[str, Role]) -> list[Row]:
+def with_segments(rows: list[Row], sheet: Sheet, timing: Mapping[str, Role]) -> list[Row]:
     if not timing:
         return rows
-    texts = {name: [as_text(cell) for cell in columns.read(name)] for name in timing}
+    texts = {name: [as_text(cell) for cell in sheet.read(name)] for name in timing}
     comma = has_decimal_commas(text for cells in texts.values() for text in cells)
+    comma = sheet.once("decimal commas", lambda: comma) or comma
     filled = [{name: cells[at] for name, cells in texts.items() if cells[at]} for at in range(len(rows))]
 
     def sides(names: Iterable[str]) -> set[bool]:
@@ -60,7 +61,8 @@ def with_segments(rows: list[Row], columns: Columns, timing: Mapping[str, Role])
 
     gaps = [row.name for row, own in zip(rows, filled, strict=True) if not row.fault and sides(own) != sides(timing)]
     if gaps:
-        notice(f"An empty time means the recording's own start or end, in {listing(gaps, 3, '; ')}.")
+        message = f"An empty time means the recording's own start or end, in {listing(gaps, 3, '; ')}."
+        sheet.once("gaps", lambda: notice(message))
     return [_with_segment(row, own, timing, comma) for row, own in zip(rows, filled, strict=True)]
 
 

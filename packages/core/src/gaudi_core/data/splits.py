@@ -1,7 +1,10 @@
 """From the data flags to the training and evaluation rows."""
 
-from collections.abc import Mapping, Sized
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,10 +17,13 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.config.arguments import DataArguments, ModelArguments
-from gaudi_core.data.rows import Reader, RowStream, Split
+from gaudi_core.data.files import identify
+from gaudi_core.data.folders import open_folder
+from gaudi_core.data.rows import Reader, RowStream, Source, Split
+from gaudi_core.data.sheets import BUILDERS, Sheets, open_file
 
 if TYPE_CHECKING:
-    from gaudi_core.data.hub import NamedDataset
+    from gaudi_core.data.named import NamedDataset
 
 __all__ = [
     "Purpose",
@@ -38,7 +44,8 @@ def read_splits(args: Any, reader: Reader, holds_out: bool = False) -> dict[Purp
     if not args.do_eval and (args.validation_dir or args.validation_file):
         notice("The validation data is not used without --do_eval.")
     wanted: dict[Purpose, bool] = {"train": args.do_train or holds_out, "eval": args.do_eval and not holds_out}
-    return {each: read_split(each, args, reader, args.cache_dir, args.token) for each in wanted if wanted[each]}
+    sources = _Sources(args, reader, args.cache_dir, args.token, streams=False)
+    return {each: sources.read(each) for each in wanted if wanted[each]}
 
 
 def hold_out(split: Split, is_held: NDArray[np.bool_], args: Any, *flags: str) -> dict[Purpose, Split]:
@@ -53,53 +60,83 @@ def read_split(
     purpose: Purpose, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
 ) -> Split:
     """A folder or file given for this split wins over `--dataset_name`."""
-    if purpose == "train":
-        prefix, folder, file, expression = "train", args.train_dir, args.train_file, args.train_split_name
-    else:
-        prefix, folder, file, expression = "validation", args.validation_dir, args.validation_file, args.eval_split_name
-    if folder and file:
-        raise UserError(f"Both --{prefix}_dir and --{prefix}_file are given. Keep one.")
-    if folder:
-        split = reader.read_folder(Path(folder).expanduser())
-    elif file:
-        split = reader.read_file(Path(file).expanduser())
-    elif args.dataset_name:
-        dataset = _open_dataset(args.dataset_name, args, reader, cache_dir, token)
-        split = dataset.read(expression, f"--{purpose}_split_name")
-    else:
-        activity = "Training" if purpose == "train" else "Evaluation"
-        takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
-        flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
-        raise UserError(f"{activity} needs data. Give {flags}.")
-    if not split.rows:
-        raise UserError(f"{folder or file or expression} has no rows. Give data with at least one.")
-    return split
+    return _Sources(args, reader, cache_dir, token, streams=False).read(purpose)
 
 
 def stream_split(
     purpose: Purpose, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
 ) -> RowStream:
-    """The rows of `read_split`, in its order."""
-    split = read_split(purpose, args, reader, cache_dir, token)
-    return RowStream(lambda: iter(split.rows), f"{len(split.rows)} rows", split.class_names)
+    """The rows of `read_split`, in its order. What a table's columns mean is settled by its first rows."""
+    sources = _Sources(args, reader, cache_dir, token, streams=True)
+    name, source, identity = sources.open(purpose)
+    first = next((part for part in source.parts() if part.rows), None)
+    if first is None:
+        raise _no_rows(name)
+    return RowStream(
+        lambda: (row for part in source.parts() for row in part.rows),
+        hashlib.sha256(repr((identity(), args.encoding, [row.target for row in first.rows])).encode()).hexdigest(),
+        first.class_names or source.folder_names,
+    )
 
 
 def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None) -> bool:
     """If not, a recipe may hold out training rows. A split that the user named counts, and must then exist."""
     if args.validation_dir or args.validation_file or any(e.name == "eval_split_name" for e in args.changed_flags()):
         return True
-    if not args.dataset_name:
+    if not args.dataset_name or (
+        args.dataset_name in BUILDERS and not (args.dataset_dir or os.path.isdir(args.dataset_name))
+    ):
         return False
-    return args.eval_split_name in _open_dataset(args.dataset_name, args, reader, cache_dir, token).split_names()
+    sources = _Sources(args, reader, cache_dir, token, getattr(args, "streaming", False))
+    return args.eval_split_name in sources.dataset.split_names()
 
 
-def _open_dataset(
-    name: str, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None
-) -> "NamedDataset":
-    require_datasets()
-    from gaudi_core.data.hub import NamedDataset  # datasets takes a second to import
+class _Sources:
+    """Those that the flags name. A data set is resolved once for all its splits."""
 
-    return NamedDataset(name, args, reader, cache_dir, token)
+    def __init__(
+        self, args: DataArguments, reader: Reader, cache_dir: str | None, token: str | None, streams: bool
+    ) -> None:
+        self._args, self._token = args, token
+        self._sheets = Sheets(reader, cache_dir, token, args.encoding, streams, getattr(args, "keep_linebreaks", False))
+
+    @cached_property
+    def dataset(self) -> "NamedDataset":
+        require_datasets()
+        from gaudi_core.data.named import NamedDataset  # datasets takes a second to import
+
+        return NamedDataset(self._args, self._sheets, self._token)
+
+    def read(self, purpose: Purpose) -> Split:
+        name, source, _ = self.open(purpose)
+        if not (split := source.read()).rows:
+            raise _no_rows(name)
+        return split
+
+    def open(self, purpose: Purpose) -> tuple[str, Source, Callable[[], object]]:
+        """With its name, and a function for what tells it from other data."""
+        args = self._args
+        prefix, expression = (
+            ("train", args.train_split_name) if purpose == "train" else ("validation", args.eval_split_name)
+        )
+        folder, file = getattr(args, f"{prefix}_dir"), getattr(args, f"{prefix}_file")
+        if folder and file:
+            raise UserError(f"Both --{prefix}_dir and --{prefix}_file are given. Keep one.")
+        if folder or file:
+            path = Path(folder or file).expanduser()
+            source = open_folder(path, self._sheets) if folder else open_file(path, self._sheets)
+            return folder or file, source, lambda: identify([str(path)])
+        if args.dataset_name:
+            source = self.dataset.open(expression, f"--{purpose}_split_name")
+            return expression, source, lambda: self.dataset.identity(expression)
+        activity = "Training" if purpose == "train" else "Evaluation"
+        takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
+        flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
+        raise UserError(f"{activity} needs data. Give {flags}.")
+
+
+def _no_rows(name: str) -> UserError:
+    return UserError(f"{name} has no rows. Give data with at least one.")
 
 
 def warn_of_leakage(args: ModelArguments, *flags: str) -> None:

@@ -1,19 +1,22 @@
 """CSV, TSV, JSON, JSON Lines and Parquet, as people and spreadsheets write them."""
 
-import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.versions import require_datasets
+from gaudi_core.data.files import Files, extension
+from gaudi_core.data.text import decode, read_blocks, split_lines
 
 __all__ = [
     "JSON",
@@ -33,8 +36,9 @@ PARQUET = ".parquet"
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 MOST_CELL_CHARACTERS = 2**24
-_MOST_LINE_BYTES = 2**24
-_MOST_JSON_LINE_BYTES = 2**30  # a whole array often stands on one
+_MISQUOTED = "a quotation mark encloses only part of a cell; quote the cell and double it"
+_DECODER = json.JSONDecoder()
+_BLANK = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,32 @@ class Table:
     records: list[Record]
 
 
+@dataclass(frozen=True)
+class TextFile:
+    """A file that can be read several times over."""
+
+    path: str
+    files: Files
+    encoding: str | None = None
+    announce: Callable[[str], None] = notice
+
+    def blocks(self) -> Iterator[str]:
+        with self.files.open(self.path) as file:
+            yield from decode(read_blocks(file, self.path), self.path, self.encoding, self.announce)
+
+    def lines(self) -> Iterator[str]:
+        return split_lines(self.blocks())
+
+    def check_line_lengths(self) -> None:
+        """Before any of the file is kept."""
+        with self.files.open(self.path) as file:
+            deque(read_blocks(file, self.path), maxlen=0)
+
+
 def require_file(path: Path, extensions: Sequence[str]) -> None:
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
-    if path.suffix.lower() not in extensions:
+    if extension(str(path)) not in extensions:
         raise UserError(f"Cannot read {path}. Save it as one of {', '.join(extensions)}.")
 
 
@@ -73,77 +99,93 @@ def read_parquet(path: Path, cache_dir: str | None) -> Any:
 
 def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False) -> Table:
     """Cells of a delimited file stay text, so "None" and "007" mean what they say."""
-    text = read_text(path)
-    is_json = path.suffix.lower() in JSON
-    table = _read_json(path, text) if is_json else _read_delimited(path, text, is_header, keep_spaces)
-    if not table.columns:
-        raise UserError(f"{path} is empty. It needs column names and one row for each example.")
-    return table
+    file = TextFile(str(path), Files(), announce=cache(notice))
+    file.check_line_lengths()
+    if extension(file.path) in JSON:
+        return next(in_parts(file.path, [], read_json(file), None))
+    return next(in_parts(file.path, *read_delimited(file, is_header, keep_spaces), None))
 
 
 def read_text(path: Path) -> str:
-    try:
-        _check_line_lengths(path)
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    try:
-        # Despite its name this suits any text that starts in ASCII: it reads byte order marks and NUL patterns.
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = _decode_legacy(path, content)
-    if "\0" in text:
-        raise UserError(f"{path} is not a text file. Save it as UTF-8 CSV or JSON Lines.")
-    return text.lstrip("\ufeff").rstrip("\x1a")
+    """A whole file, in whatever encoding it has."""
+    file = TextFile(str(path), Files())
+    if path.is_file():  # a pipe can be read only once
+        file.check_line_lengths()
+    return "".join(file.blocks())
 
 
-def _check_line_lengths(path: Path) -> None:
-    """In blocks, before any of the file is kept."""
-    most, length = _MOST_JSON_LINE_BYTES if path.suffix.lower() == ".json" else _MOST_LINE_BYTES, 0
-    with path.open("rb") as file:
-        while path.is_file() and (block := file.read(1 << 16)):  # a pipe can be read only once
-            last_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
-            length = length + len(block) if last_end < 0 else len(block) - last_end
-            if length > most:
-                raise UserError(f"{path} has a line of over {most >> 20} MB. Give one example on each line.")
+def in_parts(path: str, header: list[str], records: Iterator[Record], size: int | None) -> Iterator[Table]:
+    """At least one. Without a header, a part's columns are the keys of all records so far."""
+    columns, part = header, list(islice(records, size))
+    while True:
+        columns = header or list(dict.fromkeys(chain(columns, (key for each in part for key in each.values))))
+        if not columns:
+            raise UserError(f"{path} is empty. It needs column names and one row for each example.")
+        yield Table(columns, part)
+        if not (part := list(islice(records, size))):
+            return
 
 
-def _decode_legacy(path: Path, content: bytes) -> str:
-    # With valid multi-byte characters beside the invalid bytes, no single encoding reads all of it.
-    if not content.startswith(codecs.BOM_UTF8) and content.decode("utf-8", "ignore").isascii():
-        try:
-            text = content.decode("cp1252")
-        except UnicodeDecodeError:
-            pass
-        else:
-            notice(f"{path} is not UTF-8, so it is read as Windows-1252.")
-            return text
-    raise UserError(f"{path} is neither UTF-8, UTF-16 nor Windows-1252 throughout. Save it as UTF-8.")
-
-
-def _read_delimited(path: Path, text: str, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool) -> Table:
-    lines = list(io.StringIO(text, newline=None))
-    start, delimiter = _find_header(lines, is_header)
+def read_delimited(
+    file: TextFile,
+    is_header: Callable[[Sequence[str]], bool],
+    keep_spaces: bool,
+    delimiters: str | None = None,
+    lookahead: int | None = None,
+) -> tuple[list[str], Iterator[Record]]:
+    """The header and the records. `lookahead` limits the rows that show whether a TSV quotes its cells."""
+    head = list(islice(file.lines(), _MOST_TITLE_LINES))
+    start, delimiter = _find_header(head, is_header, delimiters or _DELIMITERS)
     # A space after each delimiter of the header is the file's style, and no part of a cell.
-    skips_spaces = not keep_spaces or f"{delimiter} " in "".join(lines[start : start + 1])
+    skips_spaces = not keep_spaces or f"{delimiter} " in "".join(head[start : start + 1])
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARACTERS))
-    dialect = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
-    rows = list(_split_rows(path, lines, start, dialect))
-    if delimiter == "\t" and any(_has_literal_quotes(row, len(rows[0].cells)) for row in rows):
-        notice(f"{path} has quotation marks that enclose no cell, so all are read as text.")
-        rows = list(_split_rows(path, lines, start, dialect | {"quoting": csv.QUOTE_NONE}))
-    columns, records = [cell.strip() for cell in rows[0].cells] if rows else [], []
-    for line, source, cells, misquoted in rows[1:]:
-        if misquoted and len(source) > 1:
-            raise UserError(f"{path}, line {line}: a quotation mark is never closed. Close or double it.")
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped) and stripped != columns:
-            fault = "a quotation mark encloses only part of a cell; quote the cell and double it" if misquoted else None
-            if any(stripped[len(columns) :]):
-                fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
-            values = dict(zip(columns, cells if keep_spaces else stripped, strict=False))
-            records.append(Record(f"line {line}", values, fault))
-    return Table(columns, records)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
+    if delimiter == "\t" and _has_literal_quotes(islice(_split_rows(file, start, dialect), lookahead)):
+        file.announce(f"{file.path} has quotation marks that enclose no cell, so all are read as text.")
+        dialect["quoting"] = csv.QUOTE_NONE
+    rows = _split_rows(file, start, dialect)
+    columns = [cell.strip() for row in islice(rows, 1) for cell in row.cells]
+
+    def records() -> Iterator[Record]:
+        for line, source, cells, misquoted in rows:
+            if misquoted and len(source) > 1:
+                raise UserError(f"{file.path}, line {line}: a quotation mark is never closed. Close or double it.")
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped) and stripped != columns:
+                fault = _MISQUOTED if misquoted else None
+                if any(stripped[len(columns) :]):
+                    fault = f"it has more cells than the header; quote any cell that holds {delimiter!r}"
+                values = dict(zip(columns, cells if keep_spaces else stripped, strict=False))
+                yield Record(f"line {line}", values, fault)
+
+    return columns, records()
+
+
+def read_as_declared(file: TextFile, options: Mapping[str, Any], keep_spaces: bool) -> Iterator[Record]:
+    """With the options of a data set's README, which are those of pandas. Cells still stay text."""
+    import pandas
+
+    as_text = {"dtype": str, "keep_default_na": False, "chunksize": 1000}
+    try:
+        frames = pandas.read_csv(_Readable(file.blocks()), **{**options, **as_text})
+        for number, values in enumerate((each for frame in frames for each in frame.to_dict("records")), 1):
+            cells = {str(name).strip(): cell if isinstance(cell, str) else "" for name, cell in values.items()}
+            yield Record(f"row {number}", cells if keep_spaces else {name: cells[name].strip() for name in cells})
+    except UserError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {file.path} as its README.md says: {first_line(error)}. Mend one.") from error
+
+
+class _Readable(io.TextIOBase):
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._lines = split_lines(blocks)
+
+    def read(self, size: int | None = -1) -> str:
+        return self.readline()
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        return next(self._lines, "")
 
 
 class _Cells(NamedTuple):
@@ -153,15 +195,21 @@ class _Cells(NamedTuple):
     misquoted: bool
 
 
-def _split_rows(path: Path, lines: list[str], start: int, dialect: dict[str, Any]) -> Iterator[_Cells]:
-    reader, first = csv.reader(islice(lines, start, None), **dialect), start
+def _split_rows(file: TextFile, start: int, dialect: dict[str, Any]) -> Iterator[_Cells]:
+    source: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in islice(file.lines(), start, None):
+            source.append(line)
+            yield line
+
+    reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
-            source = lines[first : start + reader.line_num]
-            yield _Cells(first + 1, source, cells, _is_misquoted(source, dialect))
-            first += len(source)
+            yield _Cells(start + reader.line_num - len(source) + 1, source, cells, _is_misquoted(source, dialect))
+            source = []
     except csv.Error as error:
-        raise UserError(f"{path}, line {start + reader.line_num}: {error}. Check its quotation marks.") from error
+        raise UserError(f"{file.path}, line {start + reader.line_num}: {error}. Check its quotation marks.") from error
 
 
 def _is_misquoted(source: list[str], dialect: dict[str, Any]) -> bool:
@@ -174,19 +222,24 @@ def _is_misquoted(source: list[str], dialect: dict[str, Any]) -> bool:
     return False
 
 
-def _has_literal_quotes(row: _Cells, width: int) -> bool:
+def _has_literal_quotes(rows: Iterable[_Cells]) -> bool:
     """Many programs write tabs between cells and never quote one."""
-    joins_whole_rows = len(row.source) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in row.source)
-    return row.misquoted or joins_whole_rows
+    width = 0
+    for row in rows:
+        width = width or len(row.cells)
+        joins_rows = len(row.source) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in row.source)
+        if row.misquoted or joins_rows:
+            return True
+    return False
 
 
-def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> tuple[int, str]:
+def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool], delimiters: str) -> tuple[int, str]:
     """The header's line and the delimiter. Titles and a `sep=` line may stand above it."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     candidates = [
         (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(lines[:_MOST_TITLE_LINES])
-        for delimiter in (declared[1] if declared else _DELIMITERS)
+        for number, line in enumerate(lines)
+        for delimiter in (declared[1] if declared else delimiters)
         if line.strip() and not (declared and number == 0)
     ]
     if not candidates:
@@ -196,27 +249,87 @@ def _find_header(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -
     return number, delimiter
 
 
-def _read_json(path: Path, text: str) -> Table:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text.lstrip().startswith("[") and any(map(_is_whole_object, text.lstrip().split("\n", 3)[:3])):
-        lines = enumerate(text.split("\n"), 1)
-        return _table_of([_read_json_line(f"line {number}", line) for number, line in lines if line.strip()])
-    decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
-    items: list[tuple[str, Any]] = []
-    position, line, counted = len(text) - len(text.lstrip()), 1, 0
-    try:
-        while position < len(text):
-            line, counted = line + text.count("\n", counted, position), position
-            item, position = decoder.raw_decode(text, position)
-            items.append((f"line {line}", item))
-            position = blank.match(text, position).end()  # type: ignore[union-attr]
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line.") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}, line {line}: {_json_fault(error)}. Mend it.") from error
-    if len(items) == 1 and isinstance(items[0][1], list):
-        items = [(f"item {number}", item) for number, item in enumerate(items[0][1], 1)]
-    return _table_of([_record(place, item) for place, item in items])
+def read_json(file: TextFile, field: str | None = None) -> Iterator[Record]:
+    """An array of objects, one on each line, or several in a row. `field` is the key that holds the array."""
+    values = _JsonValues(file)
+    if field is not None:
+        whole = values.take()[1]
+        if not isinstance(whole, dict) or not isinstance(items := whole.get(field), list | dict):
+            raise UserError(f"{file.path} has no rows under {field!r}, the field that its README.md names. Mend one.")
+        if isinstance(items, dict):  # a list for each column
+            items = [dict(zip(items, cells, strict=False)) for cells in zip(*items.values(), strict=False)]
+        yield from (_record(f"item {number}", item) for number, item in enumerate(items, 1))
+    elif values.peek() == "[":
+        yield from (_record(f"item {number}", item) for number, item in enumerate(values.array(), 1))
+    elif any(map(_is_whole_object, "".join(islice(dropwhile(str.isspace, file.lines()), 3)).lstrip().split("\n"))):
+        lines = enumerate(file.lines(), 1)
+        yield from (_read_json_line(f"line {number}", line) for number, line in lines if not line.isspace())
+    else:
+        while values.peek():
+            yield _record(*values.take())
+
+
+class _JsonValues:
+    """Takes one value after another from a file, of which it keeps only the part at hand."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._path, self._blocks = file.path, file.blocks()
+        self._text, self._position, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while True:
+            self._move(_BLANK.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_on():
+                return self._text[self._position : self._position + 1]
+
+    def take(self) -> tuple[str, Any]:
+        """With its place."""
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                if not self._read_on():
+                    self._move(error.pos)
+                    raise self._invalid(error.msg) from error
+            except (RecursionError, ValueError) as error:
+                raise UserError(f"{self._path}, line {self._line}: {_json_fault(error)}. Mend it.") from error
+            else:
+                if end + 2 < len(self._text) or not self._read_on():  # a number may go on in the next block
+                    place = f"line {self._line}"
+                    self._move(end)
+                    return place, value
+
+    def array(self) -> Iterator[Any]:
+        mark = self._mark("[")
+        if self.peek() == "]":
+            mark = self._mark("]")
+        while mark != "]":
+            yield self.take()[1]
+            mark = self._mark(",]")
+        if self.peek():
+            raise self._invalid("Extra data")
+
+    def _mark(self, allowed: str) -> str:
+        if not (mark := self.peek()) or mark not in allowed:
+            raise self._invalid("Expecting ',' delimiter")
+        self._position += 1
+        return mark
+
+    def _move(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_on(self) -> bool:
+        """As much again as is held, so that a long value is parsed only a few times."""
+        more = list(islice(self._blocks, 1 + ((len(self._text) - self._position) >> 15)))
+        if more:
+            self._text, self._position = "".join([self._text[self._position :], *more]), 0
+        return bool(more)
+
+    def _invalid(self, reason: str) -> UserError:
+        return UserError(f"{self._path}, line {self._line}: not valid JSON ({reason}). Mend that line.")
 
 
 def _is_whole_object(line: str) -> bool:
@@ -239,7 +352,3 @@ def _json_fault(error: Exception) -> str:
 
 def _record(place: str, item: object) -> Record:
     return Record(place, item) if isinstance(item, dict) else Record(place, {}, "it is not a JSON object")
-
-
-def _table_of(records: list[Record]) -> Table:
-    return Table(list(dict.fromkeys(key for record in records for key in record.values)), records)

@@ -1,23 +1,13 @@
 """Which columns of a table hold its rows' targets, and what their cells say."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.cells import are_marks
-from gaudi_core.data.rows import Cells, Column, Layout, Row, as_text
-
-
-class Columns(NamedTuple):
-    """A table of any format, column by column."""
-
-    source: str
-    names: Sequence[str]
-    spare: Sequence[str]
-    """Those that do not hold the media."""
-    read: Callable[[str], list[Any]]
+from gaudi_core.data.rows import Cells, Column, Layout, Row, Sheet, as_text
 
 
 def _named(names: Sequence[str], layout: Layout) -> list[Column]:
@@ -44,31 +34,32 @@ def names_targets(header: Sequence[str], layout: Layout) -> bool:
     return bool(target_columns(header, layout) or (layout.labels and sum(map(bool, header)) > 2))
 
 
-def with_targets(rows: Sequence[Row], columns: Columns, layout: Layout) -> list[Row]:
-    wanted = _named(columns.names, layout)
-    if not wanted and layout.labels and not (layout.target.is_given or layout.target.find(columns.names)):
-        wanted = _marked(columns)
+def with_targets(rows: Sequence[Row], sheet: Sheet, spare: Sequence[str], layout: Layout) -> list[Row]:
+    """`spare` are the columns that hold neither media nor times."""
+    wanted = _named(sheet.columns, layout)
+    if not wanted and layout.labels and not (layout.target.is_given or layout.target.find(sheet.columns)):
+        wanted = sheet.once("marked", lambda: _marked(sheet, spare))
     hint = ", or several with --label_columns" if layout.labels else ""
     wanted = wanted or [replace(layout.target, flag=layout.target.flag + hint)]
-    found = list(dict.fromkeys(column.require(columns.names, columns.source) for column in wanted))
-    names, cells = tuple(map(as_text, found)), zip(*map(columns.read, found), strict=True)
+    found = list(dict.fromkeys(column.require(sheet.columns, sheet.source) for column in wanted))
+    names, cells = tuple(map(as_text, found)), zip(*map(sheet.read, found), strict=True)
     return [_with_target(row, names, values, layout) for row, values in zip(rows, cells, strict=True)]
 
 
-def _marked(columns: Columns) -> list[Column]:
+def _marked(sheet: Sheet, spare: Sequence[str]) -> list[Column]:
     """The columns that say yes or no, if there are several."""
-    texts = {name: [as_text(cell) for cell in columns.read(name)] for name in columns.spare if name.strip()}
+    texts = {name: [as_text(cell) for cell in sheet.read(name)] for name in spare if name.strip()}
     marked = [name for name, cells in texts.items() if are_marks(cells) or not any(cells)]
     if sum(any(texts[name]) for name in marked) < 2:
         return []
     others = [name for name in texts if name not in marked]
     if classes := [name for name in others if 1 < len(set(texts[name])) <= len(texts[name]) / 2]:
         raise UserError(
-            f"In {columns.source}, the labels may be the classes in {listing(classes)}, or the yes and no in "
+            f"In {sheet.source}, the labels may be the classes in {listing(classes)}, or the yes and no in "
             f"{listing(marked)}. Name one with --label_column_name, or several with --label_columns."
         )
     if others:
-        notice(f"These columns of {columns.source} are not taken for labels (--label_columns): {listing(others)}.")
+        notice(f"These columns of {sheet.source} are not taken for labels (--label_columns): {listing(others)}.")
     return [Column((name,), "--label_columns") for name in marked]
 
 

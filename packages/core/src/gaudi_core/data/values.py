@@ -9,8 +9,8 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelArguments, ProblemType
 from gaudi_core.data.cells import SEPARATORS, are_marks, as_list, as_mark, as_number, has_decimal_commas
-from gaudi_core.data.labels import class_names, in_order, note_twins
-from gaudi_core.data.rows import Cells, Column, Row, Split, as_text
+from gaudi_core.data.labels import class_names, note_twins
+from gaudi_core.data.rows import Cells, Column, Row, Split, as_text, in_order
 
 Values = dict[str, float]
 

@@ -1,23 +1,11 @@
 """Rows of text from tables, text files and data sets. Each row's `load` gives its `Cells`."""
 
-import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
-from gaudi_core.data.rows import Column, Row, Split
-from gaudi_core.data.tables import (
-    JSON,
-    PARQUET,
-    Record,
-    read_parquet,
-    read_table,
-    read_text,
-    require_file,
-)
+from gaudi_core.data.rows import Column, Row, Sheet, Split
 from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.messages import (
     RowError,
@@ -32,8 +20,6 @@ from gaudi_llm.data.pairs import SIDES, pair_cells
 from gaudi_llm.data.tokens import COLUMNS, token_cells
 from gaudi_llm.trl_arguments import DpoArguments
 
-_TEXT_FILES = (".txt", ".text")
-_EXTENSIONS = (*JSON, ".csv", ".tsv", PARQUET, *_TEXT_FILES)
 _KNOWN_COLUMNS = """These are read:
   instruction and output, with an optional input (--instruction_column_name and its like name others)
   prompt and completion, as text or as messages
@@ -53,30 +39,16 @@ _NESTED: dict[str, Callable[[Any], Any]] = {
 
 
 class TextReader:
+    """The `Reader` for text."""
+
+    layout = None
+
     def __init__(self, args: TuningArguments) -> None:
         self._args = args
         self._forms = _candidate_forms(args)
 
-    def read_file(self, path: Path) -> Split:
-        require_file(path, _EXTENSIONS)
-        if path.suffix.lower() == PARQUET:
-            return self.read_arrow(read_parquet(path, self._args.cache_dir), str(path), path.parent)
-        if path.suffix.lower() in _TEXT_FILES:
-            lines = enumerate(io.StringIO(read_text(path), newline=None), 1)
-            ending = "\n" * self._args.keep_linebreaks
-            records = (Record(f"line {number}", {"text": line.rstrip("\n") + ending}) for number, line in lines)
-            return self._rows(str(path), ["text"], records)
-        table = read_table(path, lambda cells: self._find_form(cells) is not None, keep_spaces=True)
-        return self._rows(str(path), table.columns, table.records)
-
-    def read_folder(self, folder: Path) -> Split:
-        raise UserError(f"{folder} holds images or audio. Give --dataset_name a data set of text.")
-
-    def read_arrow(self, dataset: Any, source: str, folder: Path) -> Split:
-        _, columns = self._choose_columns(source, dataset.column_names)
-        table = dataset.with_format("arrow")[:].select(sorted(set(columns.values())))
-        records = (Record(f"row {number}", without_nulls(values)) for number, values in enumerate(table.to_pylist(), 1))
-        return self._rows(source, dataset.column_names, records)
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return self._find_form(cells) is not None
 
     def _find_form(self, names: Sequence[str]) -> tuple[str, dict[str, Column]] | None:
         for form, columns in self._forms:
@@ -97,26 +69,29 @@ class TextReader:
             if role not in _OPTIONAL or named.get(role) or column.find(names)
         }
 
-    def _rows(self, source: str, names: Sequence[str], records: Iterable[Record]) -> Split:
+    def read_sheet(self, sheet: Sheet) -> Split:
+        source, names = sheet.source, sheet.columns
         form, columns = self._choose_columns(source, names)
         if unread := [name for name in names if name not in columns.values()]:
             cure = " --chat_prompt reads system and history." * (
                 form == "alpaca" and bool({"system", "history"} & {*unread})
             )
-            notice(
+            sheet.notice(
                 f"The {form} form does not read these columns of {source}: {listing(list(map(repr, unread)))}.{cure}"
             )
         rows = []
-        for record in records:
+        read = {name: sheet.read(name) for name in set(columns.values())}
+        for index, (place, fault) in enumerate(zip(sheet.places, sheet.faults, strict=True)):
+            values = {name: column[index] for name, column in read.items()}
+            values = values if sheet.arrow is None else without_nulls(values)
             cells: dict[str, Any] = {"form": form, "input": "", "runs_on": self._args.runs_text_on}
-            fault = record.fault
             try:
-                cells |= _cells(form, columns, record.values, self._args.chat_prompt)
+                cells |= _cells(form, columns, values, self._args.chat_prompt)
             except RowError as error:
                 fault = fault or str(error)
             # A blank line is no example.
             if fault or form != "text" or (cells["text"] if cells["runs_on"] else cells["text"].strip()):
-                rows.append(Row(f"{source}, {record.place}", cells.copy, cells["form"], fault))
+                rows.append(Row(f"{source}, {place}", cells.copy, cells["form"], fault))
         return Split(rows)
 
 

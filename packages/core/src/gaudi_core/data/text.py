@@ -1,0 +1,91 @@
+"""From a file's bytes to its text, a block at a time."""
+
+import codecs
+import io
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import IO
+
+from gaudi_core.common.errors import UserError
+from gaudi_core.data.files import extension
+
+# Windows-1252 alone stands for the Latin alphabet: beside its neighbours, Spanish and French are often misread.
+_CANDIDATES = "utf_8 utf_16 utf_16_le utf_16_be utf_32 utf_32_le utf_32_be cp1252 cp1251 cp1253 cp1255 cp1256 cp874"
+_CANDIDATES += " cp932 euc_jp gb18030 big5 cp949"
+_BLOCK_BYTES = 2**16
+_SAMPLE_BLOCKS = 16
+_MOST_LINE_BYTES = 2**24
+_MOST_JSON_LINE_BYTES = 2**30  # a whole array often stands on one
+_CURE = "Save it as UTF-8, or name its encoding with --encoding."
+
+
+def read_blocks(file: IO[bytes], name: str) -> Iterator[bytes]:
+    most, length = _MOST_JSON_LINE_BYTES if extension(name) == ".json" else _MOST_LINE_BYTES, 0
+    while block := file.read(_BLOCK_BYTES):
+        last_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+        length = length + len(block) if last_end < 0 else len(block) - last_end
+        if length > most:
+            raise UserError(f"{name} has a line of over {most >> 20} MB. Give one example on each line.")
+        yield block
+
+
+def decode(blocks: Iterator[bytes], name: str, encoding: str | None, announce: Callable[[str], None]) -> Iterator[str]:
+    """Without the marks that Windows puts at a file's start and end."""
+    texts = filter(None, _decode(blocks, name, encoding, announce))
+    held = next(texts, "").lstrip("\ufeff")
+    for text in texts:
+        yield held
+        held = text
+    yield held.rstrip("\x1a")
+
+
+def _decode(blocks: Iterator[bytes], name: str, encoding: str | None, announce: Callable[[str], None]) -> Iterator[str]:
+    line = 1
+    if encoding is None:
+        for block in blocks:  # ASCII reads alike in every candidate, and says nothing of the rest
+            if not block.isascii() or b"\0" in block:
+                sample = b"".join([block, *islice(blocks, _SAMPLE_BLOCKS)])
+                encoding, blocks = _detect(sample, name, announce), chain([sample], blocks)
+                break
+            line += block.count(b"\n")
+            yield block.decode("ascii")
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+    for block in chain(blocks, [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            line += block.count(b"\n", 0, getattr(error, "start", 0))
+            raise UserError(f"{name}, line {line}: the text is not {encoding}. {_CURE}") from error
+        if "\0" in text:
+            raise UserError(f"{name} is not a text file. Save it as UTF-8 CSV or JSON Lines.")
+        line += text.count("\n")
+        yield text
+
+
+def _detect(sample: bytes, name: str, announce: Callable[[str], None]) -> str:
+    # A line that is cut short may end inside a character.
+    lines = [line for line in sample.splitlines()[: -1 if len(sample) > 2**20 else None] if not line.isascii()]
+    if b"\0" not in sample and (not lines or lines[0].decode("utf-8", "replace").encode() == lines[0]):
+        return "UTF-8"
+    from charset_normalizer import from_bytes
+
+    telling = sample if b"\0" in sample else b"\n".join(lines)
+    found = from_bytes(telling, cp_isolation=_CANDIDATES.split(), preemptive_behaviour=False).best()
+    if found is None or "\0" in str(found):
+        raise UserError(f"{name} is not a text file, or its encoding cannot be told. {_CURE}")
+    example = next((f", as in {line[-60:]!r}" for line in str(found).splitlines() if not line.isascii()), "")
+    announce(f"{name} is not UTF-8, and is read as {found.encoding}{example}. If that is wrong, give --encoding.")
+    return found.encoding
+
+
+def split_lines(texts: Iterable[str]) -> Iterator[str]:
+    """Each with its ending, which is always a line feed."""
+    endings, start = io.IncrementalNewlineDecoder(None, translate=True), []
+    for text in chain(filter(None, texts), [""]):
+        *whole, rest = endings.decode(text, final=not text).split("\n")
+        for line in whole:
+            yield "".join([*start, line, "\n"])
+            start = []
+        start.append(rest)
+    if last := "".join(start):
+        yield last
