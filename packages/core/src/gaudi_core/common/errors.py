@@ -40,7 +40,7 @@ def refuse(message: str) -> None:
 @contextmanager
 def postponing() -> Iterator[None]:
     """So that a dry run shows its plan, and all that would stop it."""
-    token = _postponed.set(messages := [])
+    token = _postponed.set(messages := list[str]())
     try:
         yield
     except UserError as error:
