@@ -93,7 +93,7 @@ def test_a_resumed_run_keeps_its_reference_and_the_model_has_no_dropout(dpo, tin
     flags += ["--resume_from_checkpoint", whole.path / "checkpoint-2"]
     assert_identical(dpo(*flags, out="resumed"), whole)
     dpo(*flags, "--model_name_or_path", whole.path / "checkpoint-2", out="moved", code=2)
-    assert "--model_name_or_path has changed from base to checkpoint-2" in capsys.readouterr().err
+    assert f"checkpoint-2 has other weights than {base} had" in capsys.readouterr().err
 
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -158,7 +158,7 @@ def test_mistakes_are_named(dpo, tmp_path, instructions, capsys):
         (["--do_train", "--peft_type=prefix_tuning"], "--peft_type prefix_tuning is not supported"),
         (["--do_train", "--train_file", instructions / "train.json"], "has no column 'chosen'"),
         (["--do_train", "--beta=0"], "every gradient is zero"),
-        (["--do_train", "--model_name_or_path", tmp_path / "out"], "is the reference"),
+        (["--do_train", "--model_name_or_path", tmp_path / "out"], "is the starting model"),
         (["--do_eval"], "compares an adapter with its base model"),
     ]:
         assert not dpo(*flags, code=2).path.exists()

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gaudi_report.compare import describe, find_changes
@@ -58,9 +59,14 @@ def _html(args: argparse.Namespace) -> int:
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise ReportError(f"--output {args.output} must end in .html, so that it cannot replace a run's own file.")
     page = render([Run.read(path) for path in args.runs])
+    target = args.output.resolve()
+    partial = target.with_name(f".partial-{target.name}")  # so that a failure leaves the earlier page
     try:
-        args.output.write_text(page, encoding="utf-8", errors="backslashreplace")
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+        partial.replace(target)
     except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
         raise ReportError(f"Cannot write {args.output}: {error.strerror}. Choose another --output.") from error
     print(args.output)
     return 0

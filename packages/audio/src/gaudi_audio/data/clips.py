@@ -73,7 +73,7 @@ class ClipReader:
             if len(waveform) != clip.samples:
                 raise ClipError("its length is no longer the same")
         except ClipError as error:
-            raise UserError(f"{clip.row.name} changed during the run: {error}. Restore it and run again.") from error
+            raise UserError(f"{clip.row.name} changed during the run: {error}. Restore it.") from error
         start = 0 if rng is None else int(rng.integers(clip.samples - self.samples(clip), endpoint=True))
         waveform = waveform[start : start + self.max_samples]
         if self.normalizes:

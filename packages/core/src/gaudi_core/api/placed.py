@@ -8,6 +8,7 @@ from torch import nn
 
 from gaudi_core.api.inputs import unwrapped
 from gaudi_core.api.task import ModelTask
+from gaudi_core.api.weights import identify_base
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.runtime.base import Runtime
@@ -34,7 +35,9 @@ class PlacedModel:
         self.task: ModelTask
         self.is_ready = False
         """Whether `task` is on the device."""
+        self._base: tuple[list[nn.Module], str] = [], ""
         model = self._model()
+        self._identify_base(model)  # while it is on the host, and whole
         if not self._strategy.shards_weights:  # else it may not fit
             with self._moving():
                 move(model, model, runtime)
@@ -51,6 +54,11 @@ class PlacedModel:
         handler.model, handler.processing_class = model, self._script.processing_class
         return model  # type: ignore[no-any-return]
 
+    def _identify_base(self, model: nn.Module) -> str:
+        if self._base[0] != list(model.modules()):
+            self._base = list(model.modules()), identify_base(model)
+        return self._base[1]
+
     def _moving(self) -> AbstractContextManager[None]:
         script = self._script
         return following_the_move(script.optimizer or getattr(script.lr_scheduler, "optimizer", None), script.model)
@@ -61,7 +69,9 @@ class PlacedModel:
         if self._taken_for and model is not self.task.model:
             raise UserError("DeepSpeed or FSDP holds this trainer's first model. Make a new GaudiTrainer for another.")
         if not self._taken_for and self._parts != list(model.modules()):
+            base = self._identify_base(model)
             self.task = ModelTask(model, script.args, self._runtime, script)
+            self.task.base = base
             self._parts, self.is_ready, self.trained_by = list(model.modules()), False, None
             self._evaluators.clear()
         self.task.describe(script.label_names)

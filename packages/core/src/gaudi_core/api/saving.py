@@ -7,8 +7,9 @@ from typing import Any
 
 from gaudi_core.api.base import TrainerBase
 from gaudi_core.api.overrides import refuse_keywords
-from gaudi_core.common.files import replacing_files, write_json
+from gaudi_core.common.files import write_json
 from gaudi_core.storage.checkpoints import STATE_NAME
+from gaudi_core.storage.model_files import replacing_model
 from gaudi_core.storage.output import check_writable
 from gaudi_core.storage.upload import HubRepository
 
@@ -47,7 +48,8 @@ class Saving(TrainerBase):
         task = self._placed.refresh()
         with self._placed.whole_weights():
             if self.is_world_process_zero():
-                with replacing_files(self._folder(output_dir)) as staging:
+                folder = self._folder(output_dir)
+                with replacing_model(folder, by_script=True, is_origin=self._came_from(folder)) as staging:
                     save_model(task, self._runtime, staging)
                     write_json(staging / "run.json", describe_run(self.args, self._runtime, "gaudi-core"))
 
@@ -104,6 +106,10 @@ class Saving(TrainerBase):
     def save_state(self) -> None:
         if self.is_world_process_zero():
             write_json(self._folder() / STATE_NAME, asdict(self.state))
+
+    def _came_from(self, folder: Path) -> bool:
+        origin = getattr(self.model, "name_or_path", None)
+        return bool(origin) and folder.is_dir() and Path(str(origin)).resolve() == folder.resolve()
 
     def _folder(self, given: str | Path | None = None) -> Path:
         folder = Path(given or self.args.output_dir)

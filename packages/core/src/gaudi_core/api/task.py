@@ -32,6 +32,8 @@ class ModelTask(Task):
     metric_names = None
     can_run = True
     """Not while some weights are sharded and no strategy gathers them yet."""
+    base = ""
+    """The identity of an adapter's base model."""
 
     def __init__(self, model: Any, args: GaudiTrainingArguments, runtime: Runtime, script: Any = None) -> None:
         self.model, self._args, self._runtime, self._script = model, args, runtime, script
@@ -165,6 +167,9 @@ class ModelTask(Task):
 
     def own_optimization(self, total_steps: int) -> tuple[Any, Any]:
         return self._script._own_optimization(total_steps)  # type: ignore[no-any-return]
+
+    def settings(self) -> dict[str, Any]:
+        return {"the base model": self.base} if self.base else {}
 
     def save(self, folder: Path) -> None:
         save_weights(self.model, folder)

@@ -15,9 +15,11 @@ from gaudi_core.api.overrides import check_overrides, refuse_keywords
 from gaudi_core.api.saving import Saving
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, is_out_of_memory
+from gaudi_core.common.signals import telling_where
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.start import start_runtime
-from gaudi_core.storage.checkpoints import MANIFEST_NAME, list_checkpoints, newest_whole_checkpoint
+from gaudi_core.storage.advice import way_afresh
+from gaudi_core.storage.checkpoints import MANIFEST_NAME, find_damage, list_checkpoints, newest_whole_checkpoint
 from gaudi_core.storage.output import check_writable, locked
 from gaudi_core.storage.upload import HubRepository
 
@@ -124,10 +126,13 @@ class GaudiTrainer(Evaluating, Optimizing, Saving):
         evaluate = partial(self.evaluate, ignore_keys=ignore_keys_for_eval) if ignore_keys_for_eval else self.evaluate
         self.is_in_train, self._held = True, {}
         try:
-            run = self._set_up_run(checkpoint)
+            with telling_where():
+                run = self._set_up_run(checkpoint)
+            if self._is_origin(output):
+                notice(f"{output} is the folder that the model came from, so save_model() will write over it.")
             if checkpoint is None and list_checkpoints(output) and not self.args.overwrite_output_dir:
                 notice(f"Starting afresh, though {output} has checkpoints. resume_from_checkpoint=True would use them.")
-            with locked(self._folder()) if self.is_world_process_zero() else nullcontext():
+            with locked(self._folder()) if self.is_world_process_zero() else nullcontext(), telling_where():
                 metrics = run.train(evaluate, self.log)
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -171,16 +176,20 @@ class GaudiTrainer(Evaluating, Optimizing, Saving):
             notice(f"{asked} is the model's own folder and no checkpoint, so training starts at the first step.")
             return None
         if asked is not True:
+            if asked and Path(asked).is_dir() and (damage := find_damage(Path(asked))):
+                raise UserError(f"Cannot resume from {asked}, which is damaged: {damage}. Name an earlier checkpoint.")
             return Path(asked) if asked else None
-        if checkpoint := newest_whole_checkpoint(Path(self.args.output_dir)):
+        if checkpoint := newest_whole_checkpoint(Path(self.args.output_dir), way_afresh(self.args)):
             return checkpoint
         raise UserError(f"{self.args.output_dir} has no checkpoint to resume. Leave resume_from_checkpoint out.")
 
     def _is_origin(self, folder: Path) -> bool:
         """Some example scripts resume from whichever local folder they loaded the model from."""
-        origin = getattr(self.model, "name_or_path", None)
-        is_same = bool(origin) and folder.is_dir() and Path(str(origin)).resolve() == folder.resolve()
-        return is_same and not folder.resolve().name.startswith("checkpoint-") and not (folder / MANIFEST_NAME).exists()
+        return (
+            self._came_from(folder)
+            and not folder.resolve().name.startswith("checkpoint-")
+            and not (folder / MANIFEST_NAME).exists()
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Scripts call it after `train`. A step that has its checkpoint keeps it."""

@@ -1,5 +1,6 @@
 """Saving and reading back a script's model: one of transformers, one of PEFT, or a plain module."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,23 @@ from torch import Tensor
 from gaudi_core.api.inputs import is_peft
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import listing
+from gaudi_core.storage.identity import identify
 from gaudi_core.storage.pretrained import cpu_state_dict
 
 _PLAIN_NAME = "model.safetensors"
 _OTHERS_NAME = "other_weights.safetensors"
 """Those that train and that PEFT leaves out of an adapter."""
 _notice_once = cache(notice)
+
+
+def identify_base(model: Any) -> str:
+    """Of an adapter, whose checkpoints lack it. Only by its blocks, as each load may draw a head or new tokens anew."""
+    frozen = [(name, each) for name, each in model.named_parameters() if not each.requires_grad and is_peft(model)]
+    return identify(
+        each
+        for name, each in frozen
+        if re.search(r"\.\d+\.", name) and not re.search(r"original_module|\.(lora|vera)_", name) and not each.is_meta
+    )
 
 
 def save_weights(model: Any, folder: Path) -> None:

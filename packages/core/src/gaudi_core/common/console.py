@@ -3,6 +3,9 @@
 import os
 import re
 import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
 
 __all__ = ["notice", "say"]
 
@@ -30,11 +33,17 @@ def say(message: str, on_any_rank: bool = False) -> None:
     if on_any_rank or is_main_process():
         for secret in _secrets:
             message = message.replace(secret, "***")
-        print(
-            _CONTROLS.sub(lambda found: repr(found[0])[1:-1], _HUB_TOKEN.sub("***", message)),
-            file=sys.stderr,
-            flush=True,
-        )
+        write(_CONTROLS.sub(lambda found: repr(found[0])[1:-1], _HUB_TOKEN.sub("***", message)), sys.stderr)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A line. A run outlives its reader, such as a `tee` that Ctrl-C has ended, and a log on a full disk."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Later writes would fail too, also a library's and Python's last flush.
+        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def notice(message: str) -> None:

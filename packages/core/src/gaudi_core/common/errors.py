@@ -17,6 +17,10 @@ class FullDisk(UserError):
     """A write failed for lack of space."""
 
 
+class Diverged(UserError):
+    """Training has ruined the weights, so nothing may save them."""
+
+
 class Stopped(KeyboardInterrupt):
     """Training has ended early, on a signal, and its checkpoint is written."""
 

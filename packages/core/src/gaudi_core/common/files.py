@@ -91,8 +91,7 @@ def explaining_full_disk(target: Path) -> Iterator[None]:
         if isinstance(error, UserError) or not any(sign in str(error) for sign in _FULL_DISK_SIGNS):
             raise
         raise FullDisk(
-            f"Cannot write to {target}: the disk is full. What was saved earlier is whole. "
-            "Make room, and run the same command again."
+            f"Cannot write to {target}: the disk is full. What was saved earlier is whole. Make room."
         ) from error
 
 

@@ -170,12 +170,13 @@ class ZeroConfig:
             except UserError as error:
                 raise UserError(f"{self.name}: {path} stands for a flag, and {error}") from None
             if value != getattr(args, name):
-                if name in typed:
+                # Published commands pair `--bf16 False` with a file that has it on, to leave the casts to DeepSpeed.
+                if name in typed and not (name == "bf16" and value):
                     raise UserError(
                         f"{self.name} has {path} {value}, and --{name} is {getattr(args, name)}. "
                         'Write "auto" in the file, or remove the flag.'
                     )
-                notice(f"{self.name} sets --{name} {value}.")
+                notice(f"{self.name} sets --{name} {value}{', over the flag' * (name in typed)}.")
                 setattr(args, name, value)
         if args.bf16 and args.fp16:
             raise UserError(f"Both bf16 and fp16 are on, by {self.name} and the flags. Keep one.")

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import dropwhile
@@ -13,6 +14,7 @@ from typing import Any
 
 from gaudi_core.common.console import say
 from gaudi_core.common.errors import Stopped, UserError, first_line, is_out_of_memory, suggestion
+from gaudi_core.common.signals import telling_where
 from gaudi_core.config.arguments import DeviceArguments, LaunchArguments, TrainingArguments
 from gaudi_core.config.flags import Arguments
 from gaudi_core.config.parsing import parse
@@ -80,7 +82,8 @@ def run_program(program: str, commands: Mapping[str, Command], words: Sequence[s
 
                 return launch(program.replace("-", "_"), [name, *rest], arguments)
             arguments.announce_ignored()
-            return command.run(arguments) or 0
+            with telling_where() if isinstance(arguments, TrainingArguments) else nullcontext():
+                return command.run(arguments) or 0
         elif not name or name.startswith("-"):
             raise UserError(f"Name a command first.\n{overview}")
         else:

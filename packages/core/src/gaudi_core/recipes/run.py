@@ -2,8 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,15 @@ from typing import Any
 from gaudi_core.api.trial import STOCK_TRIAL
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError
-from gaudi_core.common.files import explaining_full_disk, read_json_object, replacing_files, write_json, write_table
+from gaudi_core.common.files import explaining_full_disk, read_json_object, write_json, write_table
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.data.rows import Fault
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.storage import results
+from gaudi_core.storage.advice import way_afresh, way_on
 from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
+from gaudi_core.storage.model_files import replacing_model
 from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
 from gaudi_core.storage.upload import HubRepository
 from gaudi_core.training.batch_size import find_batch_size
@@ -88,7 +90,7 @@ def run_task(
     if world.is_main:
         with explaining_full_disk(output):
             output.mkdir(parents=True, exist_ok=True)
-    with locked(output) if world.is_main else nullcontext():
+    with locked(output) if world.is_main else nullcontext(), ExitStack() as afterwards:
         _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None, skipped=skipped)
         trains_now = bool(trainer and trainer.steps_left)
         metrics = (
@@ -96,6 +98,8 @@ def run_task(
             if trainer
             else {}
         )
+        if trainer:
+            afterwards.enter_context(_with_model_saved(trainer, output))
         if args.do_eval and task.eval_data is not None:
             extra = (
                 {"epoch": trainer.state.epoch}
@@ -112,7 +116,7 @@ def run_task(
             run = results.describe_run(args, runtime, package)
             # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
             keeps_record = not trains_now and _holds_another_record(output / "run.json")
-            if trainer and not keeps_record:
+            if trainer and (args.load_best_model_at_end or not keeps_record):
                 results.save_model_card(output, args, run, pipeline_tag, metrics)
             write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
     world.barrier()
@@ -121,6 +125,19 @@ def run_task(
         with locked(output):
             destination.upload(output)
     return metrics
+
+
+@contextmanager
+def _with_model_saved(trainer: Trainer, output: Path) -> Iterator[None]:
+    """An error from here on must not send the user back to training."""
+    try:
+        yield
+    except UserError as error:
+        checkpointer = trainer.checkpointer
+        is_whole = checkpointer.resumable_step == trainer.state.global_step
+        way = f" {way_on(checkpointer.args, checkpointer.resumable)}" * is_whole
+        error.args = (f"{error}\nThe trained model is saved in {output}, and only its results are missing.{way}",)
+        raise
 
 
 def _prepare_folder(
@@ -187,20 +204,39 @@ def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, 
         if world.is_main:
             earlier_results.unlink(missing_ok=True)  # of a shorter run that this one extends
     else:
-        notice("The checkpoint is at the last step, so nothing is left to train. --overwrite_output_dir starts afresh.")
-    metrics = trainer.train(score, reporter.log) | {"skipped_samples": skipped}
-    if was_finished:
-        if world.is_main:  # a kill may have come between it and all_results.json
-            results.save_metrics(output, "train", metrics := read_json_object(earlier_results))
-        return metrics
-    if not world.is_main:
+        afresh = way_afresh(trainer.checkpointer.args)
+        notice(f"The checkpoint is at the last step, so nothing is left to train. To start afresh, {afresh}.")
+
+    def save(metrics: dict[str, float]) -> None:
+        # Which model is the best may have changed with the flags, also in a run that was finished.
+        if not was_finished or world.gather(world.is_main and _may_hold_best(output, reporter.args))[0]:
+            _save_model(trainer, output)
+        if world.is_main and was_finished:  # a kill may have come between it and all_results.json
+            metrics.clear()
+            metrics |= read_json_object(earlier_results)
+        else:
+            metrics["skipped_samples"] = skipped
+        if world.is_main:
+            results.save_metrics(output, "train", metrics)
+            if not was_finished:
+                results.print_metrics("train", metrics)
+
+    return trainer.train(score, reporter.log, save)
+
+
+def _may_hold_best(output: Path, args: TrainingArguments) -> bool:
+    state = output / STATE_NAME
+    return (
+        args.load_best_model_at_end or not state.exists() or bool(read_json_object(state).get("best_model_checkpoint"))
+    )
+
+
+def _save_model(trainer: Trainer, output: Path) -> None:
+    if not current_world().is_main:
         trainer.checkpointer.save_model(output)
-        return metrics
-    with replacing_files(output) as staging:
+        return
+    with replacing_model(output) as staging:
         trainer.checkpointer.save_model(staging)
         write_json(staging / STATE_NAME, asdict(trainer.state))
     for name in EVALUATION_NAMES:  # they scored the weights that were just replaced
         (output / name).unlink(missing_ok=True)
-    results.print_metrics("train", metrics)
-    results.save_metrics(output, "train", metrics)
-    return metrics

@@ -15,8 +15,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
-from gaudi_core.common.console import say
+from gaudi_core.common.console import say, write
 from gaudi_core.common.errors import UserError
+from gaudi_core.common.signals import STOP_SIGNALS
+from gaudi_core.runtime.failures import is_lost_peer
 from gaudi_core.runtime.world import World
 
 WORDS_VARIABLE = "GAUDI_LAUNCH_WORDS"
@@ -24,7 +26,6 @@ _POLL_SECONDS = 0.05
 _SECONDS_TO_STOP = 10
 _SECONDS_FOR_THE_MAIN_RANK = 4
 _SECONDS_FOR_THE_CAUSE = 15
-_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
 
 
 class Child(NamedTuple):
@@ -61,7 +62,8 @@ def supervise(children: Sequence[Child]) -> int:
         for process in running:
             _send(process, "stop\n")
 
-    earlier = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    earlier = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         for child in children:
             # In a session of its own, as ssh and mpirun would answer the terminal's Ctrl-C by killing the ranks.
@@ -77,7 +79,7 @@ def supervise(children: Sequence[Child]) -> int:
                         return 128 + request
                     if code != 2:  # a user's mistake has been explained
                         cause = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
-                        print(f"{running[process]} {cause}, so the job stops.", file=sys.stderr)
+                        write(f"{running[process]} {cause}, so the job stops.", sys.stderr)
                     return code if code > 0 else 128 - code
             if None not in codes.values():
                 return 0
@@ -130,12 +132,12 @@ def end_rank(program: str, world: World, error: Exception) -> NoReturn:
 
     Most mistakes hit all ranks, so the main one speaks first. A lost connection is only ever a symptom.
     """
-    is_symptom = any(phrase in str(error) for phrase in _LOST_PEER)
-    time.sleep(_SECONDS_FOR_THE_CAUSE if is_symptom else 0 if world.is_main else _SECONDS_FOR_THE_MAIN_RANK)
+    time.sleep(_SECONDS_FOR_THE_CAUSE if is_lost_peer(error) else 0 if world.is_main else _SECONDS_FOR_THE_MAIN_RANK)
     is_mistake = isinstance(error, UserError)
     text = str(error) if is_mistake else "\n" + "".join(traceback.format_exception(error))
     say(f"{program}: error{f' on rank {world.rank}' * (not world.is_main)}: {text}", on_any_rank=True)
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     os._exit(2 if is_mistake else 1)  # an orderly exit may wait for the other ranks
 
 

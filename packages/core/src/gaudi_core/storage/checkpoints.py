@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
 STATE_NAME = "trainer_state.json"
 RNG_NAME = "rng_state.safetensors"
+_FOR_RESUMING = ("optimizer.", "schedule.", "deepspeed/", RNG_NAME)
 _TENSOR_FILES = (".safetensors", ".pt")
 
 
@@ -32,18 +33,15 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     return sorted(known, key=checkpoint_step)
 
 
-def newest_whole_checkpoint(output_dir: Path) -> Path | None:
-    """Damaged ones are passed over with a notice. Raises if all are damaged."""
+def newest_whole_checkpoint(output_dir: Path, afresh: str) -> Path | None:
+    """Damaged ones are passed over with a notice. Raises if all are damaged, with `afresh` as the way to start so."""
     checkpoints = list_checkpoints(output_dir)
     for folder in reversed(checkpoints):
         if (damage := find_damage(folder)) is None:
             return folder
         notice(f"Passing over {folder}, which is damaged: {damage}.")
     if checkpoints:
-        raise UserError(
-            f"Every checkpoint in {output_dir} is damaged. "
-            "Restore one, choose another --output_dir, or add --overwrite_output_dir to start afresh."
-        )
+        raise UserError(f"Every checkpoint in {output_dir} is damaged. Restore one, or start afresh: {afresh}.")
     return None
 
 
@@ -59,11 +57,11 @@ def tensor_checksums(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
 
 
-def find_damage(folder: Path) -> str | None:
+def find_damage(folder: Path, only_model: bool = False) -> str | None:
     """What is wrong with it. One from another tool or a newer release is not damaged, and is refused later."""
     if not (folder / MANIFEST_NAME).exists() and not (folder / RNG_NAME).exists() and (folder / STATE_NAME).exists():
         return None
-    name = MANIFEST_NAME
+    name, skipped = MANIFEST_NAME, _FOR_RESUMING if only_model else ()
     try:
         manifest = read_json_object(folder / name)
         if manifest.get("format_version") != FORMAT_VERSION:
@@ -71,10 +69,11 @@ def find_damage(folder: Path) -> str | None:
         for name in {STATE_NAME, *(path.name for path in folder.glob("[!.]*onfig.json"))}:
             read_json_object(folder / name)
         for name, expected in manifest.get("checksums", {}).items():
-            if checksum(folder / name) != expected:
+            if not name.startswith(skipped) and checksum(folder / name) != expected:
                 return f"{name} is cut short or altered"
         for name in (path.name for path in folder.glob("[!.]*.safetensors")):  # not every manifest has checksums
-            safe_open(folder / name, "numpy")
+            if not name.startswith(skipped):
+                safe_open(folder / name, "numpy")
     except (UserError, OSError, SafetensorError):
         return f"{name} is {'unreadable' if (folder / name).exists() else 'missing'}"
     return None

@@ -61,7 +61,7 @@ class _StoredDtypes:
     @staticmethod
     def from_pretrained(name: str, trust_remote_code: bool, **options: Any) -> tuple[Any, dict[str, Tensor]]:
         """The dtype of most values in the files, which the config need not name, and the tensors of any other."""
-        tensors = {key: each for file in _files(name, options) for key, each in load_state_dict(file).items()}
+        tensors = {key: each for file in weight_files(name, options) for key, each in load_state_dict(file).items()}
         floats = {key: each for key, each in tensors.items() if isinstance(each, Tensor) and each.dtype in _FLOATS}
         sizes = Counter[torch.dtype]()
         for each in floats.values():
@@ -70,12 +70,12 @@ class _StoredDtypes:
         return usual, {key: each for key, each in floats.items() if each.dtype != usual}
 
 
-def _files(name: str, options: dict[str, Any]) -> list[str]:
+def weight_files(name: str, options: dict[str, Any]) -> list[str]:
     """Those that transformers would take. If there are none, it says why when it tries."""
     for file in _NAMES:
         try:
             path = str(utils.hub.cached_file(name, file, **options))
-        except OSError:
+        except (OSError, ValueError):
             continue
         if not file.endswith(".json"):
             return [path]

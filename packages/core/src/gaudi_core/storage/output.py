@@ -32,6 +32,11 @@ PER_CLASS_NAME = "eval_per_class.csv"
 CONFUSION_NAME = "eval_confusion.csv"
 EVALUATION_NAMES = ("eval_results.json", "eval_run.json", PREDICTIONS_NAME, PER_CLASS_NAME, CONFUSION_NAME)
 
+CARD_NAMES = ("README.md", "model_card.md")
+"""The second is for a folder whose README.md is a user's own."""
+WEIGHTS_PREFIX = "weights-"
+"""Of a folder with the model of a step whose checkpoint had no room."""
+
 _RESULT_NAMES = ("train_results.json", "all_results.json", "skipped.csv", *EVALUATION_NAMES)
 # What a run leaves before its first checkpoint, and so no reason to refuse the next one.
 _LEFTOVERS = (SCRATCH_NAME, "runs", "profile", "skipped.csv", ".DS_Store")
@@ -60,6 +65,11 @@ def holds_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / ADAPTER_CONFIG_NAME).exists()
 
 
+def is_unused(output: Path) -> bool:
+    names = (path.name for path in output.glob("*"))
+    return all(name in _LEFTOVERS or name.startswith((PARTIAL_PREFIX, WEIGHTS_PREFIX)) for name in names)
+
+
 def check_writable(output: Path, flag: str = "--output_dir") -> None:
     """Refuse a folder that cannot be made or written to. It need not exist yet."""
     existing = next(path for path in (output, *output.absolute().parents) if path.exists())
@@ -78,7 +88,11 @@ def check_output(args: TrainingArguments) -> Path | None:
     if output.exists() and is_main_process():
         with locked(output):  # only to find out now, before the slow part
             pass
-    model = Path(args.model_name_or_path).resolve() if isinstance(args, ModelArguments) else None
+    model = (
+        Path(args.model_name_or_path).resolve()
+        if isinstance(args, ModelArguments) and args.model_name_or_path
+        else None
+    )
     if not args.do_train:
         if args.push_to_hub and model != output.resolve():
             raise UserError("--push_to_hub needs a model in --output_dir. Add --do_train, or remove the flag.")
@@ -88,14 +102,17 @@ def check_output(args: TrainingArguments) -> Path | None:
                 "Choose another --output_dir, or add --overwrite_output_dir."
             )
         return None
+    if model == output.resolve():
+        raise UserError(
+            f"{output} is the starting model, which the new one would replace. Choose another --output_dir."
+        )
     if isinstance(args, LoraArguments):  # the two would load as one model
         kinds = [("a whole model", "config.json"), ("an adapter", ADAPTER_CONFIG_NAME)]
         (other, its_file), (made, _) = kinds if args.lora_rank else kinds[::-1]
         if (output / its_file).exists():
             raise UserError(f"{output} holds {other}, and this run makes {made}. Choose another --output_dir.")
     checkpoints = list_checkpoints(output)
-    contents = [path for path in output.glob("*") if not path.name.startswith(PARTIAL_PREFIX)]
-    if not (args.overwrite_output_dir or checkpoints) and any(path.name not in _LEFTOVERS for path in contents):
+    if not (args.overwrite_output_dir or checkpoints or is_unused(output)):
         raise UserError(
             f"{output} is not empty and has no checkpoint to resume. "
             "Choose another --output_dir, or add --overwrite_output_dir."
@@ -110,8 +127,8 @@ def check_output(args: TrainingArguments) -> Path | None:
             raise UserError(f"{args.resume_from_checkpoint} is damaged: {damage}. Name an earlier checkpoint.")
         return Path(args.resume_from_checkpoint)
     if not args.overwrite_output_dir:
-        return newest_whole_checkpoint(output)
-    if model in [folder.resolve() for folder in checkpoints]:
+        return newest_whole_checkpoint(output, "choose another --output_dir, or add --overwrite_output_dir")
+    if model and any(model.is_relative_to(folder.resolve()) for folder in checkpoints):
         raise UserError(
             f"--overwrite_output_dir would delete {model}, which is the starting model. Choose another --output_dir."
         )

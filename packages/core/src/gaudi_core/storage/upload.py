@@ -10,7 +10,7 @@ from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, first_line, listing
 from gaudi_core.config.arguments import HubArguments
 from gaudi_core.config.flags import REQUIRED, flag
-from gaudi_core.storage.output import holds_model, locked
+from gaudi_core.storage.output import CARD_NAMES, holds_model, locked
 
 PREPROCESSING_NAMES = """preprocessor_config.json processor_config.json normalizer.json
 tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt
@@ -20,7 +20,7 @@ tokenization_*.py feature_extraction_*.py image_processing_*.py"""
 _UPLOADED = f"""model.safetensors model-*.safetensors model.safetensors.index.json adapter_model.safetensors config.json
 adapter.*.safetensors other_weights.safetensors adapter_config.json model_config.json generation_config.json
 gaudi_config.json configuration_*.py modeling_*.py prompt_form.json {PREPROCESSING_NAMES}
-README.md run.json trainer_state.json train_results.json eval_results.json all_results.json"""
+run.json trainer_state.json train_results.json eval_results.json all_results.json"""
 
 
 @dataclass(kw_only=True)
@@ -49,12 +49,15 @@ class HubRepository:
         from huggingface_hub import CommitOperationAdd
 
         name = self._repository.repo_id
-        files = sorted({path for pattern in _UPLOADED.split() for path in folder.glob(pattern)})
+        paths = sorted({path for pattern in _UPLOADED.split() for path in folder.glob(pattern)})
+        files = {path: path.relative_to(folder).as_posix() for path in paths}
+        for card in [folder / each for each in CARD_NAMES if (folder / each).is_file()][-1:]:
+            files[card] = CARD_NAMES[0]
         if left := sorted(path.name for path in folder.glob("[!.]*") if path.is_file() and path not in files):
             notice(f"Not uploaded: {listing(left)}.")
         retry = shlex.join(["gaudi-core", "push", "--output_dir", str(folder), "--hub_model_id", name])
         with _explained(f"The upload to {name} failed", f"All is saved in {folder}. To try again, run: {retry}"):
-            additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
+            additions = [CommitOperationAdd(place, path) for path, place in files.items()]
             commit = self._api.create_commit(name, additions, commit_message=message or "Upload the fine-tuned model")
         say(f"Uploaded to {self._repository}")
         return str(commit)

@@ -38,7 +38,8 @@ def find_batch_size(task: Task, args: TrainingArguments, runtime: Runtime, check
     assert data is not None
     if checkpoint:
         _follow(checkpoint, args)
-    elif runtime.record.fsdp:
+        data.set_batch_size(args.per_device_train_batch_size)
+    if runtime.record.fsdp:
         notice("Under --fsdp, --auto_find_batch_size goes by the memory estimate alone, and tries no batch.")
     else:
         if runtime.device.type == "cpu":
@@ -54,13 +55,13 @@ def find_batch_size(task: Task, args: TrainingArguments, runtime: Runtime, check
         interact = data.least_batch_size > 1 or bool(batch_norms(task.module))
         notice(
             f"Training with --per_device_train_batch_size {size} and --gradient_accumulation_steps "
-            f"{args.gradient_accumulation_steps}{', as the checkpoint did' * bool(checkpoint)}. "
+            f"{args.gradient_accumulation_steps}. "
             f"Each update keeps its rows{', but batch norms and mixup see fewer at a time' * interact}."
         )
 
 
 def _follow(checkpoint: Path, args: TrainingArguments) -> None:
-    """A checkpoint whose updates have another size is refused when it is restored."""
+    """The search starts at its size. A checkpoint whose updates have another size is refused when it is restored."""
     manifest = checkpoint / MANIFEST_NAME
     saved = read_json_object(manifest).get("settings", {}) if manifest.exists() else {}
     size, steps = (saved.get(f"--{name}", 0) for name in ("per_device_train_batch_size", "gradient_accumulation_steps"))

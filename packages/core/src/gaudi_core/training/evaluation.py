@@ -8,9 +8,11 @@ from torch import Tensor
 from gaudi_core.common.progress import track
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.failures import failing_apart, failing_together, in_step
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.inference import EvaluationLoader, Inference, read_outputs
 from gaudi_core.training.profiler import profiled
+from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Batch, Examples, Task
 from gaudi_core.training.throughput import Stopwatch
 
@@ -44,7 +46,13 @@ class Evaluator:
         totals: dict[str, Any] = {}
         loss, count, rounds = 0.0, 0, iter(loader.rounds)
         profiling_steps = args.profiling_steps_eval if final else 0
-        with profiled(args, runtime, args.profiling_warmup_steps_eval, profiling_steps) as profiler_step:
+        # With sharded weights each pass needs all ranks, so they must learn of a bad batch before it.
+        is_sharded = choose_strategy(runtime).shards_weights
+        batches = in_step(loader, len(loader)) if is_sharded else loader
+        with (
+            failing_apart() if is_sharded else failing_together(Exception),
+            profiled(args, runtime, args.profiling_warmup_steps_eval, profiling_steps) as profiler_step,
+        ):
 
             def launch(batch: Batch) -> dict[str, Tensor]:
                 outputs = self._task.infer(batch, self._infer)
@@ -53,7 +61,7 @@ class Evaluator:
                 profiler_step()
                 return outputs
 
-            results = track(read_outputs(loader, launch), "Evaluating", len(loader), hidden=args.disable_tqdm)
+            results = track(read_outputs(batches, launch), "Evaluating", len(loader), hidden=args.disable_tqdm)
             for batch, outputs in results:
                 if batch.rows:
                     if "loss" in outputs:

@@ -13,7 +13,7 @@ from gaudi_core.training.updates import UpdateSource
 def run_loop(source: UpdateSource, step: Step, hooks: Sequence[Hook], meter: Meter, reporter: Reporter) -> None:
     """Take the updates that are left, give each to the step, and call the hooks in their order."""
     with ExitStack() as stack:
-        for hook in reversed(hooks):  # the last catches signals, also while the others close
+        for hook in hooks:
             stack.enter_context(hook.active())
         updates = stack.enter_context(closing(source.updates(meter.position)))
         while meter.position < source.total_steps:

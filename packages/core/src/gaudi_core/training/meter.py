@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError
+from gaudi_core.common.errors import Diverged
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Counters, Totals, TrainerState
@@ -57,6 +57,10 @@ class Meter:
         self.totals.scores += size.scores
         self.totals.computed_scores += size.computed_scores
         yield
+        self.go_on()
+
+    def go_on(self) -> None:
+        """End a pause."""
         if self._pause is not None:
             self._pause.close()
             self._pause = None
@@ -72,7 +76,7 @@ class Meter:
         earlier, counters = self.totals.unlogged, self._step.read_counters()
         self.totals.unlogged, step = counters, self.state.global_step
         if counters.discarded_in_a_row >= min(_MOST_DISCARDED_IN_A_ROW, self.state.max_steps):
-            raise UserError(
+            raise Diverged(
                 f"The gradient was not finite in the last {counters.discarded_in_a_row} updates up to step {step}, so "
                 "the run stops and these weights are not saved. Lower --learning_rate, or add --warmup_ratio 0.1."
             )
@@ -106,7 +110,7 @@ class Meter:
         self._read_counters()
         kept_steps = state.global_step - totals.logged_discarded - totals.unlogged.discarded
         if not kept_steps:
-            raise UserError("Every update overflowed, so nothing was learnt. Lower the loss scale, or use --bf16.")
+            raise Diverged("Every update overflowed, so nothing was learnt. Lower the loss scale, or use --bf16.")
         computed_tokens = state.num_input_tokens_seen - totals.shared_tokens
         padding = {"train_padding_fraction": round(1 - computed_tokens / totals.positions, 4)}
         if totals.computed_scores:

@@ -114,6 +114,7 @@ class CudaGraphStep(Step):
                 )
                 self._add_batch(self._runtime.send(argument))
         if self._strategy.around_optimizer is None:
+            self._strategy.is_stepping = True
             self._graphs.replay(self._end, None)
         else:
             self._runtime.record.fall_back(_CUDA_GRAPHS, _ONE_BY_ONE, str(self._strategy.replay_obstacle()))

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from transformers.trainer_callback import CallbackHandler, ExportableState, Trai
 
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, first_line, suggestion
+from gaudi_core.runtime.failures import is_lost_peer, is_shared
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.output import check_writable
 from gaudi_core.storage.state import TrainerState
@@ -34,7 +35,9 @@ class Reporter:
         self.control = TrainerControl()
         self.adopt(TrainerState())
         self._writer: Any = None
-        self._is_training = False
+        self._is_training = self._defers = False
+        self.failure: Exception | None = None
+        """The first that `deferring` has held back."""
 
     def adopt(self, state: TrainerState) -> TrainerState:
         world = current_world()
@@ -46,7 +49,26 @@ class Reporter:
         return self.state
 
     def fire(self, event: str, *arguments: Any) -> None:
-        self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
+        with self.telling():
+            self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
+
+    @contextmanager
+    def deferring(self, defers: bool) -> Iterator[None]:
+        """A callback or a log may fail on one rank, which must keep in step until all can save and stop."""
+        self._defers, self.failure = defers, None
+        try:
+            yield
+        finally:
+            self._defers = False
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._defers or is_shared(error) or is_lost_peer(error):
+                raise
+            self.failure = self.failure or error
 
     def is_heard(self, *events: str) -> bool:
         """Whether a callback does anything on one of these."""
@@ -102,7 +124,8 @@ class Reporter:
             yield
         finally:
             if self._writer is not None:
-                self._writer.close()
+                with suppress(OSError):  # each entry has been flushed, and this would hide what ended the run
+                    self._writer.close()
             self._writer, self._is_training = None, False
 
     def log(self, values: dict[str, Any]) -> None:
@@ -110,7 +133,8 @@ class Reporter:
         values["epoch"] = self.state.epoch
         self.state.log_history.append(entry := {"step": self.state.global_step, **values})
         if self._is_training:
-            self._show({name: value for name, value in entry.items() if isinstance(value, int | float)})
+            with self.telling():
+                self._show({name: value for name, value in entry.items() if isinstance(value, int | float)})
         self.fire("on_log", values)
 
     def _show(self, entry: dict[str, float]) -> None:

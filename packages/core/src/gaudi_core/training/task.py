@@ -138,6 +138,8 @@ class Task(ABC):
     flops_per_term: float = 0.0
     """The same, of a head that runs only where the loss has a term."""
     companion: Companion = Companion()
+    needs_first_weights = False
+    """Whether a resumed run needs the weights that it began with, and not only its checkpoint's."""
     settings_if_unsaid: Mapping[str, Any] = {}
     """Those of `settings` that older checkpoints lack, with the values that they were trained with."""
 

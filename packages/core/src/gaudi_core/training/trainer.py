@@ -1,13 +1,12 @@
 """Putting a run together: the source of updates, the strategy, the step and the hooks."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from gaudi_core.common.console import notice, say
-from gaudi_core.common.files import explaining_full_disk
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.state import Totals, TrainerState
@@ -74,7 +73,7 @@ class Trainer:
         self.state = reporter.adopt(planned)
         if checkpoint:
             self._step.set_counters(self._totals.unlogged)
-            self._best.relocate(self.state, checkpoint.parent)
+            self._best.resume(self.state, checkpoint.parent, self.checkpointer.restored.get("best_by"))
             say(f"Resuming from {checkpoint}, after step {state.global_step} of {total}")
             if state.max_steps != total:
                 notice(f"The run was to have {state.max_steps} steps, so the learning rate's curve changes from here.")
@@ -83,26 +82,56 @@ class Trainer:
     def steps_left(self) -> int:
         return max(0, self.state.max_steps - self.state.global_step - self._totals.skipped_steps)
 
-    def train(self, evaluate: Evaluate, log: Log) -> dict[str, float]:
-        """Returns the run's metrics. The caller tells the callbacks `on_train_end`, once it has reported all."""
+    def train(
+        self, evaluate: Evaluate, log: Log, save: Callable[[dict[str, float]], None] = lambda _: None
+    ) -> dict[str, float]:
+        """Returns the run's metrics. The caller tells the callbacks `on_train_end`, once it has reported all.
+
+        `save` gets them when the model has its final weights, and no signal interrupts it.
+        """
         args, state, reporter = self._args, self.state, self._reporter
-        with reporter.opened(), self._with_direction():
+        with ExitStack() as training:
+            training.enter_context(reporter.opened())
+            training.enter_context(self._with_direction())
             reporter.fire("on_train_begin")
             meter = Meter(state, self._totals, self._task, self.source, self._step, args, self._runtime)
             self.saving = Saving(meter, reporter, self.checkpointer, self._runtime)
             if self.steps_left:
                 self._prepare()
-            if self.steps_left and args.eval_on_start:
+            if self.checkpointer.restored.get("owes_evaluation") and args.eval_strategy != "no":
+                self._catch_up(meter, evaluate)
+            elif self.steps_left and args.eval_on_start:
                 with meter.stopwatch.paused(), self._runtime.keeping_generators():
                     evaluate()
-            with explaining_full_disk(Path(args.output_dir)):
-                run_loop(self.source, self._step, self._hooks(meter, evaluate, log), meter, reporter)
-        self.strategy.sync_buffers()
-        log(metrics := meter.summary())
-        if args.load_best_model_at_end and state.best_model_checkpoint:
+            stopping = Stopping(self.saving, self.strategy)
+            with stopping.guarding():
+                run_loop(self.source, self._step, [*self._hooks(meter, evaluate, log), stopping], meter, reporter)
+                stopping.stop_if_asked()
+                training.close()
+                self.strategy.sync_buffers()
+                metrics = meter.summary()
+                with reporter.telling():
+                    log(metrics)
+                stopping.end_training()
+                if args.load_best_model_at_end:
+                    self._load_best()
+                save(metrics)
+        return metrics
+
+    def _catch_up(self, meter: Meter, evaluate: Evaluate) -> None:
+        """Make the evaluation that failed before the checkpoint was saved."""
+        self._reporter.control.should_evaluate = True
+        with self._runtime.keeping_generators():
+            Evaluating(meter, self._reporter, evaluate, self.strategy, self._best).after_update(self.state.global_step)
+        self.saving.save(resumable=True)
+        meter.go_on()
+
+    def _load_best(self) -> None:
+        state = self.state
+        self._best.verify(state, has_weights_of=state.global_step)
+        if state.best_model_checkpoint:
             say(f"Loading the best model, {state.best_model_checkpoint} ({self._best.metric} {state.best_metric:.4g})")
             self.checkpointer.load_model(Path(state.best_model_checkpoint))
-        return metrics
 
     @contextmanager
     def _with_direction(self) -> Iterator[None]:
@@ -129,7 +158,6 @@ class Trainer:
             *scoring,
             saving,
             Profiling(args, runtime),
-            Stopping(meter, saving, args),
         ]
 
     def _prepare(self) -> None:

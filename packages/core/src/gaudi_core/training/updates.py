@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gaudi_core.common.prefetch import one_ahead, prefetch
 from gaudi_core.common.progress import track
 from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.runtime.failures import share
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.training.batching import TrainingOrder, UpdateRows
 from gaudi_core.training.shapes import ShapePlan, plan_shapes
@@ -44,8 +45,21 @@ class Update(NamedTuple):
             (len(each.rows), each.count, each.tokens, each.shared_tokens, each.positions, *each.scores)
             for each in batches
         ]
-        size = world.start_sum([sum(column) for column in zip(*own, strict=True)])
-        return lambda: cls(number, batches, UpdateSize(*size()), *place)
+        sums = world.start_sum([*(sum(column) for column in zip(*own, strict=True)), 0])
+
+        def finish() -> Update:
+            *size, failures = sums()
+            if failures:
+                share(None)
+            return cls(number, batches, UpdateSize(*size), *place)
+
+        return finish
+
+    @staticmethod
+    def fail(error: Exception, world: World) -> Callable[[], Any]:
+        """In place of `start`, on a rank that has no batches. All ranks then raise, where they would get the update."""
+        sums = world.start_sum([0] * len(UpdateSize._fields) + [1])
+        return lambda: (sums(), share(error))
 
 
 class UpdateSource(ABC):
@@ -107,13 +121,19 @@ class PlannedUpdates(UpdateSource):
         threads = self._data.loader_threads(self._args.dataloader_num_workers)
         collated = prefetch(self._collate, self._coming(steps_done), threads)
         with closing(track(collated, "Training", self.total_steps, steps_done, self._args.disable_tqdm)) as shown:
-            started = (
-                Update.start(number, each, self._world, *place)
-                for number, (each, *place) in enumerate(shown, steps_done + 1)
-            )
+            started = self._started(shown, steps_done)
             # Ranks sum an update's size while the one before runs. Without threads, batches must be made in turn.
             for finish in one_ahead(started) if threads and self._world.size > 1 else started:
                 yield finish()
+
+    def _started(self, collated: Iterator[Any], steps_done: int) -> Iterator[Callable[[], Update]]:
+        number = steps_done
+        try:
+            for number, (batches, *place) in enumerate(collated, steps_done + 1):
+                yield Update.start(number, batches, self._world, *place)
+        except Exception as error:  # the other ranks may start one more before they learn of it
+            for _ in range(max(1, self.total_steps - number)):
+                yield Update.fail(error, self._world)
 
     def _coming(self, steps_done: int) -> Iterator[Coming]:
         for number, rows in enumerate(self._order.updates(steps_done), steps_done + 1):

@@ -62,8 +62,6 @@ def _check_method(args: TuningArguments) -> None:
     """What does not go with training an adapter, or all weights."""
     model, output = args.model_name_or_path, Path(args.output_dir)
     is_adapter = bool(model) and Path(model, ADAPTER_CONFIG_NAME).exists()
-    if args.do_train and isinstance(args, DpoArguments) and Path(model).resolve() == output.resolve():
-        raise UserError(f"{model} is the reference, which a resumed run needs as it is. Choose another --output_dir.")
     if not args.do_train:
         if isinstance(args, DpoArguments) and not is_adapter:
             raise UserError(f"Without --do_train, dpo compares an adapter with its base model, and {model} is none.")

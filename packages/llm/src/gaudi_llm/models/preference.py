@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +55,7 @@ class Preference(LanguageModelling):
     """The reference is the model as it was given. Its log-probabilities are taken before any weight changes."""
 
     metric_names = METRICS
+    needs_first_weights = True
     _args: DpoArguments
     train_data: Pairs | None
     eval_data: Pairs | None
@@ -111,9 +111,7 @@ class Preference(LanguageModelling):
         return {}
 
     def settings(self) -> dict[str, Any]:
-        """The model counts also where it is a checkpoint of this run, which would be another reference."""
-        own = {"--beta": self._args.beta, "--model_name_or_path": Path(self._args.model_name_or_path).name}
-        return super().settings() | own
+        return super().settings() | {"--beta": self._args.beta}
 
 
 def _disable_dropout(model: nn.Module) -> None:

@@ -112,7 +112,7 @@ class LabelledImages(Examples):
             else:
                 pixels = self._framing.whole(image, exact=visit is None)
         except ImageError as error:
-            raise UserError(f"{row.name} changed during the run: {error}. Restore it and run again.") from error
+            raise UserError(f"{row.name} changed during the run: {error}. Restore it.") from error
         if visit and args.randaugment_ops:
             return rand_augment(pixels, args.randaugment_ops, args.randaugment_magnitude, visit.row_rng(index, _OPS))
         return pixels

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gaudi_core.runtime.failures import failing_together
 from gaudi_core.runtime.world import current_world
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.hooks.best import BestModel
@@ -27,7 +28,8 @@ class Evaluating(Hook):
         if self.reporter.control.should_evaluate:
             self.meter.pause()
             self.strategy.sync_buffers()
-            metrics = self.evaluate()
+            with failing_together(Exception):
+                metrics = self.evaluate()
             self.reporter.control.should_evaluate = False  # a script's own `evaluate` may not have said so
             # A user's metric may be random, or known to the main rank alone, and all must go on alike.
             metrics, self.reporter.control = current_world().gather((metrics, self.reporter.control))[0]

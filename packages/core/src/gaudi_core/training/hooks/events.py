@@ -21,6 +21,7 @@ class StepEvents(Hook):
     strategy: Strategy
 
     def __post_init__(self) -> None:
+        self.strategy.is_stepping = False  # a capture's trial step has changed nothing
         self.step.between_batches = partial(self.reporter.fire, "on_substep_end")
 
     def before_update(self, step: int) -> None:
@@ -34,6 +35,7 @@ class StepEvents(Hook):
         self.reporter.fire(OPTIMIZER_EVENTS[1])
 
     def after_update(self, step: int) -> None:
+        self.strategy.is_stepping = False
         self.reporter.fire("on_step_end")
 
 

@@ -24,4 +24,5 @@ class Logging(Hook):
             steps, seconds = whole.work["steps"], whole.seconds - whole.paused_seconds
             entry["step_time"] = round((seconds - self._last[1]) / (steps - self._last[0]), 4)
             self._last = steps, seconds
-            self._log(entry | self._meter.memory())
+            with self._reporter.telling():
+                self._log(entry | self._meter.memory())

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import FullDisk
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.checkpointer import Checkpointer
 from gaudi_core.training.hooks.base import Hook
@@ -17,6 +19,7 @@ class Saving(Hook):
     runtime: Runtime
     saved: tuple[int, int] | None = None
     """The last checkpoint's step, and the length of the history that it holds."""
+    _lacks_room = False
 
     def after_update(self, step: int) -> None:
         state, reporter = self.meter.state, self.reporter
@@ -27,7 +30,15 @@ class Saving(Hook):
         # A checkpoint holds all of its step, also an evaluation that the end of the epoch brought after it.
         if (is_due or is_saved) and self.saved != (step, len(state.log_history)):
             self.meter.pause()
-            self.save(resumable=not reporter.args.save_only_model)
+            try:
+                self.save(resumable=not reporter.args.save_only_model)
+            except FullDisk:
+                if not reporter.control.should_training_stop:
+                    raise
+                if not self._lacks_room:
+                    notice(f"The disk has no room for the checkpoint of step {step}, so the run ends without it.")
+                self._lacks_room = True  # the model alone may still fit
+                return
             self.runtime.reseed_dropout()  # as a run that resumes from here will
         if is_due:
             reporter.fire("on_save")
@@ -36,5 +47,5 @@ class Saving(Hook):
     def save(self, resumable: bool) -> None:
         state = self.meter.state
         self.reporter.export_callbacks()
-        self.checkpointer.save(state, self.meter.totals, resumable)
+        self.checkpointer.save(state, self.meter.totals, resumable, self.reporter.control.should_evaluate)
         self.saved = state.global_step, len(state.log_history)

@@ -50,6 +50,8 @@ class Strategy:
     """If so, frozen fp8 weights must be stored as uint8 for the ranks to exchange them."""
     state_name = "optimizer.safetensors"
     """What `save_state` writes."""
+    is_stepping = False
+    """From when an update begins to change the weights until the run has counted it. No checkpoint fits then."""
     optimization: Optimization
     around_optimizer: Callable[[], AbstractContextManager[None]] | None = None
     """If set, each update enters it once the gradients are clipped, and leaves it before they are cleared."""
@@ -128,6 +130,7 @@ class Strategy:
         with nullcontext() if self.around_optimizer is None else self.around_optimizer():
             if self.around_optimizer is not None:  # which may have set another rate
                 self.optimization.before_update()
+            self.is_stepping = True
             with self.optimization.stepping():
                 step()
 
@@ -164,7 +167,7 @@ class Strategy:
     def save_state(self, folder: Path) -> None:
         """Write what a resume needs beside the model. All ranks must call."""
         self._save_optimizer(folder)
-        if self._world.is_main:
+        if current_world().is_main:  # after a failure, another rank may be saving alone
             self.optimization.save_schedule(folder)
 
     def load_state(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
@@ -174,7 +177,7 @@ class Strategy:
         self.optimization.resume_schedule(saved, steps_done)
 
     def _save_optimizer(self, folder: Path) -> None:
-        if self._world.is_main:
+        if current_world().is_main:
             save_nested(self.optimization.state(self._task.trained_weights()), folder / self.state_name)
 
     def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:

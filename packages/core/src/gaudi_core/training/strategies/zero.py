@@ -26,6 +26,7 @@ from gaudi_core.training.schedulers import Schedule
 from gaudi_core.training.strategies.base import Outcome
 from gaudi_core.training.strategies.replicated import Replicated
 from gaudi_core.training.strategies.zero_engine import initialize
+from gaudi_core.training.strategies.zero_files import load_shards, save_shards
 from gaudi_core.training.task import Task
 
 
@@ -189,7 +190,7 @@ class Zero(Replicated):
         return super().resume_settings(args) | own | {f"--{name}": getattr(args, name) for name in ADAMW_FLAGS}
 
     def _save_optimizer(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), self.state_name, save_latest=False, exclude_frozen_parameters=True)
+        save_shards(self._engine, folder, self.state_name)
 
     def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         if len(list((folder / self.state_name).glob("*optim_states.pt"))) < self._world.size:
@@ -200,7 +201,7 @@ class Zero(Replicated):
         with self._standing_in(empty), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             load_model()
-        self._engine.load_checkpoint(str(folder), self.state_name, load_module_strict=False)
+        load_shards(self._engine, folder, self.state_name)
         # Its own copy of the weights goes by the blocks' inner names, which differ between our releases.
         for weight in self._parameters if not self.shards_weights else ():
             weight.detach().copy_(safe_get_full_fp32_param(weight))
