@@ -106,7 +106,7 @@ def test_each_pass_has_every_row_once_shuffled_within_windows(lora, tmp_path, tr
 
 def test_a_later_faulty_row_stops_the_run_by_name_or_is_listed_once(lora, tmp_path, capsys, monkeypatch):
     path = texts(tmp_path / "rows.jsonl", 40, at_20=None, at_30=["a"])
-    flags = [*STREAM, "--train_file", path, "--max_steps=30", "--save_steps=2"]
+    flags = [*STREAM, "--train_file", path, "--max_steps=30"]
     assert lora(*flags, code=2).checkpoints
     assert f"1 row cannot be used:\n  {path}, line 21: it has no text" in capsys.readouterr().err
     before_update(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGTERM))

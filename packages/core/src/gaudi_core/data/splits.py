@@ -168,10 +168,8 @@ def warn_of_leakage(args: ModelArguments, *flags: str) -> None:
         earlier = earlier["arguments"]
         held_out = earlier["do_eval"] and not (earlier["validation_dir"] or earlier["validation_file"])
         if earlier.get("streaming") or getattr(args, "streaming", False):  # a share is then one of the first window
-            earlier, flags = (
-                {"streaming": False, "shuffle_buffer": None} | earlier,
-                (*flags, "streaming", "shuffle_buffer"),
-            )
+            earlier = {"streaming": False, "shuffle_buffer": None} | earlier
+            flags += ("streaming", "shuffle_buffer")
         if not earlier["do_train"] or (held_out and all(earlier[name] == getattr(args, name) for name in flags)):
             return
     except (UserError, KeyError, TypeError):  # not a model of ours

@@ -21,6 +21,7 @@ from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row, report_faults
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
+from gaudi_core.storage.advice import way_afresh
 from gaudi_core.storage.checkpoints import MANIFEST_NAME
 from gaudi_core.training.batching import UpdateRows, cut_update, shuffled
 from gaudi_core.training.shapes import plan_shapes
@@ -183,6 +184,9 @@ class RowUpdates(SampledUpdates):
     def _threads(self) -> int:
         return min(self._world.gather(super()._threads()))  # they decide at which step a rank comes to a window
 
+    def _collate_or_fail(self, coming: Coming) -> Any:
+        return self._report.failure or super()._collate_or_fail(coming)
+
     def _coming(self, steps_done: int) -> Iterator[Coming]:
         return self._read(reports=True)
 
@@ -248,8 +252,8 @@ class RowUpdates(SampledUpdates):
             first = after.window * args.shuffle_buffer
             raise UserError(
                 f"Cannot resume from {self._checkpoint}: the training data has changed between its rows {first + 1} "
-                f"and {first + args.shuffle_buffer}, or rows before them have come or gone. Undo that, add "
-                "--overwrite_output_dir to start afresh, or choose another --output_dir."
+                f"and {first + args.shuffle_buffer}, or rows before them have come or gone. Undo that, "
+                f"or to start afresh, {way_afresh(args)}."
             )
 
     def _tell(self, window: Window, said: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import listing
+from gaudi_core.common.errors import FullDisk, listing
 from gaudi_core.common.files import append_to_table, write_table
 from gaudi_core.data.rows import Fault
 
@@ -24,6 +24,8 @@ class StreamReport:
         self._path: Path | None = None
         self._kinds: Counter[str] = Counter()
         self._unshown = 0
+        self.failure: Exception | None = None
+        """Of the main rank alone, which must not leave the others at a window."""
 
     def open(self, output: Path, known: Sequence[Fault], earlier: Path | None, count: int) -> None:
         """On the main rank. `count` more rows were listed in the folder `earlier` up to the checkpoint."""
@@ -44,7 +46,10 @@ class StreamReport:
         """Of one window. A kind of notice is shown for its 1st window, its 2nd, its 4th and so on."""
         if skipped:
             if self._path:
-                append_to_table(self._path, _COLUMNS, skipped)
+                try:
+                    append_to_table(self._path, _COLUMNS, skipped)
+                except (OSError, FullDisk) as error:
+                    self.failure = error
             lines = listing([f"{each.row}: {each.reason}" for each in skipped], 3, "\n  ")
             notices = [*notices, ("the stream", f"Leaving out rows, which {SKIPPED_NAME} lists:\n  {lines}")]
         kinds = [re.sub(r"[\W\d]", "", text)[:_LETTERS_OF_A_KIND] for _, text in notices]
