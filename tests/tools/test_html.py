@@ -10,6 +10,7 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 from gaudi_report.cli import main
+from tests.accidents import files_of_at_most
 from tests.launching import write_json
 from tests.support import write_sounds
 
@@ -85,6 +86,13 @@ def test_results_alone_make_a_page_that_says_what_is_missing(folder):
     page = (folder.parent / "report.html").read_text()
     assert "No training step was logged" in page
     assert "run (2) has no run.json" in page
+
+
+def test_a_page_that_has_no_room_leaves_the_earlier_one(folder):
+    (folder.parent / "report.html").write_text("earlier")
+    with files_of_at_most(1000):
+        assert main(["html", "run"]) == 2
+    assert {path.name: path.read_text() for path in folder.parent.glob("*.html")} == {"report.html": "earlier"}
 
 
 def test_fallbacks_are_named_and_of_many_classes_the_worst_are_drawn(folder):

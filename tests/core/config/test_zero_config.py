@@ -104,6 +104,14 @@ def test_a_flag_that_is_typed_at_its_default_still_counts(tmp_path):
         ZeroConfig.read(parse(TrainingArguments, [f"--deepspeed={file}", "--max_grad_norm=1"], ""), ranks=1)
 
 
+def test_a_file_that_turns_bf16_on_wins_over_the_flag(tmp_path, capsys):
+    """optimum-habana's command for its ZeRO-1 file has `--bf16 False`."""
+    file = write_json(tmp_path / "zero.json", {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}})
+    args = parse(TrainingArguments, [f"--deepspeed={file}", "--bf16", "False"], "")
+    assert (ZeroConfig.read(args, ranks=1).get("bf16.enabled"), args.bf16) == (True, True)
+    assert "sets --bf16 True, over the flag" in capsys.readouterr().err
+
+
 def test_keys_without_effect_are_named_and_the_flags_rate_is_the_peak(read, capsys):
     content = {
         "nebula": {"enabled": False},

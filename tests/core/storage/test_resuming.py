@@ -4,15 +4,12 @@ import errno
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,24 +20,12 @@ from gaudi_core.common import files
 from gaudi_core.recipes import run as recipe
 from gaudi_core.recipes.classification import Classifier
 from gaudi_core.storage.output import locked
-from gaudi_core.training.step import Step
 from tests import warm
+from tests.accidents import before_update, files_of_at_most
 from tests.launching import environment, run_here
 from tests.support import STORED, Output, assert_identical, snapshot, thorough, tiny_config, write_model, write_saws
 
 SEVEN_STEPS = ["--do_train", "--max_steps=7", "--per_device_train_batch_size=5", "--logging_steps=2"]
-
-
-def before_update(monkeypatch, step, action):
-    update, calls = Step.update, []
-
-    def watched(*arguments):
-        calls.append(1)
-        if len(calls) == step:
-            action()
-        update(*arguments)
-
-    monkeypatch.setattr(Step, "update", watched)
 
 
 @pytest.mark.parametrize(("workers", "number"), [(0, signal.SIGTERM), (2, signal.SIGINT)])
@@ -151,18 +136,6 @@ def test_a_damaged_checkpoint_is_passed_over(classify_images, tmp_path, capsys, 
     messages = capsys.readouterr().err
     assert f"checkpoint-6, which is damaged: {name} is" in messages
     assert "checkpoint-3, after step 3" in messages
-
-
-@contextmanager
-def files_of_at_most(size):
-    """A write past it fails in the system, as on a full disk."""
-    earlier = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, earlier[1]))
-    try:
-        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a cut-off cache file
-            yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, earlier)
 
 
 @pytest.mark.parametrize("where", ["checkpoint", "final model", "flush"])

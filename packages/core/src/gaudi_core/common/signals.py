@@ -49,7 +49,7 @@ class StopRequest:
         """Within it, a signal is only noted."""
         with ExitStack() as stack:
             if _is_main_thread():
-                if faulthandler.unregister(signal.SIGTERM):
+                if faulthandler.unregister(signal.SIGTERM):  # type: ignore[func-returns-value]
                     stack.callback(_tell)
                 for number in (each for each in STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN):
                     stack.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)

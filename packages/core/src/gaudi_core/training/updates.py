@@ -59,7 +59,12 @@ class Update(NamedTuple):
     def fail(error: Exception, world: World) -> Callable[[], Any]:
         """In place of `start`, on a rank that has no batches. All ranks then raise, where they would get the update."""
         sums = world.start_sum([0] * len(UpdateSize._fields) + [1])
-        return lambda: (sums(), share(error))
+
+        def finish() -> None:
+            sums()
+            share(error)
+
+        return finish
 
 
 class UpdateSource(ABC):
