@@ -99,7 +99,8 @@ def test_a_finished_run_gives_the_best_by_another_metric(classify_images):
     flags += ["--load_best_model_at_end"]
     lowest = classify_images(*flags).json("trainer_state.json")["best_global_step"]
     output = classify_images(*flags, "--greater_is_better")
-    assert (highest := output.json("trainer_state.json")["best_global_step"]) != lowest
+    highest = output.json("trainer_state.json")["best_global_step"]
+    assert highest != lowest
     torch.testing.assert_close(output.weights, Output(output.path / f"checkpoint-{highest}").weights, rtol=0, atol=0)
 
 

@@ -80,6 +80,13 @@ def test_the_model_goes_up_in_one_commit_without_data_or_token(request, recipe, 
     assert not any(TOKEN.encode() in content for content in files.values())
 
 
+def test_a_users_readme_stays_behind_and_the_card_goes_up_in_its_place(classify_images, hub, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "README.md").write_text("mine")
+    output = classify_images(*PUSH, "--overwrite_output_dir")
+    assert hub.commits[0][1]["README.md"] == (output.path / "model_card.md").read_bytes()
+
+
 def test_a_failed_upload_loses_nothing_and_its_command_tries_again(classify, hub, capsys):
     hub.refuses = "/commit/"
     output = classify(*PUSH, "--hub_private_repo", code=2)

@@ -131,7 +131,8 @@ def run_task(
 def _with_model_saved(trainer: Trainer, output: Path) -> Iterator[None]:
     """An error from here on must not send the user back to training."""
     try:
-        yield
+        with explaining_full_disk(output):
+            yield
     except UserError as error:
         checkpointer = trainer.checkpointer
         is_whole = checkpointer.resumable_step == trainer.state.global_step
@@ -207,21 +208,20 @@ def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, 
         afresh = way_afresh(trainer.checkpointer.args)
         notice(f"The checkpoint is at the last step, so nothing is left to train. To start afresh, {afresh}.")
 
-    def save(metrics: dict[str, float]) -> None:
+    def save() -> None:
         # Which model is the best may have changed with the flags, also in a run that was finished.
         if not was_finished or world.gather(world.is_main and _may_hold_best(output, reporter.args))[0]:
             _save_model(trainer, output)
-        if world.is_main and was_finished:  # a kill may have come between it and all_results.json
-            metrics.clear()
-            metrics |= read_json_object(earlier_results)
-        else:
-            metrics["skipped_samples"] = skipped
-        if world.is_main:
-            results.save_metrics(output, "train", metrics)
-            if not was_finished:
-                results.print_metrics("train", metrics)
 
-    return trainer.train(score, reporter.log, save)
+    metrics = trainer.train(score, reporter.log, save) | {"skipped_samples": skipped}
+    if world.is_main:
+        with _with_model_saved(trainer, output):
+            if was_finished:  # a kill may have come between it and all_results.json
+                metrics = read_json_object(earlier_results)
+            else:
+                results.print_metrics("train", metrics)
+            results.save_metrics(output, "train", metrics)
+    return metrics
 
 
 def _may_hold_best(output: Path, args: TrainingArguments) -> bool:

@@ -82,12 +82,10 @@ class Trainer:
     def steps_left(self) -> int:
         return max(0, self.state.max_steps - self.state.global_step - self._totals.skipped_steps)
 
-    def train(
-        self, evaluate: Evaluate, log: Log, save: Callable[[dict[str, float]], None] = lambda _: None
-    ) -> dict[str, float]:
+    def train(self, evaluate: Evaluate, log: Log, save: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Returns the run's metrics. The caller tells the callbacks `on_train_end`, once it has reported all.
 
-        `save` gets them when the model has its final weights, and no signal interrupts it.
+        `save` is called when the model has its final weights, and no signal interrupts it.
         """
         args, state, reporter = self._args, self.state, self._reporter
         with ExitStack() as training:
@@ -115,7 +113,7 @@ class Trainer:
                 stopping.end_training()
                 if args.load_best_model_at_end:
                     self._load_best()
-                save(metrics)
+                save()
         return metrics
 
     def _catch_up(self, meter: Meter, evaluate: Evaluate) -> None:
