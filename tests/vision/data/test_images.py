@@ -13,8 +13,10 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from gaudi_core import UserError
+from gaudi_core.data.rows import Row
 from gaudi_vision.data.decoding import Encoded, ImageError
 from gaudi_vision.data.framing import Framing, Normalize, random_box
+from gaudi_vision.data.images import announce_12_bits, scan
 from tests.pictures import make_classifier, smooth_image, write_classifier
 
 PICTURE = smooth_image(64, 48)
@@ -49,7 +51,8 @@ def raw_png(pixels, interlaced):
     """Pillow writes neither Adam7 nor 16-bit colour."""
     passes = [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)]
     parts = [pixels[y::down, x::across] for x, y, across, down in passes] if interlaced else [pixels]
-    header = struct.pack(">IIBBBBB", *pixels.shape[1::-1], 8 * pixels.itemsize, 2, 0, 0, interlaced)
+    kind = {2: 4, 3: 2, 4: 6}[pixels.shape[2]]
+    header = struct.pack(">IIBBBBB", *pixels.shape[1::-1], 8 * pixels.itemsize, kind, 0, 0, interlaced)
     data = zlib.compress(b"".join(b"\0" + row.tobytes() for part in parts for row in part))
     chunks = [b"IHDR" + header, b"IDAT" + data, b"IEND"]
     framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
@@ -76,6 +79,10 @@ def white_is_zero():
     return black_is_zero.replace(*(struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0)), 1)
 
 
+def in_12_bits(image):
+    return np.rint(np.asarray(image) * (4095 / 255)).astype(np.uint16)
+
+
 PALETTE = PICTURE.quantize(64)
 FORMS = {
     **{name: (encode(PICTURE, name), PICTURE, 0) for name in ("PNG", "BMP", "TIFF", "PPM")},
@@ -98,6 +105,19 @@ FORMS = {
         0,
     ),
     "16-bit colour PNG": (raw_png((np.asarray(PICTURE).astype(int) * 257).astype(">u2"), False), PICTURE, 0),
+    **{f"12-bit {name}": (encode(Image.fromarray(in_12_bits(GREY)), name), GREY, 0) for name in ("PNG", "TIFF")},
+    **{
+        f"12-bit {mode} PNG": (
+            raw_png(in_12_bits(PICTURE.convert(mode)).astype(">u2"), False),
+            PICTURE.convert(mode),
+            0,
+        )
+        for mode in ("RGB", "RGBA", "LA")
+    },
+    "dark 16-bit PNG": (encode(Image.fromarray(np.full((5, 9), 16 * 257, "u2")), "PNG"), Image.new("L", (9, 5), 16), 0),
+    "dark 8-bit PNG": (encode(Image.new("RGB", (9, 5), (9, 9, 9)), "PNG"), Image.new("L", (9, 5), 9), 0),
+    "AVIF": (encode(PICTURE, "AVIF", quality=95), PICTURE, 3),
+    "EXIF AVIF": (turned(PICTURE, 6, "AVIF"), PICTURE, 4),
     "32-bit TIFF of bytes": (encode(GREY.convert("I"), "TIFF"), GREY, 0),
     "16-bit TIFF, white is zero": (white_is_zero(), GREY, 0),
     "odd EXIF tag": (with_odd_tag(), PICTURE, 0),
@@ -120,12 +140,22 @@ def test_each_form_decodes_to_the_upright_picture(form):
     assert difference(image.decode(), expected.convert("RGB")) <= lossiness
 
 
-@pytest.mark.parametrize("form", ["PNG", "BMP", "TIFF", "WebP", "progressive JPEG", "grey JPEG", "interlaced GIF"])
+@pytest.mark.parametrize(
+    "form", ["PNG", "BMP", "TIFF", "WebP", "AVIF", "progressive JPEG", "grey JPEG", "interlaced GIF"]
+)
 def test_a_truncated_file_is_found_also_at_the_smallest_scale(form):
     content = FORMS[form][0]
     for length in (0, 5, 30, len(content) * 3 // 4):
         with pytest.raises(ImageError, match=r"truncated|empty|not a JPEG"):
             Encoded(content[:length]).decode(1 / 8)
+
+
+def test_12_bits_are_announced(capsys):
+    pictures, _ = scan(
+        [Row(name, lambda name=name: FORMS[name][0], "") for name in ("16-bit PNG", "12-bit PNG", "PNG")]
+    )
+    announce_12_bits(pictures)
+    assert "1 of 3 images have 16 bits but no value over 4095, and are read as 12-bit" in capsys.readouterr().err
 
 
 def test_values_of_unknown_scale_are_refused_and_not_clipped():

@@ -9,9 +9,10 @@ import numpy as np
 
 from gaudi_audio.arguments import DEFAULT_MAX_SECONDS, PredictArguments
 from gaudi_audio.data.clips import Clip
-from gaudi_audio.data.decoding import Waveform, stream
+from gaudi_audio.data.decoding import stream
 from gaudi_audio.data.frames import output_frames
 from gaudi_audio.data.packing import ConvStack
+from gaudi_audio.data.recording import Waveform
 from gaudi_audio.data.vocabulary import Vocabulary, load_language_tokenizer, load_tokenizer
 from gaudi_audio.models.languages import load_for_language, require_adapters
 from gaudi_audio.models.loading import RECOGNIZER, load_extractor

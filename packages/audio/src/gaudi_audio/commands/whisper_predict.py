@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gaudi_audio.arguments import PredictArguments
-from gaudi_audio.data.decoding import Waveform, stream
+from gaudi_audio.data.decoding import stream
+from gaudi_audio.data.recording import Waveform
 from gaudi_audio.models.whisper_loading import check_static_whisper, load_whisper
 from gaudi_audio.models.whisper_task import Whisper
 from gaudi_core.common.console import notice

@@ -1,15 +1,21 @@
 """Checking every clip before training, and reading one when a batch needs it."""
 
 import hashlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gaudi_audio.data.decoding import ClipError, Waveform, decode, stream
+from gaudi_audio.data.decoding import excerpt, stream
+from gaudi_audio.data.recording import ClipError, Waveform
 from gaudi_core.common.errors import UserError
-from gaudi_core.data.rows import Fault, Row
+from gaudi_core.data.rows import Fault, Media, Row
 from gaudi_core.data.scanning import scan_rows
+from gaudi_core.data.verdicts import Verdicts, decoder_version
+
+_FINDINGS = struct.Struct("<q32s")  # a clip's samples and digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +43,30 @@ class ClipReader:
             raise UserError(f"--max_length_seconds must be at least {self.min_samples / self.rate:g} for this model.")
 
     def scan(
-        self, rows: Sequence[Row], threads: int | None = None, hidden: bool = False
+        self, rows: Sequence[Row], threads: int | None = None, hidden: bool = False, remembers: bool = False
     ) -> tuple[list[Clip], list[Fault]]:
-        """Decode each row once, since only that shows damage. The audio is not kept."""
-        return scan_rows(self._inspect, rows, "Checking clips", threads, hidden)
+        """Decode each row once, since only that shows damage. The audio is not kept.
 
-    def _inspect(self, row: Row) -> Clip | Fault:
+        A clip that passed in an earlier run is not decoded again. With `remembers`, those that pass now join them.
+        """
+        decoder = decoder_version(__file__, "gaudi-audio", "soundfile", "soxr", "av")
+        with Verdicts(f"{decoder} {self.rate}", remembers) as verdicts:
+            return scan_rows(partial(self._inspect, verdicts), rows, "Checking clips", threads, hidden)
+
+    def _measure(self, media: Media) -> bytes:
         samples, digest = 0, hashlib.sha256()
+        for block in stream(media, self.rate):
+            samples += len(block)
+            digest.update(block.tobytes())
+        return _FINDINGS.pack(samples, digest.digest())
+
+    def _inspect(self, verdicts: Verdicts, row: Row) -> Clip | Fault:
         try:
-            for block in stream(row.load(), self.rate):
-                samples += len(block)
-                digest.update(block.tobytes())
+            samples, digest = _FINDINGS.unpack(verdicts.recall(self._measure, row.load()))
         except ClipError as error:
             return Fault(row.name, str(error))
         reason = self.shortness(samples)
-        return Fault(row.name, reason) if reason else Clip(row, samples, digest.digest())
+        return Fault(row.name, reason) if reason else Clip(row, samples, digest)
 
     def shortness(self, samples: int) -> str | None:
         """Why a clip of this length is too short for the encoder, if it is."""
@@ -68,14 +83,17 @@ class ClipReader:
 
     def read(self, clip: Clip, rng: np.random.Generator | None = None) -> Waveform:
         """The model's input: of a long clip a random window, or without `rng` its start."""
+        samples = self.samples(clip)
+        start = 0 if rng is None else int(rng.integers(clip.samples - samples, endpoint=True))
         try:
-            waveform = decode(clip.row.load(), self.rate)
-            if len(waveform) != clip.samples:
+            # One more of a whole clip, to notice one that has grown.
+            waveform = excerpt(clip.row.load(), self.rate, start, samples + (not self.is_cropped(clip)))
+            if len(waveform) < samples and start:  # a file's times may be rounded, and lead a seek too near its end
+                waveform = excerpt(clip.row.load(), self.rate, start, samples, seeks=False)
+            if len(waveform) != samples:
                 raise ClipError("its length is no longer the same")
         except ClipError as error:
             raise UserError(f"{clip.row.name} changed during the run: {error}. Restore it and run again.") from error
-        start = 0 if rng is None else int(rng.integers(clip.samples - self.samples(clip), endpoint=True))
-        waveform = waveform[start : start + self.max_samples]
         if self.normalizes:
             waveform = (waveform - waveform.mean()) / np.sqrt(waveform.var() + np.float32(1e-7))
         return waveform

@@ -1,68 +1,87 @@
 """From a file or a data set's cell to mono samples at the model's rate."""
 
 import io
-import re
-from collections.abc import Iterator, Mapping
+import math
+import stat
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 import numpy as np
-import soundfile
 import soxr
-from numpy.typing import NDArray
 
+from gaudi_audio.data import sndfile
+from gaudi_audio.data.recording import UNKNOWN_FRAMES, ClipError, Recording, Waveform
 from gaudi_core.data.rows import Media, Segment
 from gaudi_core.data.segments import ROUNDING_SECONDS
 
-Waveform = NDArray[np.float32]
-
-_READABLE = frozenset(
-    [".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph"]
+EXTENSIONS = frozenset(
+    ".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff .au .caf .sph .m4a .aac .mp4 .wma .webm .amr".split()  # noqa: SIM905
 )
-_NEEDS_CONVERTING = frozenset([".m4a", ".aac", ".mp4", ".wma", ".webm", ".amr"])
-EXTENSIONS = _READABLE | _NEEDS_CONVERTING
-"""Those that we cannot read count too, so that such a file is named and not passed over."""
 
 _MOST_HOURS = 6
 _LOWEST_RATE = 1000  # below it, resampling would turn a small file into gigabytes
-_UNKNOWN_FRAMES = 2**62
-_BLOCK_SAMPLES = 1 << 18
-_RUN_UP_SECONDS = 0.5
-_LONGEST_VORBIS_PAGE = 255 * 1024  # packets, and the frames of a usual long one
-_SLACK_BYTES = 128  # some recorders count the header as audio
-_STREAMED_SIZE = 0x7F000000  # one that writes to a pipe claims about 2 or 4 GB
-
-
-class ClipError(Exception):
-    """Why a clip cannot be used."""
+_NEAR_SECONDS = 30  # up to here an excerpt is decoded from the start, and so has the whole clip's every bit
+_FILTER_SECONDS = 0.25  # the resampler's reach to either side, at the lowest rate
+_PADDING_SECONDS = 0.2  # what an MP3 encoder may add
 
 
 def decode(media: Media, rate: int) -> Waveform:
     return np.concatenate([np.zeros(0, np.float32), *stream(media, rate)])
 
 
+def excerpt(media: Media, rate: int, start: int, samples: int, seeks: bool = True) -> Waveform:
+    """`decode(media, rate)[start : start + samples]` to rounding, at a cost that does not grow with the recording."""
+    parts = [np.zeros(0, np.float32)]
+    with closing(_stream(media, rate, start, seeks)) as blocks:
+        for block in blocks:
+            parts.append(block[:samples])
+            if (samples := samples - len(block)) <= 0:
+                break
+    return np.concatenate(parts)
+
+
 def stream(media: Media, rate: int) -> Iterator[Waveform]:
     """The samples in blocks, so that a long recording need not be in memory."""
-    resampler, frames = None, 0
-    for block, source_rate in _blocks(media):
+    return _stream(media, rate, 0, seeks=False)
+
+
+def _stream(media: Media, rate: int, start: int, seeks: bool) -> Generator[Waveform, None, None]:
+    segment = cast(Segment, media) if isinstance(media, Mapping) and "recording" in media else None
+    is_far = seeks and start / rate + (segment["start"] if segment else 0) > _NEAR_SECONDS
+    with _open(segment["recording"] if segment else media, is_far) as recording:
+        source_rate = recording.rate
+        _check_length(recording.frames if segment is None and recording.frames < UNKNOWN_FRAMES else 0, source_rate)
+        # The two rates' samples coincide `beats` times a second, and only there can the resampler start in step.
+        beats = math.gcd(rate, source_rate)
+        skipped = max(int((start / rate - _FILTER_SECONDS) * beats), 0) if is_far else 0
+        start -= skipped * rate // beats
+        for block in _resampled(_read(recording, segment, skipped * source_rate // beats), source_rate, rate):
+            yield block[start:]
+            start = max(start - len(block), 0)
+
+
+def _resampled(blocks: Iterator[Waveform], source_rate: int, rate: int) -> Iterator[Waveform]:
+    resampler, frames = None if source_rate == rate else soxr.ResampleStream(source_rate, rate, 1), 0
+    for block in blocks:
         _check_length(frames := frames + len(block), source_rate)
         if not np.isfinite(block).all():
             raise ClipError("it holds samples that are NaN or infinite")
-        if source_rate != rate:
-            resampler = resampler or soxr.ResampleStream(source_rate, rate, 1)
         yield block if resampler is None else resampler.resample_chunk(block)
     if resampler is not None:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _blocks(media: Media) -> Iterator[tuple[Waveform, int]]:
-    segment = cast(Segment, media) if isinstance(media, Mapping) and "recording" in media else None
-    media = segment["recording"] if segment else media
-    if not isinstance(media, Mapping):
-        yield from _from_file(media, segment)
-        return
-    samples, rate = _from_array(media)
-    yield samples[slice(*_bounds(segment, rate, len(samples)))] if segment else samples, rate
+def _read(recording: Recording, segment: Segment | None, skipped: int) -> Iterator[Waveform]:
+    # Until the end and not for `recording.frames`, because a damaged header may claim any length.
+    first, last = _bounds(segment, recording.rate, recording.frames) if segment else (0, UNKNOWN_FRAMES)
+    first, reached = first + skipped, 0
+    for position, block in recording.read(first, last):
+        if (reached := position + len(block)) > first:
+            yield block[max(first - position, 0) : last - position]
+    if segment:
+        _bounds(segment, recording.rate, reached)  # the header may have claimed more than there is
 
 
 def _bounds(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
@@ -75,53 +94,6 @@ def _bounds(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
     return first, min(last, frames)
 
 
-def _from_file(media: Path | bytes, segment: Segment | None) -> Iterator[tuple[Waveform, int]]:
-    try:
-        with (
-            io.BytesIO(media) if isinstance(media, bytes) else media.open("rb") as file,
-            soundfile.SoundFile(file) as sound,
-        ):
-            _check_whole(sound.extra_info)
-            if segment is None and sound.frames < _UNKNOWN_FRAMES:
-                _check_length(sound.frames, sound.samplerate)
-            # Until the end and not for `sound.frames`, because a damaged header may claim any length.
-            for block in _read_segment(sound, segment) if segment else _read(sound, _UNKNOWN_FRAMES):
-                yield block, sound.samplerate
-    except OSError as error:
-        raise ClipError(f"it cannot be opened ({error.strerror})") from error
-    except (soundfile.LibsndfileError, TypeError, ValueError) as error:
-        if kind := _needs_converting(media):
-            raise ClipError(f"{kind} cannot be read; convert it with `ffmpeg -i IN OUT.flac`") from error
-        detail = str(getattr(error, "error_string", error)).rstrip(".")
-        raise ClipError(f"it is corrupt, or not WAV, FLAC, OGG or MP3 audio ({detail})") from error
-
-
-def _read(sound: soundfile.SoundFile, frames: int) -> Iterator[Waveform]:
-    """The next `frames`, or as many as there are."""
-    most = _BLOCK_SAMPLES // sound.channels
-    while frames > 0 and len(block := sound.read(min(frames, most), dtype="float32", always_2d=True)):
-        frames -= len(block)
-        yield block.mean(axis=1)
-
-
-def _read_segment(sound: soundfile.SoundFile, segment: Segment) -> Iterator[Waveform]:
-    first, last = _bounds(segment, sound.samplerate, sound.frames)
-    position = sound.seek(_seek_target(sound, first)) if sound.seekable() else 0
-    for block in _read(sound, last - position):
-        if position + len(block) > first:
-            yield block[max(first - position, 0) :]
-        position += len(block)
-    _bounds(segment, sound.samplerate, position)  # the header may have claimed more than there is
-
-
-def _seek_target(sound: soundfile.SoundFile, first: int) -> int:
-    """A lossy decoder needs a run-up, and libsndfile misplaces a seek into the last page of a Vorbis file."""
-    if sound.subtype == "VORBIS":
-        first = min(first, sound.frames - _LONGEST_VORBIS_PAGE)
-    run_up = round(_RUN_UP_SECONDS * sound.samplerate) if sound.format in ("MP3", "OGG") else 0
-    return max(first - run_up, 0)
-
-
 def _check_length(frames: int, rate: int) -> None:
     if rate < _LOWEST_RATE:
         raise ClipError(f"its sample rate is {rate} Hz, and the least is {_LOWEST_RATE}")
@@ -129,21 +101,50 @@ def _check_length(frames: int, rate: int) -> None:
         raise ClipError(f"it lasts over {_MOST_HOURS} hours; cut it into parts")
 
 
-def _needs_converting(media: Path | bytes) -> str | None:
-    """By its name or, as a recorder may write any format under .wav, by its first bytes."""
-    if isinstance(media, Path):
-        if media.suffix.lower() in _NEEDS_CONVERTING:
-            return media.suffix
-        with media.open("rb") as file:
-            media = file.read(8)
-    return "M4A" if media[4:8] == b"ftyp" else "WebM" if media.startswith(b"\x1aE\xdf\xa3") else None
+@contextmanager
+def _open(media: Media, is_far: bool) -> Iterator[Recording]:
+    """libsndfile decodes the files that it reads to their end, and FFmpeg all others."""
+    if isinstance(media, Mapping):
+        yield _Array(*_from_array(media))
+        return
+    path = media if isinstance(media, Path) else None
+    with _open_file(media) as file, sndfile.open_recording(file) as sound:
+        # To reach a place in an MP3 file, libsndfile goes through all that comes before it.
+        if sound and not (is_far and sound.format == "MP3" and path) and _is_whole(sound, file, path):
+            yield sound
+        else:
+            from gaudi_audio.data import ffmpeg  # its libraries take a while to load, and most runs need none
+
+            with ffmpeg.open_recording(file, path) as recording:
+                yield recording
 
 
-def _check_whole(log: str) -> None:
-    """libsndfile reads what is left of a truncated WAV or AIFF file, and only notes the loss in its log."""
-    sizes = re.search(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
-    if sizes and int(sizes[2]) + _SLACK_BYTES < int(sizes[1]) < _STREAMED_SIZE:
-        raise ClipError(f"it is cut short, with {sizes[2]} of its {sizes[1]} bytes of audio")
+def _is_whole(sound: sndfile.SndfileRecording, file: BinaryIO, path: Path | None) -> bool:
+    if (knows_length := sound.knows_length()) or sound.format != "MP3":
+        return knows_length
+    from gaudi_audio.data import ffmpeg
+
+    return ffmpeg.index(file, path).seconds <= sound.frames / sound.rate + _PADDING_SECONDS
+
+
+@contextmanager
+def _open_file(media: Path | bytes) -> Iterator[BinaryIO]:
+    try:
+        if isinstance(media, Path) and ("\0" in str(media) or not stat.S_ISREG(media.stat().st_mode)):
+            raise ClipError("it is not a file")  # reading a pipe would never end
+        with io.BytesIO(media) if isinstance(media, bytes) else media.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise ClipError(f"it cannot be opened ({error.strerror})") from error
+
+
+class _Array:
+    def __init__(self, samples: Waveform, rate: int) -> None:
+        self._samples, self.rate, self.frames = samples, rate, len(samples)
+
+    def read(self, first: int, last: int) -> Iterator[tuple[int, Waveform]]:
+        for position in range(first, min(last, self.frames), 1 << 18):
+            yield position, self._samples[position : position + (1 << 18)]
 
 
 def _from_array(cell: Mapping[str, object]) -> tuple[Waveform, int]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gaudi_audio.data.decoding import Waveform
 from gaudi_audio.data.packing import Arrays, ConvStack
+from gaudi_audio.data.recording import Waveform
 from gaudi_core.common.errors import UserError
 
 _PROBES = range(4_000, 12_000)  # in samples: room for a few frames of any model

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gaudi_audio.data.decoding import Waveform
+from gaudi_audio.data.recording import Waveform
 from gaudi_core.kernels.grids import GridLayout
 
 Arrays = dict[str, NDArray[Any]]

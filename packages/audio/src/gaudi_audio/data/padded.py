@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from gaudi_audio.data import masking
 from gaudi_audio.data.batches import CROP, FEATURE_MASK, TIME_MASK
 from gaudi_audio.data.clips import Clip, ClipReader
-from gaudi_audio.data.decoding import Waveform
 from gaudi_audio.data.frames import Features, fit_stack, takes_waveforms
 from gaudi_audio.data.packing import Arrays, ConvStack, as_tensors
+from gaudi_audio.data.recording import Waveform
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import listing
 from gaudi_core.training.task import Batch, Shape, StepSeed

@@ -75,7 +75,8 @@ def check_split(
 ) -> CheckedSplit:
     """`frames` gives the model's output frames for a number of samples."""
     # A short clip is judged below, since one under --min_duration_in_seconds is no fault.
-    clips, faults = replace(reader, min_samples=0).scan(rows, args.preprocessing_num_workers, args.disable_tqdm)
+    threads, remembers = args.preprocessing_num_workers, not getattr(args, "dry_run", False)
+    clips, faults = replace(reader, min_samples=0).scan(rows, threads, args.disable_tqdm, remembers)
     checked, unalignable = CheckedSplit(faults=faults), []
     for clip in clips:
         name, target, seconds = clip.row.name, targets[clip.row], clip.samples / reader.rate

@@ -11,9 +11,9 @@ from torch import Tensor
 from gaudi_audio.data.batches import FEATURE_MASK, TIME_MASK
 from gaudi_audio.data.cache import ClipCache
 from gaudi_audio.data.clips import Clip, ClipReader
-from gaudi_audio.data.decoding import Waveform
 from gaudi_audio.data.masking import span_mask, time_mask
 from gaudi_audio.data.packing import as_tensors, pad_rows
+from gaudi_audio.data.recording import Waveform
 from gaudi_audio.data.utterances import Utterance
 from gaudi_core.common.prefetch import prefetch
 from gaudi_core.kernels.grids import GridLayout

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import Clip, ClipReader
-from gaudi_audio.data.decoding import Waveform
 from gaudi_audio.data.frames import Features, takes_waveforms
 from gaudi_audio.data.packing import ConvStack, as_tensors
 from gaudi_audio.data.padded import PaddedInputs
+from gaudi_audio.data.recording import Waveform
 from gaudi_audio.models.stock import StockLogits
 from gaudi_audio.models.wav2vec2 import StaticHead
 from gaudi_core.data.rows import Row

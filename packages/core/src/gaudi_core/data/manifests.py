@@ -1,5 +1,6 @@
 """Tables whose rows name or hold media: text manifests and Parquet."""
 
+import os
 import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
@@ -107,4 +108,5 @@ def _media(value: Any, folder: Path) -> Media:
     typed = str(value).strip()
     portable = typed.replace("\\", "/")
     spellings = (typed, portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
-    return next((folder / each for each in spellings if (folder / each).exists()), folder / typed)
+    # Path.exists raises for a name that is too long.
+    return next((folder / each for each in spellings if os.path.exists(folder / each)), folder / typed)  # noqa: PTH110

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,9 @@ __all__ = ["scan_files", "scan_rows"]
 
 Usable = TypeVar("Usable")
 
+_LEAST_TURNS = 64
+_MOST_ROWS_PER_TURN = 32
+
 
 def scan_rows(
     inspect: Callable[[Row], Usable | Fault], rows: Sequence[Row], label: str, threads: int | None, hidden: bool
@@ -23,9 +27,12 @@ def scan_rows(
     def check(row: Row) -> Usable | Fault:
         return Fault(row.name, row.fault) if row.fault else inspect(row)
 
-    checked = list(
-        track(prefetch(check, rows, threads or min(16, os.cpu_count() or 1)), label, len(rows), hidden=hidden)
-    )
+    threads = threads or min(16, os.cpu_count() or 1)
+    # Handing a thread its work costs as much as recalling a row. Few rows may be long ones, and go one by one.
+    size = min(max(len(rows) // (_LEAST_TURNS * threads), 1), _MOST_ROWS_PER_TURN)
+    groups = (rows[start : start + size] for start in range(0, len(rows), size))
+    results = prefetch(lambda group: [check(row) for row in group], groups, threads)
+    checked = list(track(chain.from_iterable(results), label, len(rows), hidden=hidden))
     faults = [each for each in checked if isinstance(each, Fault)]
     return [each for each in checked if not isinstance(each, Fault)], faults
 

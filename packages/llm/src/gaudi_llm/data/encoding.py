@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gaudi_core.common.errors import UserError
 from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
+from gaudi_llm.data.long_texts import Tokens, cut_after, cut_before, is_long, tokenise
 from gaudi_llm.data.messages import Message, RowError
 from gaudi_llm.data.templates import Span, Template
 
@@ -37,6 +38,17 @@ class Piece(NamedTuple):
     """Whether it follows another piece, and so must not get the space that SentencePiece puts before a text."""
     unweighted: Sequence[Span] = ()
     """Answers that are not scored, also where prompts are."""
+
+    def without(self, gap: Span, end: int) -> "Piece":
+        """Less the characters in `gap`, and those from `end` on."""
+
+        def moved(spans: Sequence[Span]) -> list[Span]:
+            places = np.minimum(np.array(spans, int).reshape(-1, 2), end)
+            places -= np.clip(places - gap[0], 0, gap[1] - gap[0])
+            return [(first, last) for first, last in places.tolist() if first < last]
+
+        text = self.text[: gap[0]] + self.text[gap[1] : end]
+        return Piece(text, moved(self.answers), self.continues, moved(self.unweighted))
 
 
 class Rendered(NamedTuple):
@@ -126,41 +138,67 @@ class Encoder:
         takes_eos = messages[-1]["role"] == "assistant" and counts(messages[-1])
         return Rendered([Piece(text, answers, unweighted=unweighted)], False, takes_eos, losses)
 
+    def abridge(self, sides: Sequence[Rendered], window: int, prompt: int | None = None) -> list[Rendered]:
+        """A row, or a pair's two, without the text that cutting to `window` tokens is sure to drop.
+
+        The start stays, and so does the first scored text with `prompt` tokens before it. Wherever text goes, more
+        tokens stay than the cut takes, so it has the same outcome as for the whole.
+        """
+        columns = zip(*(side.pieces for side in sides), strict=True)
+        abridged = [self._abridge(pieces, window, prompt or 0) for pieces in columns]
+        return [side._replace(pieces=[each[at] for each in abridged]) for at, side in enumerate(sides)]
+
+    def _abridge(self, pieces: Sequence[Piece], window: int, prompt: int) -> Sequence[Piece]:
+        if not any(is_long(piece.text, window) for piece in pieces):
+            return pieces
+        text, starts = pieces[0].text, [self._first_scored(piece) for piece in pieces]
+        gap = 0, 0
+        # A pair is cut at one place, so both sides must lose the same.
+        if resumes := cut_before(self.tokenizer, text, min(starts), prompt):
+            stops = cut_after(self.tokenizer, text, 0, window)
+            if stops < resumes and all(piece.text.startswith(text[:resumes]) for piece in pieces):
+                gap = stops, resumes
+        return [
+            piece.without(gap, cut_after(self.tokenizer, piece.text, start, window))
+            for piece, start in zip(pieces, starts, strict=True)
+        ]
+
+    def _first_scored(self, piece: Piece) -> int:
+        if self._train_on_inputs:
+            return max((last for first, last in piece.unweighted if first == 0), default=0)
+        return min((first for first, last in piece.answers if first < last), default=len(piece.text))
+
     def encode(self, rows: Sequence[Rendered]) -> list[Example]:
-        if not (texts := [piece.text for row in rows for piece in row.pieces]):
-            return [row.tokens for row in rows if row.tokens]
-        selects = not self._train_on_inputs or any(piece.unweighted for row in rows for piece in row.pieces)
-        found = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=selects, verbose=False)
-        if selects and "offset_mapping" not in found:
-            cause = "A message's weight" if self._train_on_inputs else "--train_on_inputs False"
-            raise UserError(f"{cause} needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
-        tokens = zip(found["input_ids"], found.get("offset_mapping") or [None] * len(texts), strict=True)
+        pieces = [piece for row in rows for piece in row.pieces]
+        selects = not self._train_on_inputs or any(piece.unweighted for piece in pieces)
+        tokens = tokenise(self.tokenizer, [piece.text for piece in pieces], with_ends=selects)
         examples = []
         for row in rows:
-            ids, scored = [], []
-            for piece, (piece_ids, offsets) in zip(row.pieces, tokens, strict=False):
-                if piece.continues and self._lead:
-                    piece_ids, offsets = self._continuation(piece.text) or piece_ids, None
-                ids += piece_ids
-                if offsets is None:
-                    scored += [True] * len(piece_ids)
-                elif self._train_on_inputs:
-                    scored += [not each for each in _in_answers(offsets, piece.unweighted)]
-                else:
-                    scored += _in_answers(offsets, piece.answers)
-            bos = self._missing_bos(ids) if row.takes_bos else []
-            ends_itself = bool(ids) and scored[-1] and ids[-1] in self.stop_ids
-            eos = [self.eos] if row.takes_eos and not ends_itself else []
-            scored = [self._train_on_inputs] * len(bos) + scored + [True] * len(eos)
-            examples.append(row.tokens or Example(np.array(bos + ids + eos, np.int32), np.array(scored, bool)))
+            parts = [self._scored(piece, next(tokens), selects) for piece in row.pieces]
+            examples.append(row.tokens or self._framed(row, *map(np.concatenate, zip(*parts, strict=True))))
         return examples
+
+    def _scored(self, piece: Piece, tokens: Tokens, selects: bool) -> Example:
+        ids, ends = tokens
+        if selects and ends is None:
+            cause = "A message's weight" if self._train_on_inputs else "--train_on_inputs False"
+            raise UserError(f"{cause} needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
+        if piece.continues and self._lead:
+            (led, _), ends, size = next(tokenise(self.tokenizer, [_LEAD + piece.text])), None, len(self._lead)
+            ids = led[size:] if len(led) > size and led[:size].tolist() == self._lead else ids
+        if ends is None:
+            return Example(ids, np.ones(len(ids), bool))
+        return Example(ids, ~_within(ends, piece.unweighted) if self._train_on_inputs else _within(ends, piece.answers))
+
+    def _framed(self, row: Rendered, ids: NDArray[np.int32], scored: NDArray[np.bool_]) -> Example:
+        bos = self._missing_bos(ids[:1].tolist()) if row.takes_bos else []
+        ends_itself = len(ids) > 0 and scored[-1] and int(ids[-1]) in self.stop_ids
+        eos = [self.eos] if row.takes_eos and not ends_itself else []
+        flags = np.full(len(bos), self._train_on_inputs, bool), scored, np.ones(len(eos), bool)
+        return Example(np.concatenate([np.array(bos, np.int32), ids, np.array(eos, np.int32)]), np.concatenate(flags))
 
     def _ids(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-    def _continuation(self, text: str) -> list[int] | None:
-        ids = self._ids(_LEAD + text)
-        return ids[len(self._lead) :] if ids[: len(self._lead)] == self._lead else None
 
     def _missing_bos(self, ids: list[int]) -> list[int]:
         return [] if ids[:1] == self._bos else self._bos
@@ -186,6 +224,9 @@ class Encoder:
         return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
 
-def _in_answers(offsets: Sequence[tuple[int, int]], answers: Sequence[Span]) -> list[bool]:
+def _within(ends: NDArray[np.int64], spans: Sequence[Span]) -> NDArray[np.bool_]:
     """A token that holds both the prompt's end and the answer's start belongs to the answer."""
-    return [any(first < end <= last for first, last in answers) for _, end in offsets]
+    inside = np.zeros(len(ends), bool)
+    for first, last in spans:
+        inside |= (first < ends) & (ends <= last)
+    return inside

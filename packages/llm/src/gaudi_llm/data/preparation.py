@@ -105,6 +105,8 @@ def _scan(rows: Sequence[Row], encoder: Encoder, args: TuningArguments) -> _Scan
                     raise RowError(row.fault)
                 cells = cast(Cells, row.load())
                 sides = [encoder.render(each) for each in cells.get("sides", [cells])]
+                if args.cuts_rows:
+                    sides = encoder.abridge(sides, args.max_seq_length, getattr(args, "max_prompt_length", None))
                 rendered.append((row.name, sides))
                 for lost in dict.fromkeys(lost for side in sides for lost in side.losses):
                     scan.losses.setdefault(lost, []).append(row.name)

@@ -38,7 +38,8 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_train and args.lora_rank:
         add_lora(model, kind.head, args, runtime, blank_image(model, framing.size))
     task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args)
-    check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
+    remembers = not getattr(args, "dry_run", False)
+    check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm, remembers=remembers)
     pictures, skipped = scan_labelled(splits, label_names(config), check, args, args.seed)
     if args.do_train:
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)

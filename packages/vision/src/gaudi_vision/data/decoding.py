@@ -6,8 +6,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gaudi_core.common.errors import first_line
@@ -18,12 +20,13 @@ _FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
     "PNG": (".png",),
     "WEBP": (".webp",),
+    "AVIF": (".avif",),
     "BMP": (".bmp",),
     "TIFF": (".tif", ".tiff"),
     "GIF": (".gif",),
     "PPM": (".ppm", ".pgm", ".pbm"),
 }
-_TO_CONVERT = (".heic", ".heif", ".avif")  # named as faults, where another extension is passed over
+_TO_CONVERT = (".heic", ".heif")  # named as faults, where another extension is passed over
 EXTENSIONS = frozenset(extension for extensions in (*_FORMATS.values(), _TO_CONVERT) for extension in extensions)
 
 _UPRIGHT_BY = {  # by EXIF orientation
@@ -36,10 +39,14 @@ _UPRIGHT_BY = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_LARGEST_12_BIT = 4095
+_LOW_BYTES = {"LA;16B": "RGBA"} | {
+    f"{mode};16{order}": f"{mode};16{opposite}" for mode in ("RGB", "RGBA") for order, opposite in ("BL", "LB", "NB")
+}
 _MOST_PIXELS = 2**28
 _MOST_FILE_BYTES = 2**30
 Image.MAX_IMAGE_PIXELS = None  # ours holds instead: Pillow's is below the largest phone cameras
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 
 
 class ImageError(ValueError):
@@ -52,7 +59,7 @@ def read_bytes(media: Media) -> bytes:
     if not isinstance(media, Path):
         raise ImageError("it holds neither a path nor an image file's bytes")
     try:
-        if media.exists() and not media.is_file():  # reading a pipe would never end
+        if "\0" in str(media) or (media.exists() and not media.is_file()):  # reading a pipe would never end
             raise ImageError("it is not a file")
         if media.stat().st_size > _MOST_FILE_BYTES:
             raise ImageError(f"it is larger than {_MOST_FILE_BYTES >> 30} GB")
@@ -71,6 +78,7 @@ class Encoded:
             self._image: Image.Image = Image.open(io.BytesIO(content), formats=list(_FORMATS))
             if math.prod(self._image.size) > _MOST_PIXELS:
                 raise ImageError(f"it has {math.prod(self._image.size):,} pixels, and the limit is {_MOST_PIXELS:,}")
+            self._content, self._layouts = content, set(map(_layout, self._image.tile))  # loading forgets them
             if self._image.format == "PNG":  # its EXIF may follow the pixels, whose damage must not pass for EXIF's
                 self._image.load()
         orientation = _orientation(self._image)
@@ -78,6 +86,8 @@ class Encoded:
         width, height = self._image.size
         self.size = (height, width) if orientation in _SIDEWAYS else (width, height)
         """Width and height, once upright."""
+        self.has_12_bits = False
+        """Whether `decode` found 12-bit values in a file that declares 16 bits, as cameras and scanners write them."""
 
     def decode(self, scale: float = 1.0) -> Image.Image:
         """At no less than `scale` times its size. A JPEG decodes much faster at a half, a quarter or an eighth."""
@@ -86,9 +96,51 @@ class Encoded:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image.load()
-            image = _to_rgb(image)
+            image = _to_rgb(self._from_12_bits(image) or image)
         # Not ImageOps.exif_transpose, which also writes the EXIF anew and fails on odd tags.
         return image if self._turn is None else image.transpose(self._turn)
+
+    def _from_12_bits(self, image: Image.Image) -> Image.Image | None:
+        """Taken for 16 bits, they would be all but black."""
+        if image.format not in ("PNG", "TIFF"):
+            return None
+        if image.mode.startswith("I;16"):
+            values = np.asarray(image)[..., None]
+        elif (
+            self._layouts
+            and self._layouts <= _LOW_BYTES.keys()
+            and np.asarray(image)[..., :3].max() <= _LARGEST_12_BIT >> 8
+        ):
+            values = np.asarray(image).astype(np.uint16) << 8 | self._low_bytes(image)
+        else:
+            return None
+        colour, alpha, tags = values[..., :3], values[..., 3:], getattr(image, "tag_v2", {})
+        if not 0 <= colour.min() <= colour.max() <= _LARGEST_12_BIT or (not colour.any() and not _is_12_bit(tags)):
+            return None
+        self.has_12_bits = not _is_12_bit(tags)
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+            colour = _LARGEST_12_BIT - colour
+        opaque = 65535 if alpha.max(initial=0) > _LARGEST_12_BIT else _LARGEST_12_BIT
+        shares = np.concatenate([colour / np.float32(_LARGEST_12_BIT), alpha / np.float32(opaque)], axis=-1)
+        pixels = np.rint(shares * 255).astype(np.uint8)
+        return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+    def _low_bytes(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Of 16-bit colour Pillow keeps the high bytes. Told the opposite byte order, it keeps the others."""
+        again: Any = Image.open(io.BytesIO(self._content), formats=[str(image.format)])
+        for number, tile in enumerate(again.tile):
+            layout = _LOW_BYTES[_layout(tile)]
+            again.tile[number] = tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:]))
+        return np.asarray(again)[..., [1, 1, 1, 3]] if "LA;16B" in self._layouts else np.asarray(again)
+
+
+def _is_12_bit(tags: Any) -> bool:
+    return bool(tags.get(ExifTags.Base.BitsPerSample) == (12,))
+
+
+def _layout(tile: Any) -> str:
+    """Pillow's name for the order of a file's bytes."""
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -107,7 +159,7 @@ def _explaining() -> Iterator[None]:
     except ImageError:
         raise
     except UnidentifiedImageError as error:
-        raise ImageError("it is not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image; convert it to one") from error
+        raise ImageError("it is not a JPEG, PNG, WebP, AVIF, BMP, TIFF, GIF or PPM image; convert it to one") from error
     except _DAMAGE as error:
         raise ImageError(f"it is truncated or damaged ({first_line(error)})") from error
 

@@ -2,16 +2,20 @@
 
 import hashlib
 import os
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from gaudi_core.common.errors import UserError
-from gaudi_core.data.rows import Fault, Row
+from gaudi_core.common.console import notice
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.data.rows import Fault, Media, Row
 from gaudi_core.data.scanning import scan_rows
+from gaudi_core.data.verdicts import Verdicts, decoder_version
 from gaudi_core.recipes.classification import label_inputs, label_targets
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.task import Batch, Examples, Shape, StepSeed
@@ -21,6 +25,7 @@ from gaudi_vision.data.framing import Framing, Pixels
 from gaudi_vision.data.mixing import mix
 from gaudi_vision.data.randaugment import rand_augment
 
+_FINDINGS = struct.Struct("32s?")  # of a `Picture`
 _SMALLEST_SCALE = 1 / 8
 _MOST_DEFAULT_THREADS = 8
 _TOKENS_APART = 8  # the plan gives one shape to batches whose tokens are closer
@@ -33,20 +38,38 @@ class Picture:
 
     row: Row
     digest: bytes
+    has_12_bits: bool = False
+    """Whether only its values say so."""
 
 
-def scan(rows: Sequence[Row], threads: int | None = None, hidden: bool = False) -> tuple[list[Picture], list[Fault]]:
-    """Decode each row once, since only that shows damage. The pixels are not kept."""
-    return scan_rows(_inspect, rows, "Checking images", threads, hidden)
+def scan(
+    rows: Sequence[Row], threads: int | None = None, hidden: bool = False, remembers: bool = False
+) -> tuple[list[Picture], list[Fault]]:
+    """Decode each row once, since only that shows damage. The pixels are not kept.
+
+    An image that passed in an earlier run is not decoded again. With `remembers`, those that pass now join them.
+    """
+    with Verdicts(decoder_version(__file__, "gaudi-vision", "pillow"), remembers) as verdicts:
+        pictures, faults = scan_rows(partial(_inspect, verdicts), rows, "Checking images", threads, hidden)
+    if names := [each.row.name for each in pictures if each.has_12_bits]:
+        notice(
+            f"{len(names)} of {len(pictures)} images have 16 bits but no value over 4095, "
+            f"and are read as 12-bit images: {listing(names, 3)}."
+        )
+    return pictures, faults
 
 
-def _inspect(row: Row) -> Picture | Fault:
+def _measure(media: Media) -> bytes:
+    image = Encoded(content := read_bytes(media))
+    image.decode(_SMALLEST_SCALE)
+    return _FINDINGS.pack(hashlib.sha256(content).digest(), image.has_12_bits)
+
+
+def _inspect(verdicts: Verdicts, row: Row) -> Picture | Fault:
     try:
-        content = read_bytes(row.load())
-        Encoded(content).decode(_SMALLEST_SCALE)
+        return Picture(row, *_FINDINGS.unpack(verdicts.recall(_measure, row.load())))
     except ImageError as error:
         return Fault(row.name, str(error))
-    return Picture(row, hashlib.sha256(content).digest())
 
 
 class LabelledImages(Examples):
