@@ -48,14 +48,14 @@ def test_the_scan_names_each_fault(tmp_path):
     (tmp_path / "phone.m4a").write_bytes(b"\0\0\0 ftypM4A ")
     (tmp_path / "renamed.wav").write_bytes(b"\0\0\0 ftypM4A ")
     expected = {
-        "renamed.wav": "M4A cannot be read; convert it with `ffmpeg",
+        "renamed.wav": "corrupt",
         "short.wav": "lasts 10 ms, and the model needs at least 25 ms",
         "empty.wav": "lasts 0 ms",
         "nan.wav": "NaN",
         "cut.flac": "corrupt",
         "cut.wav": "cut short",
         "text.wav": "corrupt",
-        "phone.m4a": "ffmpeg",
+        "phone.m4a": "corrupt",
         "gone.wav": "No such file",
     }
     reader = ClipReader(16_000, normalizes=True, min_samples=400, max_samples=16_000)

@@ -54,7 +54,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
 def _check_clips(
     splits: dict[Purpose, Split], labels: list[str], reader: ClipReader, args: ClassifyArguments
 ) -> tuple[dict[Purpose, list[Clip]], list[Fault]]:
-    remembers = not getattr(args, "dry_run", False)
+    remembers = not args.dry_run
     scan = partial(reader.scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm, remembers=remembers)
     clips, faults = scan_labelled(splits, labels, scan, args, args.seed)
     for purpose, usable in clips.items():

@@ -37,7 +37,7 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
     loaded = load_whisper(args, config, args.do_train, args.feature_extractor_name, args.tokenizer_name_or_path)
     model, audio = loaded.model, WhisperAudio(config, loaded.extractor)
 
-    remembers = not getattr(args, "dry_run", False)
+    remembers = not args.dry_run
     scans = {
         purpose: audio.reader.scan(each, args.preprocessing_num_workers, args.disable_tqdm, remembers)
         for purpose, each in rows.items()

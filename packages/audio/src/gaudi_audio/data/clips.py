@@ -86,10 +86,7 @@ class ClipReader:
         samples = self.samples(clip)
         start = 0 if rng is None else int(rng.integers(clip.samples - samples, endpoint=True))
         try:
-            # One more of a whole clip, to notice one that has grown.
-            waveform = excerpt(clip.row.load(), self.rate, start, samples + (not self.is_cropped(clip)))
-            if len(waveform) < samples and start:  # a file's times may be rounded, and lead a seek too near its end
-                waveform = excerpt(clip.row.load(), self.rate, start, samples, seeks=False)
+            waveform = excerpt(clip.row.load(), self.rate, start, samples, is_last=start + samples == clip.samples)
             if len(waveform) != samples:
                 raise ClipError("its length is no longer the same")
         except ClipError as error:

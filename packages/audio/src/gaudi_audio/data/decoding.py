@@ -4,7 +4,7 @@ import io
 import math
 import stat
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -31,12 +31,28 @@ def decode(media: Media, rate: int) -> Waveform:
     return np.concatenate([np.zeros(0, np.float32), *stream(media, rate)])
 
 
-def excerpt(media: Media, rate: int, start: int, samples: int, seeks: bool = True) -> Waveform:
-    """`decode(media, rate)[start : start + samples]` to rounding, at a cost that does not grow with the recording."""
+def excerpt(media: Media, rate: int, start: int, samples: int, is_last: bool = False) -> Waveform:
+    """`decode(media, rate)[start : start + samples]` to rounding, at a cost that does not grow with the recording.
+
+    Where the clip goes on after what `is_last`, there may be one sample more.
+    """
+    # A seek is an attempt: a file's times may be rounded, and an MP3 may have damage that only libsndfile gets over.
+    if start / rate + (segment["start"] if (segment := _as_segment(media)) else 0) > _NEAR_SECONDS:
+        with suppress(ClipError):
+            if len(waveform := _take(media, rate, start, samples, seeks=True)) == samples:
+                return waveform
+    return _take(media, rate, start, samples + is_last, seeks=False)
+
+
+def _as_segment(media: Media) -> Segment | None:
+    return cast(Segment, media) if isinstance(media, Mapping) and "recording" in media else None
+
+
+def _take(media: Media, rate: int, start: int, samples: int, seeks: bool) -> Waveform:
     parts = [np.zeros(0, np.float32)]
     with closing(_stream(media, rate, start, seeks)) as blocks:
         for block in blocks:
-            parts.append(block[:samples])
+            parts += [block[:samples]] if len(block) else []  # an empty view would hold its whole block
             if (samples := samples - len(block)) <= 0:
                 break
     return np.concatenate(parts)
@@ -48,14 +64,13 @@ def stream(media: Media, rate: int) -> Iterator[Waveform]:
 
 
 def _stream(media: Media, rate: int, start: int, seeks: bool) -> Generator[Waveform, None, None]:
-    segment = cast(Segment, media) if isinstance(media, Mapping) and "recording" in media else None
-    is_far = seeks and start / rate + (segment["start"] if segment else 0) > _NEAR_SECONDS
-    with _open(segment["recording"] if segment else media, is_far) as recording:
+    segment = _as_segment(media)
+    with _open(segment["recording"] if segment else media, segment["end"] if segment else None, seeks) as recording:
         source_rate = recording.rate
         _check_length(recording.frames if segment is None and recording.frames < UNKNOWN_FRAMES else 0, source_rate)
         # The two rates' samples coincide `beats` times a second, and only there can the resampler start in step.
         beats = math.gcd(rate, source_rate)
-        skipped = max(int((start / rate - _FILTER_SECONDS) * beats), 0) if is_far else 0
+        skipped = max(int((start / rate - _FILTER_SECONDS) * beats), 0) if seeks else 0
         start -= skipped * rate // beats
         for block in _resampled(_read(recording, segment, skipped * source_rate // beats), source_rate, rate):
             yield block[start:]
@@ -102,15 +117,15 @@ def _check_length(frames: int, rate: int) -> None:
 
 
 @contextmanager
-def _open(media: Media, is_far: bool) -> Iterator[Recording]:
-    """libsndfile decodes the files that it reads to their end, and FFmpeg all others."""
+def _open(media: Media, until: float | None, is_far: bool) -> Iterator[Recording]:
+    """libsndfile decodes the files that it reads to their end, or `until` that second, and FFmpeg all others."""
     if isinstance(media, Mapping):
         yield _Array(*_from_array(media))
         return
     path = media if isinstance(media, Path) else None
     with _open_file(media) as file, sndfile.open_recording(file) as sound:
         # To reach a place in an MP3 file, libsndfile goes through all that comes before it.
-        if sound and not (is_far and sound.format == "MP3" and path) and _is_whole(sound, file, path):
+        if sound and not (is_far and sound.format == "MP3" and path) and _reaches(sound, until, file, path):
             yield sound
         else:
             from gaudi_audio.data import ffmpeg  # its libraries take a while to load, and most runs need none
@@ -119,12 +134,17 @@ def _open(media: Media, is_far: bool) -> Iterator[Recording]:
                 yield recording
 
 
-def _is_whole(sound: sndfile.SndfileRecording, file: BinaryIO, path: Path | None) -> bool:
+def _reaches(sound: sndfile.SndfileRecording, until: float | None, file: BinaryIO, path: Path | None) -> bool:
+    if until is not None and until * sound.rate <= sound.frames < UNKNOWN_FRAMES:
+        return True
     if (knows_length := sound.knows_length()) or sound.format != "MP3":
         return knows_length
     from gaudi_audio.data import ffmpeg
 
-    return ffmpeg.index(file, path).seconds <= sound.frames / sound.rate + _PADDING_SECONDS
+    try:
+        return ffmpeg.index(file, path).seconds <= sound.frames / sound.rate + _PADDING_SECONDS
+    except ClipError:  # FFmpeg does not read the free format, whose constant rate makes the guess right
+        return True
 
 
 @contextmanager

@@ -135,7 +135,7 @@ def _mono(frames: Iterable[Any], rate: int) -> Iterator[Waveform]:
         converter = av.AudioResampler("flt", rate=rate, frame_size=_BLOCK_FRAMES)
         for frame in chain(alike, [None]):
             for block in converter.resample(frame):
-                yield downmix(block.to_ndarray().reshape(block.samples, -1))
+                yield downmix(np.asarray(block.to_ndarray(), np.float32).reshape(block.samples, -1))
 
 
 def index(file: BinaryIO, path: Path | None) -> Index:
@@ -158,4 +158,4 @@ def _make_index(file: BinaryIO) -> Index:
                 marks.append((ticks, packet.pos))
             ticks += packet.duration or 0
         times, places = np.array(marks, np.int64).reshape(-1, 2).T
-        return Index(float(ticks * stream.time_base), times * float(stream.time_base), places.copy())
+        return Index(float(ticks * stream.time_base), times.astype(np.float64) * float(stream.time_base), places.copy())

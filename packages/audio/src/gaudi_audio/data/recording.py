@@ -31,4 +31,5 @@ def downmix(frames: Waveform) -> Waveform:
     if frames.shape[1] > 2:
         return np.asarray(frames.mean(axis=1))
     zero = np.float32(0)  # a sum starts from it, which turns -0 into 0
-    return zero + frames[:, 0] if frames.shape[1] == 1 else (zero + frames[:, 0] + frames[:, 1]) / np.float32(2)
+    mono = zero + frames[:, 0] if frames.shape[1] == 1 else (zero + frames[:, 0] + frames[:, 1]) / np.float32(2)
+    return np.asarray(mono, np.float32)

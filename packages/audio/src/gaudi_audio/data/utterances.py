@@ -75,7 +75,7 @@ def check_split(
 ) -> CheckedSplit:
     """`frames` gives the model's output frames for a number of samples."""
     # A short clip is judged below, since one under --min_duration_in_seconds is no fault.
-    threads, remembers = args.preprocessing_num_workers, not getattr(args, "dry_run", False)
+    threads, remembers = args.preprocessing_num_workers, not args.dry_run
     clips, faults = replace(reader, min_samples=0).scan(rows, threads, args.disable_tqdm, remembers)
     checked, unalignable = CheckedSplit(faults=faults), []
     for clip in clips:

@@ -14,7 +14,7 @@ from gaudi_core.storage.models import load_model
 from gaudi_core.training.memory import check_full_training
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.commands.trial import stock_trial, trial
-from gaudi_vision.data.images import scan
+from gaudi_vision.data.images import announce_12_bits, scan
 from gaudi_vision.data.splits import hold_out_share, read_image_splits
 from gaudi_vision.models.loading import CLASSIFIER, kind_of, load_classifier_config, load_framing
 from gaudi_vision.models.resolution import at_resolution, blank_image
@@ -38,9 +38,10 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_train and args.lora_rank:
         add_lora(model, kind.head, args, runtime, blank_image(model, framing.size))
     task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args)
-    remembers = not getattr(args, "dry_run", False)
+    remembers = not args.dry_run
     check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm, remembers=remembers)
     pictures, skipped = scan_labelled(splits, label_names(config), check, args, args.seed)
+    announce_12_bits([picture for each in pictures.values() for picture in each])
     if args.do_train:
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:

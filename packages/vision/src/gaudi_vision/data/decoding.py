@@ -104,13 +104,10 @@ class Encoded:
         """Taken for 16 bits, they would be all but black."""
         if image.format not in ("PNG", "TIFF"):
             return None
+        is_deep_colour = self._layouts and self._layouts <= _LOW_BYTES.keys()
         if image.mode.startswith("I;16"):
             values = np.asarray(image)[..., None]
-        elif (
-            self._layouts
-            and self._layouts <= _LOW_BYTES.keys()
-            and np.asarray(image)[..., :3].max() <= _LARGEST_12_BIT >> 8
-        ):
+        elif is_deep_colour and np.asarray(image)[..., :3].max() <= _LARGEST_12_BIT >> 8:
             values = np.asarray(image).astype(np.uint16) << 8 | self._low_bytes(image)
         else:
             return None

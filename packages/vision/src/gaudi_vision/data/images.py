@@ -50,13 +50,15 @@ def scan(
     An image that passed in an earlier run is not decoded again. With `remembers`, those that pass now join them.
     """
     with Verdicts(decoder_version(__file__, "gaudi-vision", "pillow"), remembers) as verdicts:
-        pictures, faults = scan_rows(partial(_inspect, verdicts), rows, "Checking images", threads, hidden)
+        return scan_rows(partial(_inspect, verdicts), rows, "Checking images", threads, hidden)
+
+
+def announce_12_bits(pictures: Sequence[Picture]) -> None:
     if names := [each.row.name for each in pictures if each.has_12_bits]:
         notice(
             f"{len(names)} of {len(pictures)} images have 16 bits but no value over 4095, "
             f"and are read as 12-bit images: {listing(names, 3)}."
         )
-    return pictures, faults
 
 
 def _measure(media: Media) -> bytes:
