@@ -130,5 +130,5 @@ def _check_later(
 ) -> Checked:
     rows = [mark_unspellable(row, vocabulary, args) for row in rows]
     targets = encode_transcripts(rows, "train", vocabulary, args)
-    checked = check_split(rows, targets, reader, conv.frames, args, hidden=True)
+    checked = check_split(rows, targets, reader, conv.frames, args, is_later=True)
     return Checked(checked.utterances, checked.faults, checked.outside_limits)

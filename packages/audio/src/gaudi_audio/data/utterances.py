@@ -83,13 +83,12 @@ def check_split(
     reader: ClipReader,
     frames: Callable[[int], int],
     args: AsrArguments,
-    hidden: bool = False,
+    is_later: bool = False,
 ) -> CheckedSplit:
-    """`frames` gives the model's output frames for a number of samples."""
+    """`frames` gives the model's output frames for a number of samples. A stream's later rows are checked unseen."""
     # A short clip is judged below, since one under --min_duration_in_seconds is no fault.
-    clips, faults = replace(reader, min_samples=0).scan(
-        rows, args.preprocessing_num_workers, hidden or args.disable_tqdm
-    )
+    threads, remembers = args.preprocessing_num_workers, not (args.dry_run or is_later)
+    clips, faults = replace(reader, min_samples=0).scan(rows, threads, is_later or args.disable_tqdm, remembers)
     checked, unalignable = CheckedSplit(faults=faults), []
     for clip in clips:
         name, target, seconds = clip.row.name, targets[clip.row], clip.samples / reader.rate

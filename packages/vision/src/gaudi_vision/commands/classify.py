@@ -7,6 +7,7 @@ from transformers import set_seed
 
 from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import scan_labelled
+from gaudi_core.data.rows import Row
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
@@ -17,7 +18,7 @@ from gaudi_core.training.row_stream import Feed, RowUpdates
 from gaudi_core.training.windows import Checked
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.commands.trial import stock_trial, trial
-from gaudi_vision.data.images import scan
+from gaudi_vision.data.images import announce_12_bits, scan
 from gaudi_vision.data.splits import hold_out_share, read_image_splits
 from gaudi_vision.models.loading import CLASSIFIER, kind_of, load_classifier_config, load_framing
 from gaudi_vision.models.resolution import at_resolution, blank_image
@@ -41,8 +42,10 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_train and args.lora_rank:
         add_lora(model, kind.head, args, runtime, blank_image(model, framing.size))
     task = ImageClassification(model, framing, runtime, args.gradient_checkpointing, args)
-    check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm)
+    remembers = not args.dry_run
+    check = partial(scan, threads=args.preprocessing_num_workers, hidden=args.disable_tqdm, remembers=remembers)
     pictures, skipped = scan_labelled(splits, label_names(config), check, args, args.seed)
+    announce_12_bits([picture for each in pictures.values() for picture in each])
     if args.do_train:
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:
@@ -51,10 +54,16 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     if args.do_train and isinstance(head := splits["train"].rows, Head):
         feed = Feed(
             head,
-            check=lambda rows: Checked(*check(rows, hidden=True)),
+            check=partial(_check_later, threads=args.preprocessing_num_workers),
             examples=lambda usable: task.examples(usable, args.per_device_train_batch_size, trains=True),
         )
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
+
+
+def _check_later(rows: list[Row], threads: int | None) -> Checked:
+    pictures, faults = scan(rows, threads, hidden=True)
+    announce_12_bits(pictures)
+    return Checked(pictures, faults)
