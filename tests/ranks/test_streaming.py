@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -110,3 +111,21 @@ def test_a_batch_that_one_rank_cannot_build_stops_both_with_a_checkpoint(command
     codes, _ = run_until(2, fail, words, tmp_path)
     assert 0 not in codes
     assert Output(tmp_path / "out").checkpoints
+
+
+@pytest.mark.thorough
+def test_clips_within_a_table_and_sharded_weights(commands, tiny_model, sounds, tmp_path):
+    files = sorted((sounds / "train").glob("*/*"), key=lambda path: path.name)
+    cells = [{"audio": {"bytes": each.read_bytes(), "path": None}, "label": each.parent.name} for each in files]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(cells), tmp_path / "clips.parquet")
+    words = {
+        "clips": ["gaudi-audio", "classify", "--model_name", tiny_model, "--train_file", tmp_path / "clips.parquet"],
+        "zero": [*commands["dpo"], "--use_peft=False", "--deepspeed=zero3", "--gradient_accumulation_steps=3"],
+    }
+    words = {name: [*each, *FLAGS, "--max_steps=8", "--save_steps=4"] for name, each in words.items()}
+    again = {
+        f"{name}-again": [*each, "--resume_from_checkpoint", f"{name}/checkpoint-4"] for name, each in words.items()
+    }
+    run_ranks(tmp_path, words | again)
+    for name in words:
+        assert_identical(Output(tmp_path / f"{name}-again"), Output(tmp_path / name))

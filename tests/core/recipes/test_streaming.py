@@ -226,3 +226,21 @@ def test_a_dry_run_plans_the_streams_shapes(lora, capsys):
     assert all(f"{shape[0]:,}" in said.partition("Planned shapes")[2] for shape in shapes)
     lora(*flags, "--dry_run", "--world_size=8", "--max_steps=-1", out="dry")
     assert re.search(r"Steps +6 of up to 24 rows, 2 in an epoch", capsys.readouterr().out)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("flags", "held"),
+    [
+        ("--streaming --block_size 16 --per_device_eval_batch_size 4 --throughput_warmup_steps 3", None),
+        ("--streaming True --size_valid_set 40 --shuffle_buffer 50 --subset None --split train --num_workers 4", 40),
+    ],
+)
+def test_the_flags_of_run_clm_py_and_sft_py(sft, tmp_path, flags, held):
+    texts(tmp_path / "corpus" / "train.jsonl", 200)
+    if not held:
+        texts(tmp_path / "corpus" / "validation.jsonl", 30)
+    words = ["--dataset_name", tmp_path / "corpus", "--do_train", "--do_eval", "--max_steps=5", *flags.split()]
+    results = sft(*words, data=False).results
+    assert results["train_samples"] == 40
+    assert results["eval_samples"] == held if held else results["perplexity"] > 1
