@@ -2,12 +2,13 @@
 
 import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from gaudi_core.common.console import holding_notices
+from gaudi_core.common.console import holding_notices, say
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.prefetch import in_background
 from gaudi_core.data.rows import Fault, Row
@@ -49,7 +50,11 @@ def read_windows(
 ) -> Generator[Window, None, None]:
     """From the window `first` on. The rows before it are read past, unchecked. All ranks must take them in step."""
     with closing(in_background(_shares(open_all, check, size, first, world))) as ready:
-        for number, (rows, own, error) in enumerate(ready, first):
+        if first:
+            say(f"Reading past the {first * size} rows of the stream that are done")
+        for number, (rows, own, error) in enumerate(ready):
+            if number < first and not error:
+                continue
             shares = world.gather(own)  # errors too, so that all ranks stop at one step
             if error:
                 raise error
@@ -70,7 +75,10 @@ def _shares(
     try:
         with holding_notices():  # they were given when the head was read
             stream = open_all()
-            stream = islice(stream, first * size, None)
+        for _ in range(first):  # one by one, so that the thread can be ended in between
+            with holding_notices():
+                deque(islice(stream, size), maxlen=0)
+            yield [], _Share(0), None
         for number in count(first):
             with holding_notices() as said:
                 rows = list(islice(stream, size))
