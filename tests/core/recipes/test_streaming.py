@@ -45,13 +45,13 @@ def trained(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "own"),
     [
-        ("classify", ["--max_length_seconds=0.3", "--group_by_length"]),
+        thorough("classify", ["--max_length_seconds=0.3", "--group_by_length"]),
         ("asr", ["--hidden_dropout=0.1"]),
         thorough("whisper", ["--apply_spec_augment", "--language=en", "--no_predict_with_generate"]),
-        ("classify_images", ["--dataloader_num_workers=2"]),
+        thorough("classify_images", ["--dataloader_num_workers=2"]),
         thorough("lora", ["--dataloader_drop_last"]),
         thorough("sft", ["--packing", "--max_seq_length=150"]),
-        ("dpo", []),
+        thorough("dpo", []),
     ],
 )
 def test_a_stopped_run_ends_bit_identical(request, monkeypatch, name, own):
@@ -77,7 +77,7 @@ def test_it_resumes_from_every_step(lora, dropping):
         )
 
 
-@pytest.mark.parametrize("name", ["lora", thorough("dpo"), thorough("classify"), thorough("asr"), thorough("whisper")])
+@pytest.mark.parametrize("name", [thorough("lora"), "dpo", thorough("classify"), thorough("asr"), thorough("whisper")])
 def test_an_update_of_all_rows_is_the_one_without_streaming(request, name):
     """So the later rows are checked and encoded as the first, and DPO's reference is the same."""
     own = {"lora": STEADY, "dpo": [], "whisper": ["--language=en"], "asr": ["--mask_time_prob=0"]}.get(
@@ -91,6 +91,7 @@ def test_an_update_of_all_rows_is_the_one_without_streaming(request, name):
         assert streamed.results[key] == pytest.approx(whole.results[key], abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_each_pass_has_every_row_once_shuffled_within_windows(lora, tmp_path, trained):
     flags = ["--train_file", texts(tmp_path / "rows.jsonl", 100), "--per_device_train_batch_size=25"]
     lora(*flags, "--do_train", "--max_steps=4", out="whole")
