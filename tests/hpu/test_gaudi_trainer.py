@@ -81,7 +81,7 @@ for adapts in (False, True):
     head, table = model.lm_head, model.transformer.wte
     assert head.weight is not table.weight
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"])) if adapts else model
-    args = GaudiTrainingArguments("out", use_habana=True, max_steps=1, use_lazy_mode=False)
+    args = GaudiTrainingArguments("out", use_habana=True, bf16=True, max_steps=1, use_lazy_mode=False)
     trainer = GaudiTrainer(model, args=args, **keywords)
     assert head.weight is table.weight
 trainer.train()
@@ -91,7 +91,9 @@ trainer.save_model()
 
 def test_a_model_that_the_script_moved_is_tied_again_and_gets_the_attention_that_it_names(tmp_path):
     run_script(tmp_path, MOVED, lazy=False)
-    assert "FusedSDPA" in Output(tmp_path / "out").run["kernels"]["attention"]
+    run = Output(tmp_path / "out").run
+    assert "FusedSDPA" in run["kernels"]["attention"]
+    assert run["fallbacks"] == []
 
 
 def start_changed(folder, lazy, **cases):

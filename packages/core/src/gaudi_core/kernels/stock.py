@@ -162,6 +162,8 @@ def _attend(
     has_more = any(options.get(name) is not None for name in ("position_bias", "softcap", "s_aux"))
     if has_more or (mask is not None and mask.requires_grad):  # the kernel has no place for these, nor a gradient
         return transformers.AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    if not torch.is_autocast_enabled(value.device.type):  # the next layer would not cast the result
+        dtype = value.dtype
     if (scale := options.get("scaling")) not in (None, query.shape[-1] ** -0.5):
         query = query * (scale * query.shape[-1] ** 0.5)
     if mask is not None:
