@@ -21,6 +21,7 @@ def test_a_lost_name_method_or_command_shows(monkeypatch):
     monkeypatch.delattr(gaudi_core.GaudiTrainer, "train")
     monkeypatch.delitem(COMMANDS, "demo")
     assert breaks(recorded("gaudi_core"), entries("gaudi_core")) == [
+        "gaudi_core.GaudiSeq2SeqTrainer.train",
         "gaudi_core.GaudiTrainer.train",
         "gaudi_core.configure",
     ]
