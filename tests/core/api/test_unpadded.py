@@ -76,3 +76,26 @@ def test_a_path_behind_a_weight_of_zero_counts():
     unpadded, batch = Unpadded(model, lambda batch: model(**batch).loss, {}), make_batch([4, 12, 6], False)
     torch.testing.assert_close(run(model, batch, unpadded)[0], run(model, batch)[0])
     assert gate == 0
+
+
+def test_a_batch_whose_short_row_has_no_label_decides_nothing():
+    torch.manual_seed(0)
+    model = transformers.ConvBertForMaskedLM(transformers.ConvBertConfig(embedding_size=32, **SIZES)).eval()
+    unpadded, first = Unpadded(model, lambda batch: model(**batch).loss, {}), make_batch([5, 2, 3], True)
+    first["labels"][1] = -100
+    for batch in (first, make_batch([4, 12, 6], True)):
+        torch.testing.assert_close(run(model, batch, unpadded)[0], run(model, batch)[0])
+
+
+def test_a_batch_norm_reads_the_padding_only_in_training():
+    model = job("bert")["model"]
+    norm = model.norm = torch.nn.BatchNorm1d(48)
+    model.bert.encoder.layer[0].intermediate.register_forward_hook(lambda _, given, output: norm(output.mT).mT)
+
+    def quiet_loss(batch):
+        loss = model.eval()(**batch).loss
+        model.train()
+        return loss
+
+    unpadded, batch = Unpadded(model, quiet_loss, {}), make_batch([4, 12, 6], False)
+    torch.testing.assert_close(run(model, batch, unpadded)[0], run(model, batch)[0])

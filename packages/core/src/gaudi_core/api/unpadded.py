@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from gaudi_core.kernels.stock import batch_norms
 from gaudi_core.training.task import NO_LABEL
 
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "labels"}
@@ -46,8 +47,8 @@ class Unpadded:
         self, model: nn.Module, loss_of: Callable[[Mapping[str, Any]], Tensor | None], kernels: dict[str, str]
     ) -> None:
         self._model, self._loss_of, self._kernels = model, loss_of, kernels
-        self._needs_first_alone: dict[Tensor, bool] | None = None
-        """By the weight of each layer that can skip padding."""
+        self._needs_first_alone: dict[Tensor, bool] | None = {} if batch_norms(model) else None
+        """By the weight of each layer that can skip padding. A batch norm reads it, though only in training."""
 
     def around(self, batch: Mapping[str, Any]) -> AbstractContextManager[object]:
         if (mask := _real_positions(batch)) is None:
@@ -69,8 +70,8 @@ class Unpadded:
 
         return _TokenLinears(mask, linear)
 
-    def _examine(self, batch: Mapping[str, Any], mask: Tensor) -> dict[Tensor, bool]:
-        """Some losses read the padding, as question answering's does. Then nothing is left out."""
+    def _examine(self, batch: Mapping[str, Any], mask: Tensor) -> dict[Tensor, bool] | None:
+        """Some losses read the padding, as question answering's does. Then nothing is left out. None leaves it open."""
         rows = torch.stack([mask.sum(1).argmin(), mask.sum(1).argmax()])
         calls: list[tuple[Tensor, Tensor]] = []
 
@@ -87,6 +88,8 @@ class Unpadded:
         reached = [gradient.ne(0).any(-1) for gradient in gradients]
         if any(each[~mask].any() for each in reached):
             return {}
+        if not any(each[0].any() for each in reached):  # the padded row has no label, or no error
+            return None
         is_per_row = batch["labels"].shape[1:] != mask.shape[1:]
         layers: dict[Tensor, bool] = {}
         for (weight, _), each in zip(calls, reached, strict=True):
