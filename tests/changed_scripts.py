@@ -1,6 +1,7 @@
 """What scripts add to a trainer. Run as a module, it trains the cases of a JSON dict and prints what happened."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -53,7 +54,29 @@ def with_a_frozen_layer(keywords):
     return keywords
 
 
+class Freezing(transformers.TrainerCallback):
+    """The first layer rests in steps 3 to 5."""
+
+    def on_step_begin(self, args, state, control, model, **given):
+        model.bert.encoder.layer[0].requires_grad_(not 2 <= state.global_step < 5)
+
+
+class LogsOnTheFirstProcess(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, **given):
+        state.log_history.append({"step": state.global_step, "mine": 1})
+
+    def on_save(self, args, state, control, **given):
+        pass
+
+    on_epoch_end = on_save
+
+
+def with_a_first_listener(keywords):
+    return keywords | {"callbacks": [LogsOnTheFirstProcess] * (os.environ.get("RANK", "0") == "0")}
+
+
 CHANGES = {
+    "listener": with_a_first_listener,
     "adapter": with_adapter,
     "frozen layer": with_a_frozen_layer,
     "plain": lambda keywords: keywords | {"model": Plain()},

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from gaudi_core import GaudiTrainer, GaudiTrainingArguments
 from gaudi_core.training.batching import TrainingOrder
-from tests.changed_scripts import Plain, Weighted, with_adapter
+from tests.changed_scripts import Freezing, Plain, Weighted, with_adapter
 from tests.decoders import make_decoder
 from tests.text_models import job
 
@@ -143,6 +143,7 @@ CASES = {
         object,
         {"load_best_model_at_end": True, "save_strategy": "epoch"},
     ),
+    "a callback freezes": (lambda: job("bert") | {"callbacks": [Freezing]}, object, {}),
     "model_init": (with_model_init, object, {}),
 }
 

@@ -55,6 +55,8 @@ class Optimization:
         self._first_rates = [group["lr"] for group in optimizer.param_groups]
         self._last_rate = self._first_rates[0]
         self._steps_done = 0
+        self.has_resting_weights = False
+        """Whether some have missed a step, and so have a count of their own."""
         self._metrics: list[float] = []
         self._places: list[Tensor] = []
         """Where a CUDA graph reads each group's rate."""
@@ -165,7 +167,7 @@ class Optimization:
         groups = self._groups_by_weight()
         for name, state in states.items() if self._is_adamw else ():
             count = state.pop("step", None)
-            if state and self._has_own_optimizer:
+            if state and (self._has_own_optimizer or self.has_resting_weights):
                 count = float(groups[named[name]]["step"] if self._is_gaudis else count)
                 state |= {"step": torch.tensor(count)} if count != self._steps_done else {}
         return states
@@ -176,6 +178,7 @@ class Optimization:
             if not (state := states[name]) or (group := groups.get(weight)) is None:
                 continue
             if self._is_adamw:
+                self.has_resting_weights |= "step" in state
                 state = {"step": torch.tensor(float(steps_done))} | state
             if self._is_gaudis:  # it counts in its groups
                 group["step"], state["step"] = int(state["step"]), 0

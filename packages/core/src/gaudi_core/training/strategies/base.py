@@ -66,7 +66,8 @@ class Strategy:
 
     def set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> nn.Module:
         """Make a placed task ready for training. Returns the module that maps a batch's inputs to its loss."""
-        self._parameters = list(task.trained_weights().values())
+        self._named = task.trained_weights()  # a callback may freeze some later
+        self._parameters = list(self._named.values())
         self._task = task
         schedule = checked(schedule, task.model, args)
         groups = schedule.optimizer.param_groups if schedule.optimizer else []
@@ -116,6 +117,8 @@ class Strategy:
             self._buckets.wait()
             norm, is_bad = clip(self._buckets.sums, loss)
             self._buckets.hand_out()
+        for weight in (each for each in self._parameters if not each.requires_grad):
+            weight.grad, self.optimization.has_resting_weights = None, True  # or momentum and decay would move it
         self._step(self.optimization.optimizer.step)
         self._clear_gradients()
         if self._buckets is not None:
@@ -175,8 +178,8 @@ class Strategy:
 
     def _save_optimizer(self, folder: Path) -> None:
         if self._world.is_main:
-            save_nested(self.optimization.state(self._task.trained_weights()), folder / self.state_name)
+            save_nested(self.optimization.state(self._named), folder / self.state_name)
 
     def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         load_model()
-        self.optimization.load_state(self._task.trained_weights(), load_nested(folder / self.state_name), steps_done)
+        self.optimization.load_state(self._named, load_nested(folder / self.state_name), steps_done)
