@@ -20,6 +20,7 @@ CASES = {
     "adapter": {"changes": ["adapter", "summed loss"], "gradient_accumulation_steps": 2, "max_shapes": 2},
     "frozen": {"changes": ["frozen layer", "optimizer", "stopping"], "gradient_checkpointing": True, **BEST},
     "plain": {"changes": ["plain", "stream"]},
+    "listener": {"changes": ["listener"], "eval_strategy": "epoch"},
 }
 SHARDING = [{"fsdp": "full_shard"}, {"deepspeed": "zero3"}, thorough({"deepspeed": "zero2"}), thorough({})]
 

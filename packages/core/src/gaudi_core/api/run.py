@@ -29,7 +29,7 @@ def set_up_run(script: Any, task: ModelTask, runtime: Runtime, reporter: Reporte
     def as_examples(rows: Any) -> CollatedExamples:
         data = task.examples(rows, "train_dataset", loader.collate_fn)
         # Such a callback may change the data set, so no batch may be made ahead of it.
-        data.has_threads &= not reporter.is_heard("on_epoch_begin", "on_epoch_end")
+        data.has_threads &= not reporter.is_heard_anywhere("on_epoch_begin", "on_epoch_end")
         if args.group_by_length:
             data.measure_main_input()
         return data

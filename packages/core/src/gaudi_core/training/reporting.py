@@ -57,6 +57,10 @@ class Reporter:
             for event in events
         )
 
+    def is_heard_anywhere(self, *events: str) -> bool:
+        """On any rank, since a script may give a callback to one alone. All must call."""
+        return any(current_world().gather(self.is_heard(*events)))
+
     def _stateful(self) -> dict[str, list[Any]]:
         by_class: dict[str, list[Any]] = {}
         for each in self.handler.callbacks:
@@ -106,8 +110,9 @@ class Reporter:
             self._writer, self._is_training = None, False
 
     def log(self, values: dict[str, Any]) -> None:
-        """`values` gain the epoch, as in transformers."""
-        values["epoch"] = self.state.epoch
+        """Once training has begun, `values` gain the epoch, as in transformers."""
+        if self._is_training or self.state.global_step:
+            values["epoch"] = self.state.epoch
         self.state.log_history.append(entry := {"step": self.state.global_step, **values})
         if self._is_training:
             self._show({name: value for name, value in entry.items() if isinstance(value, int | float)})

@@ -124,7 +124,7 @@ class Trainer:
             CompileWatch(runtime),
             StepEvents(reporter, self._step, self.strategy),
             *scoring,
-            *[saving] * reporter.is_heard("on_save"),  # else one checkpoint will do for the step and the epoch
+            *[saving] * reporter.is_heard_anywhere("on_save"),  # else one checkpoint will do for step and epoch
             EpochEnd(reporter, meter),
             *scoring,
             saving,

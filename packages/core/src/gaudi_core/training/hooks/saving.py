@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.runtime.world import current_world
 from gaudi_core.training.checkpointer import Checkpointer
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.meter import Meter
@@ -25,16 +26,21 @@ class Saving(Hook):
         is_last = reporter.args.save_last_ckpt and reporter.control.should_training_stop
         is_due = reporter.control.should_save or ((is_best or is_last) and not is_saved)
         # A checkpoint holds all of its step, also an evaluation that the end of the epoch brought after it.
-        if (is_due or is_saved) and self.saved != (step, len(state.log_history)):
+        if (is_due or is_saved) and self.saved != self._now():
             self.meter.pause()
             self.save(resumable=not reporter.args.save_only_model)
             self.runtime.reseed_dropout()  # as a run that resumes from here will
         if is_due:
             reporter.fire("on_save")
-            self.saved = step, len(state.log_history)
+            self.saved = self._now()
 
     def save(self, resumable: bool) -> None:
         state = self.meter.state
         self.reporter.export_callbacks()
         self.checkpointer.save(state, self.meter.totals, resumable)
-        self.saved = state.global_step, len(state.log_history)
+        self.saved = self._now()
+
+    def _now(self) -> tuple[int, int]:
+        """The main rank's, as a script may log on that one alone."""
+        state = self.meter.state
+        return state.global_step, current_world().gather(len(state.log_history))[0]
