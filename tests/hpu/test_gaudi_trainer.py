@@ -123,3 +123,22 @@ def test_a_model_that_cannot_be_one_graph_is_compiled_by_block_and_says_so(tmp_p
         "one for each block",
         "one graph for the whole model",
     )
+
+
+IGNORING = """
+import transformers
+from gaudi_core import GaudiTrainer, GaudiTrainingArguments
+from tests.text_models import job
+
+keywords = job("bert") | {"compute_metrics": None}
+keywords["model"] = transformers.BertForQuestionAnswering(keywords["model"].config)
+args = GaudiTrainingArguments("out", use_habana=True, use_lazy_mode=True, use_hpu_graphs_for_inference=True)
+trainer, rows = GaudiTrainer(args=args, **keywords), keywords["eval_dataset"].remove_columns("label").take(8)
+found = [trainer.predict(rows, ignore_keys=keys).predictions for keys in (None, ["end_logits"], None)]
+assert trainer._runtime.record.kernels["inference"] == "HPU graphs"
+assert [type(each).__name__ for each in found] == ["tuple", "ndarray", "tuple"]
+"""
+
+
+def test_a_replay_gives_predictions_in_its_own_form(tmp_path):
+    run_script(tmp_path, IGNORING, lazy=True)

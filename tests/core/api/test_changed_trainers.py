@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 from gaudi_core import GaudiTrainer, GaudiTrainingArguments, UserError
 from gaudi_core.api import overrides
-from tests.changed_scripts import Plain, Weighted, with_adapter
+from tests.changed_scripts import Freezing, Plain, Weighted, with_adapter
 from tests.support import Output
 from tests.text_models import job
 
@@ -89,7 +89,11 @@ def streamed(keywords):
     return keywords | {"train_dataset": keywords["train_dataset"].select(range(20)).to_iterable_dataset()}
 
 
-@pytest.mark.parametrize("change", [with_adapter, streamed, lambda keywords: keywords | {"model": Plain()}])
+def freezing(keywords):
+    return keywords | {"callbacks": [Freezing]}
+
+
+@pytest.mark.parametrize("change", [with_adapter, streamed, freezing, lambda keywords: keywords | {"model": Plain()}])
 def test_a_resume_is_exact(make, tmp_path, change):
     unbroken = make(change(job("bert", dropout=0.1)), max_steps=8, save_steps=4)
     unbroken.train()
@@ -167,3 +171,45 @@ def test_metrics_may_get_inputs_losses_and_separate_batches(make):
 def test_a_mean_that_would_be_added_up_is_announced(make, capsys):
     make(job("bert"), type("Mine", (Weighted, GaudiTrainer), {}), gradient_accumulation_steps=2, max_steps=1).train()
     assert "compute_loss must divide by num_items_in_batch" in capsys.readouterr().err
+
+
+def test_arguments_that_are_assigned_later_count(make, tmp_path):
+    trainer = make(job("bert"))
+    assert "epoch" not in trainer.evaluate()
+    later = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "eval_do_concat_batches": False}
+    trainer.args = make(job("bert"), out="later", save_strategy="no", save_last_ckpt=False, **later).args
+    trainer.compute_metrics = lambda given: {"last": given.label_ids[-1].tolist()}
+    trainer.train()
+    last = [entry["eval_last"] for entry in trainer.state.log_history if "eval_last" in entry]
+    assert last == [list(trainer.eval_dataset["label"])[-2:]] * 2
+    assert Output(tmp_path / "later").checkpoints == []
+
+
+def test_a_script_may_assign_the_wrapped_model_and_an_accelerator(make):
+    trainer, model = make(job("bert")), Plain()
+    trainer.model_wrapped, trainer.accelerator = model, "mine"
+    assert (trainer.model, trainer.accelerator) == (model, "mine")
+
+
+def test_predictions_that_are_not_by_row_keep_the_datas_order(make):
+    keywords = job("gpt2") | {"preprocess_logits_for_metrics": lambda logits, labels: labels[labels != -100]}
+    found = make(keywords).predict(keywords["eval_dataset"])
+    assert found.predictions.tolist() == found.label_ids[found.label_ids != -100].tolist()
+
+
+def test_one_score_for_one_row_is_no_loss(make):
+    class Scoring(Plain):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask)[:, 0]
+
+    keywords = job("bert") | {"model": Scoring(), "compute_metrics": None}
+    keywords["compute_loss_func"] = lambda scores, labels, num_items_in_batch: (scores - labels).square().mean()
+    found = make(keywords, per_device_eval_batch_size=25).predict(keywords["eval_dataset"])
+    assert (found.predictions.shape, found.predictions.dtype) == ((26,), "float32")
+
+
+def test_hidden_states_that_predictions_lack_are_named(make, capsys):
+    keywords = job("bert")
+    keywords["model"].config.output_hidden_states = True
+    assert make(keywords).predict(keywords["eval_dataset"]).predictions.shape == (26, 2)
+    assert "Predictions leave out the model's hidden_states" in capsys.readouterr().err

@@ -25,6 +25,7 @@ class TrainerBase:
     processing_class: Any
     compute_metrics: Callable[[Any], Mapping[str, Any]] | None
     is_in_train = False
+    _own_accelerator: Any = None
     _runtime: "Runtime"
     _reporter: "Reporter"
     _placed: "PlacedModel"
@@ -66,11 +67,20 @@ class TrainerBase:
     def accelerator(self) -> Any:
         from gaudi_core.api.accelerator import Accelerator
 
-        return Accelerator(self.args, self._runtime)
+        return self._own_accelerator or Accelerator(self.args, self._runtime)
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """For the script's own use. The loop never reads it."""
+        self._own_accelerator = accelerator
 
     @property
     def model_wrapped(self) -> Any:
         return self.model
+
+    @model_wrapped.setter
+    def model_wrapped(self, model: Any) -> None:
+        self.model = model
 
     @property
     def is_deepspeed_enabled(self) -> bool:

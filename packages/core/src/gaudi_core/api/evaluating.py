@@ -76,7 +76,7 @@ class Evaluating(Losses):
         placed.for_evaluation().module.eval()  # the script may have switched the model inside it
         data = self._evaluation_data(dataloader, keeps, ignore_keys)
         self.callback_handler.eval_dataloader = dataloader
-        evaluator = placed.evaluator(data.keeps_order, self.preprocess_logits_for_metrics, *ignore_keys or ())
+        evaluator = placed.evaluator(data.by_script, self.preprocess_logits_for_metrics, *ignore_keys or ())
         metrics, totals = evaluator.evaluate(data, not self.is_in_train, prefix, dataloader.batch_size)
         kept = join(totals["batches"], args.eval_do_concat_batches) if keeps else Kept(None, None, None, None)
         return EvalLoopOutput(kept.predictions, kept.label_ids, metrics | self._score(kept, prefix), len(data))

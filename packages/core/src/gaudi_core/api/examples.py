@@ -56,6 +56,7 @@ class CollatedExamples(Examples):
     widths: Widths | None = None
     """None where batches keep the collator's shapes."""
     has_threads = False
+    by_script = False
 
     def __init__(self, dataset: Any, name: str, collating: Collating, model: ModelInputs, weigh: Weigh) -> None:
         check_dataset(dataset, name)

@@ -23,17 +23,17 @@ _NOT_PREDICTIONS = ("loss", "past_key_values")
 
 
 class ScriptForward(nn.Module):
-    """Its outputs are flat. `form` tells how the last batch's predictions and labels were nested."""
+    """Its outputs are flat. `form_of` tells how their predictions and labels were nested."""
 
     inputs: ModelInputs
     script: Any = None
     """The `GaudiTrainer`, whose methods and functions may be a script's own."""
-    form: Any = None
     unpadded: Unpadded | None = None
 
     def __init__(self, stock: StockPass, runtime: Runtime) -> None:
         super().__init__()
         self.stock, self.attempt = stock, Attempt(runtime.record)
+        self._forms: dict[object, Any] = {}
         base = unwrapped(stock.model)
         self._gives_sum = is_a(base, "ForCTC") and base.config.ctc_loss_reduction == "sum"
         self.options = {"use_cache": False} if "use_cache" in inspect.signature(base.forward).parameters else {}
@@ -64,9 +64,17 @@ class ScriptForward(nn.Module):
             if predictions is not None and (preprocess := self.script.preprocess_logits_for_metrics):
                 predictions = preprocess(predictions, labels)
             leaves, shape = pytree.tree_flatten((predictions, labels if inputs[BY_SCRIPT] else None))
-            self.form = shape, [None if isinstance(each, Tensor) else each for each in leaves]
             results |= {str(index): each for index, each in enumerate(leaves) if isinstance(each, Tensor)}
+            others = [None if isinstance(each, Tensor) else each for each in leaves]
+            self._forms[self._kind(inputs, results)] = shape, others
         return results
+
+    def form_of(self, inputs: Mapping[str, Any], outputs: Mapping[str, Tensor]) -> Any:
+        """Kept for each kind of pass, since a replay runs no Python and may follow one of another kind."""
+        return self._forms.get(self._kind(inputs, outputs))
+
+    def _kind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Tensor]) -> object:
+        return inputs[BY_SCRIPT], id(self.script.preprocess_logits_for_metrics), *outputs
 
     def labels_of(self, batch: Mapping[str, Any]) -> Any:
         return one_or_tuple([batch[name] for name in self.inputs.labels if batch.get(name) is not None])
@@ -75,7 +83,7 @@ class ScriptForward(nn.Module):
         """A model's outputs as its loss and its predictions."""
         if not isinstance(outputs, Mapping):
             values = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-            has_loss = has_loss and values[0].numel() == 1
+            has_loss = has_loss and (values[0].numel() == 1 if values[1:] else not values[0].dim())
             outputs = {"loss" if has_loss and not at else str(at): each for at, each in enumerate(values)}
         ignored = (*_NOT_PREDICTIONS, *(self._unwanted if ignore_keys is None else ignore_keys))
         kept = [each for name, each in outputs.items() if name not in ignored and isinstance(each, Tensor)]

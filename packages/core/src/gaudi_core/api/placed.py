@@ -64,6 +64,9 @@ class PlacedModel:
             self.task = ModelTask(model, script.args, self._runtime, script)
             self._parts, self.is_ready, self.trained_by = list(model.modules()), False, None
             self._evaluators.clear()
+        if self.task.args is not script.args:
+            self._evaluators.clear()
+        self.task.args = script._reporter.args = script.args
         self.task.describe(script.label_names)
         return self.task
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,14 @@ from gaudi_core.api.overrides import has_own_loss, overrides
 from gaudi_core.api.predictions import Kept, as_arrays
 from gaudi_core.api.weights import load_weights, save_weights
 from gaudi_core.api.widths import Inputs
+from gaudi_core.common.console import notice
 from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hooks, recomputes
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import find_mismatch
 from gaudi_core.training.task import BY_SCRIPT, UPDATE_TERMS, Batch, Task
+
+_notice_once = cache(notice)
 
 
 class ModelTask(Task):
@@ -34,7 +37,7 @@ class ModelTask(Task):
     """Not while some weights are sharded and no strategy gathers them yet."""
 
     def __init__(self, model: Any, args: GaudiTrainingArguments, runtime: Runtime, script: Any = None) -> None:
-        self.model, self._args, self._runtime, self._script = model, args, runtime, script
+        self.model, self.args, self._runtime, self._script = model, args, runtime, script
         base = unwrapped(model)
         has_switch = hasattr(base, "gradient_checkpointing_enable")
         if args.gradient_checkpointing and has_switch:
@@ -56,7 +59,7 @@ class ModelTask(Task):
         self.inputs = self.forward.inputs = describe_inputs(self.model, label_names)
 
     def collating(self, collator: Any) -> Collating:
-        return Collating(collator, self.inputs.columns if self._args.remove_unused_columns else None)
+        return Collating(collator, self.inputs.columns if self.args.remove_unused_columns else None)
 
     def examples(
         self,
@@ -77,7 +80,14 @@ class ModelTask(Task):
             "ignore_keys": ignore_keys and tuple(ignore_keys),
         }
         data = CollatedExamples(dataset, name, collating, self.inputs, partial(self._weigh, asked))
-        data.keeps_order = by_script or not self._args.eval_do_concat_batches
+        # What a script makes of the logits may have no entry for each row, and could not be sorted back.
+        preprocesses = keeps_outputs and script.preprocess_logits_for_metrics is not None
+        data.keeps_order = bool(by_script or preprocesses or not self.args.eval_do_concat_batches)
+        data.by_script = by_script
+        config = getattr(unwrapped(self.model), "config", None)
+        for key in ("hidden_states", "attentions") if keeps_outputs else ():
+            if getattr(config, f"output_{key}", False) and key not in (ignore_keys or ()):
+                _notice_once(f"Predictions leave out the model's {key}. Your own prediction_step can return them.")
         # A collator may draw from torch's generator, which on a CPU is also the one that dropout uses.
         data.has_threads = runtime.device.type != "cpu"
         self._unplanned += [(data, trains)] * (runtime.max_shapes is not None)
@@ -135,7 +145,7 @@ class ModelTask(Task):
 
     def infer(self, batch: Batch, forward: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
         outputs = forward(batch)
-        batch.inputs["form"] = self.forward.form
+        batch.inputs["form"] = self.forward.form_of(batch.inputs, outputs)
         self._script._reporter.fire("on_prediction_step")
         return outputs
 
@@ -145,7 +155,7 @@ class ModelTask(Task):
         inputs, (shape, leaves), wanted = (
             batch.inputs["model"],
             batch.inputs["form"],
-            self._args.include_for_metrics or (),
+            self.args.include_for_metrics or (),
         )
         predictions, labels = pytree.tree_unflatten(
             [outputs.get(str(at), each) for at, each in enumerate(leaves)], shape
