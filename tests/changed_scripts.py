@@ -75,7 +75,13 @@ def with_a_first_listener(keywords):
     return keywords | {"callbacks": [LogsOnTheFirstProcess] * (os.environ.get("RANK", "0") == "0")}
 
 
+class Freezes(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **given):
+        model.classifier.bias.requires_grad_(False)
+
+
 CHANGES = {
+    "freezes": lambda keywords: keywords | {"callbacks": [Freezes]},
     "listener": with_a_first_listener,
     "adapter": with_adapter,
     "frozen layer": with_a_frozen_layer,

@@ -144,3 +144,9 @@ assert [type(each).__name__ for each in found] == ["tuple", "ndarray", "tuple"]
 
 def test_a_replay_gives_predictions_in_its_own_form(tmp_path):
     run_script(tmp_path, IGNORING, lazy=True)
+
+
+@pytest.mark.thorough
+def test_an_update_of_bert_takes_few_launches(tmp_path):
+    _, simulation, _ = start(tmp_path, False, kind="bert", dropout=0.1, bf16=True, max_steps=8, max_shapes=1)()
+    assert max(step["launches"] for step in simulation.report["work"][2:]) <= 11

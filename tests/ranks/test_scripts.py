@@ -31,6 +31,8 @@ def test_they_follow_one_process_and_resume(tmp_path, sharding):
     cases = {name: each | shared | sharding | {"per_device_train_batch_size": 4} for name, each in CASES.items()}
     cases |= {f"{name} on": cases[name] | {"resume": f"{name}/checkpoint-1"} for name in CASES}
     cases["late"] = cases["adapter"] | {"evaluates_first": True}
+    if sharding:
+        cases["freezes"] = cases["plain"] | {"changes": ["freezes"]}
     words, port = warm.command([sys.executable, "-m", "tests.changed_scripts", json.dumps(cases)]), str(free_port())
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(
@@ -44,5 +46,6 @@ def test_they_follow_one_process_and_resume(tmp_path, sharding):
             assert results[each]["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-5), each
             weights = (Output(tmp_path / folder).weights for folder in (each, f"{name} alone"))
             torch.testing.assert_close(*weights, **CLOSE[torch.float32])
+    assert not sharding or "cannot be frozen" in results["freezes"]["refused"]
     shards_weights = sharding in SHARDING[:2]
     assert ("eval_on_start" in results["late"].get("refused", "")) == shards_weights

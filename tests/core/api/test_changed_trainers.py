@@ -213,3 +213,9 @@ def test_hidden_states_that_predictions_lack_are_named(make, capsys):
     keywords["model"].config.output_hidden_states = True
     assert make(keywords).predict(keywords["eval_dataset"]).predictions.shape == (26, 2)
     assert "Predictions leave out the model's hidden_states" in capsys.readouterr().err
+
+
+def test_label_smoothing_refuses_labels_that_are_no_classes(make):
+    rows = [{"input_ids": [5, 6], "labels": [0.0, 1.0]}]
+    with pytest.raises(UserError, match="these are floats"):
+        make(job("bert"), label_smoothing_factor=0.1).evaluate(rows)

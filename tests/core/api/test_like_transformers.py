@@ -76,7 +76,12 @@ def both(tmp_path):
 
 
 class WeightedWithoutCount(Weighted):
-    loss_is_scaled_for_ga = False
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        if hasattr(self, "loss_is_scaled_for_ga"):
+            self.loss_is_scaled_for_ga = False
+        else:  # as older releases of transformers ask for it
+            self.model_accepts_loss_kwargs = False
 
 
 @pytest.mark.parametrize(("strategy", "accumulation", "max_shapes"), [("steps", 2, None), ("epoch", 1, 3)])

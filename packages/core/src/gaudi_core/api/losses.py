@@ -66,6 +66,8 @@ class Losses(TrainerBase):
 
         from gaudi_core.training.task import NO_LABEL
 
+        if labels.is_floating_point():
+            raise UserError("label_smoothing_factor needs labels that are classes, and these are floats. Remove it.")
         shifts = self._placed.task.inputs.loss_terms == "shifted labels"
         with torch.autocast(labels.device.type, enabled=False):
             logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]

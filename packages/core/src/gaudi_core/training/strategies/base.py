@@ -128,6 +128,8 @@ class Strategy:
     def _step(self, step: Callable[[], object]) -> None:
         if any(weight.requires_grad for weight in self._frozen):
             raise UserError("A weight that was frozen when training began cannot train. Unfreeze it before train().")
+        if self.needs_every_gradient and not all(weight.requires_grad for weight in self._parameters):
+            raise UserError("Under DeepSpeed or FSDP a weight cannot be frozen during training. Freeze it before.")
         with nullcontext() if self.around_optimizer is None else self.around_optimizer():
             if self.around_optimizer is not None:  # which may have set another rate
                 self.optimization.before_update()
