@@ -68,7 +68,8 @@ class Strategy:
 
     def set_up(self, task: Task, args: TrainingArguments, schedule: Schedule) -> nn.Module:
         """Make a placed task ready for training. Returns the module that maps a batch's inputs to its loss."""
-        self._parameters = list(task.trained_weights().values())
+        self._named = task.trained_weights()  # a callback may freeze some later
+        self._parameters = list(self._named.values())
         self._task = task
         schedule = checked(schedule, task.model, args)
         groups = schedule.optimizer.param_groups if schedule.optimizer else []
@@ -118,6 +119,8 @@ class Strategy:
             self._buckets.wait()
             norm, is_bad = clip(self._buckets.sums, loss)
             self._buckets.hand_out()
+        for weight in (each for each in self._parameters if not each.requires_grad):
+            weight.grad, self.optimization.has_resting_weights = None, True  # or momentum and decay would move it
         self._step(self.optimization.optimizer.step)
         self._clear_gradients()
         if self._buckets is not None:
@@ -127,6 +130,8 @@ class Strategy:
     def _step(self, step: Callable[[], object]) -> None:
         if any(weight.requires_grad for weight in self._frozen):
             raise UserError("A weight that was frozen when training began cannot train. Unfreeze it before train().")
+        if self.needs_every_gradient and not all(weight.requires_grad for weight in self._parameters):
+            raise UserError("Under DeepSpeed or FSDP a weight cannot be frozen during training. Freeze it before.")
         with nullcontext() if self.around_optimizer is None else self.around_optimizer():
             if self.around_optimizer is not None:  # which may have set another rate
                 self.optimization.before_update()
@@ -178,8 +183,8 @@ class Strategy:
 
     def _save_optimizer(self, folder: Path) -> None:
         if current_world().is_main:
-            save_nested(self.optimization.state(self._task.trained_weights()), folder / self.state_name)
+            save_nested(self.optimization.state(self._named), folder / self.state_name)
 
     def _load_optimizer(self, folder: Path, steps_done: int, load_model: Callable[[], None]) -> None:
         load_model()
-        self.optimization.load_state(self._task.trained_weights(), load_nested(folder / self.state_name), steps_done)
+        self.optimization.load_state(self._named, load_nested(folder / self.state_name), steps_done)
