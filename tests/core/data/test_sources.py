@@ -242,5 +242,6 @@ def test_any_table_reads_back_as_it_was_written(tmp_path_factory, rows, delimite
     text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "property.csv"
     csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows([("audio", "label"), *rows])
     path.write_bytes((above.format(delimiter) + text.getvalue()).replace("\n", ending).encode(encoding))
-    table = read_table(path, lambda cells: "label" in cells, keep_spaces=True)
+    named = encoding if encoding == "cp1252" else None  # a few random signs are no language that could be told
+    table = read_table(path, lambda cells: "label" in cells, keep_spaces=True, encoding=named)
     assert [(tuple(record.values.values()), record.fault) for record in table.records] == [(row, None) for row in rows]

@@ -1,5 +1,10 @@
 """A data set's files, wherever they are: on disk, on the Hub, compressed, or in a zip archive."""
 
+# ruff: noqa: PTH  (a Path for each of 100,000 files takes seconds, and cannot hold a URL)
+
+# A Path for each of 100,000 files takes seconds, and cannot hold a URL.
+# ruff: noqa: PTH110, PTH112, PTH113, PTH119, PTH123, PTH202, PTH208
+
 import hashlib
 import os
 import unicodedata

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 from typing import Any
@@ -83,7 +83,7 @@ def open_listed(
     files = [file for file in listed if not is_metadata(file)]
     media = [file for file in files if _is_media(file, layout)]
     parents = {dirname(file) for file in media or listed}
-    folder = "/".join(os.path.commonprefix([each.split("/") for each in parents]))  # type: ignore[arg-type]
+    folder = _common_folder(parents)
     tops = sorted({each[len(folder) + 1 :].partition("/")[0] for each in parents} - {""})
     depths = {each.count("/") for each in parents}
     if len(splits) == 1:
@@ -95,13 +95,11 @@ def open_listed(
     above = folder
     while not (metadata or options.get("drop_metadata")) and f"{above}/".startswith(f"{root}/"):
         # `datasets` lists none that lies above a split's folder, or is spelt another way.
-        metadata, above = (
-            [join(above, name) for name in sheets.files.names(above) if is_metadata(name)][:1],
-            dirname(above),
-        )
+        metadata = [join(above, name) for name in sheets.files.names(above) if is_metadata(name)][:1]
+        above = dirname(above)
     in_splits = {file for each in splits.values() for file in each}
     unlisted = []
-    if not is_remote(folder) and os.path.isdir(folder):
+    if not is_remote(folder) and Path(folder).is_dir():
         unlisted = [file for file in walk(folder) if file not in in_splits and _is_media(file, layout)]
     if unlisted:
         sheets.notice(f"Not read, since no split of the data set has them: {listing(unlisted, 3)}.")
@@ -143,6 +141,11 @@ def open_listed(
         lambda: _in_parts(((file, labels[dirname(file)]) for file in media), sheets, classes),
         in_order(filter(None, labels.values())),
     )
+
+
+def _common_folder(folders: Iterable[str]) -> str:
+    levels = zip(*(each.split("/") for each in folders), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _layout(folder: str, sheets: Sheets) -> Layout:
@@ -207,7 +210,7 @@ def _with_targets(metadata: list[str], sheets: Sheets, layout: Layout, options: 
         return metadata
     if layout.labels and layout.labels.label_columns:
         return metadata
-    columns = next(sheets.of_file(metadata[0], options)).columns
+    columns = next(sheets.of_file(metadata[0], options, peeks=True)).columns
     if layout.media.find(columns) and names_targets(columns, layout):
         return metadata
     sheets.notice(f"{metadata[0]} does not give files and their labels, so the folders' names are the classes.")

@@ -2,10 +2,10 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from posixpath import join
 from typing import Any
 
 import datasets
@@ -33,6 +33,7 @@ class Contents:
     features: Any = None
     repository: str | None = None
     commit: str | None = None
+    is_offline: bool = False
 
     def download(self, split: str, whole: bool, cache_dir: str | None, token: str | None) -> "Contents":
         """With paths in the cache. `whole` is for tables that may name any file of the repository."""
@@ -45,18 +46,19 @@ class Contents:
             "cache_dir": cache_dir,
             "token": token,
         }
+        where["local_files_only"] = self.is_offline
         copy = huggingface_hub.snapshot_download(self.repository, **where) if whole else None
         for name in [file.removeprefix(base) for file in self.splits[split] if file.startswith(base)]:
-            if copy is None or not os.path.exists(join(copy, name)):
+            if copy is None or not Path(copy, name).exists():
                 copy = huggingface_hub.hf_hub_download(self.repository, name, **where).removesuffix(f"/{name}")
-        local = f"{os.path.abspath(copy)}/" if copy else base
+        local = f"{Path(copy).resolve()}/" if copy else base
         splits = {name: [file.replace(base, local, 1) for file in files] for name, files in self.splits.items()}
         return dataclasses.replace(self, root=f"{self.root}/".replace(base, local, 1).rstrip("/"), splits=splits)
 
     def remember(self, args: DataArguments, cache_dir: str | None) -> None:
         """The cache alone does not tell a split's files from those that happen to be downloaded."""
-        if self.repository is not None:
-            record = vars(self) | {"features": self.features and self.features.to_dict()}
+        if self.repository is not None and not self.is_offline:
+            record = vars(self) | {"features": self.features and json.dumps(self.features.to_dict())}  # in order
             with suppress(OSError, UserError):  # a cache that many share may be read-only
                 _record(args, cache_dir).parent.mkdir(parents=True, exist_ok=True)
                 write_json(_record(args, cache_dir), record)
@@ -64,23 +66,26 @@ class Contents:
 
 def resolve(args: DataArguments, cache_dir: str | None, token: str | None) -> Contents | dict[str, Any]:
     """The contents, or each split's `datasets.Dataset` where they are prepared already."""
-    name, inner = os.path.expanduser(args.dataset_name or ""), args.dataset_dir or ""
+    name, inner = str(args.dataset_name), args.dataset_dir or ""
 
     def builder(path: str, folder: str = inner, **options: Any) -> Any:
         return datasets.load_dataset_builder(
             path, args.dataset_config_name, data_dir=folder or None, cache_dir=cache_dir, token=token, **options
         )
 
-    if name in BUILDERS and not os.path.isdir(name):
-        if not os.path.isdir(inner := os.path.expanduser(inner)):
+    if (local := Path(name).expanduser().resolve()).is_dir():
+        return _saved(local / inner) or _contents(builder(str(local)), str(local))
+    if name in BUILDERS:
+        if not inner or not (local := Path(inner).expanduser().resolve()).is_dir():
             raise UserError(f"--dataset_name {name} reads the folder that --dataset_dir names. Give one that exists.")
-        return _contents(builder(name, inner), os.path.realpath(inner))
-    if os.path.isdir(name):
-        return _saved(Path(name, inner)) or _contents(builder(os.path.abspath(name)), os.path.realpath(name))
-    if name.count("/") > 1 or name.startswith(("/", ".")):
+        return _contents(builder(name, str(local)), str(local))
+    if name.count("/") > 1 or name.startswith(("/", ".", "~")):
         raise FileNotFoundError("there is no such folder")
     try:
-        about = huggingface_hub.HfApi(token=token).dataset_info(name, expand=["sha"])  # an old id lacks its owner
+        if datasets.config.HF_HUB_OFFLINE:
+            raise ConnectionError("offline mode is on")
+        # It also finds the owner, which an old id lacks.
+        about = huggingface_hub.HfApi(token=token).dataset_info(name, expand=["sha"], timeout=30)
     except RepositoryNotFoundError as error:
         if not _record(args, cache_dir).exists():
             raise FileNotFoundError("it is no folder, and the Hub does not have it or does not give it out") from None
@@ -94,9 +99,8 @@ def resolve(args: DataArguments, cache_dir: str | None, token: str | None) -> Co
     cached: Contents | dict[str, Any] | None = None
     with suppress(UserError, KeyError, TypeError):
         record = read_json_object(_record(args, cache_dir))
-        cached = Contents(
-            **record | {"features": record["features"] and datasets.Features.from_dict(record["features"])}
-        )
+        features = record["features"] and datasets.Features.from_dict(json.loads(record["features"]))
+        cached = Contents(**record | {"features": features, "is_offline": True})
     if cached is None:
         with suppress(OSError, ValueError):  # what load_dataset has prepared
             cached = dict(builder(name).as_dataset())

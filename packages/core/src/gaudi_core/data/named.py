@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from gaudi_core.data.files import extension, identify, is_remote
 from gaudi_core.data.folders import open_listed
 from gaudi_core.data.hub import Contents, resolve
 from gaudi_core.data.rows import Sheet, Source, Split
-from gaudi_core.data.sheets import PART_ROWS, Sheets
+from gaudi_core.data.sheets import BUILDERS, PART_ROWS, Sheets
 from gaudi_core.data.tables import DELIMITED, JSON
 
 # datasets needs torchcodec to build media folders, and reads "None" in a CSV as a missing value.
@@ -96,7 +96,7 @@ class NamedDataset:
         if not isinstance(contents, Contents):
             dataset = contents[split]
             return Source(lambda: map(read, sheets.of_dataset(dataset, source, self._name)))
-        if not sheets.streams and (sheets.reader.layout or contents.kind not in _FOLDERS):
+        if (contents.is_offline or not sheets.streams) and (sheets.reader.layout or contents.kind not in _FOLDERS):
             names_files = sheets.reader.layout is not None and contents.kind in (*_FOLDERS, *_TABLES)
             contents, remote = contents.download(split, names_files, sheets.cache_dir, self._token), contents
             remote.remember(self._args, sheets.cache_dir)
@@ -104,19 +104,22 @@ class NamedDataset:
         options |= {"features": contents.features} if contents.features else {}
         if contents.kind in _FOLDERS:
             return open_listed(contents.splits, split, contents.root, sheets, options)
-        if contents.kind in _TABLES and not (contents.kind == "text" and options.keys() - {"encoding"}):
+        if contents.kind in _TABLES and not (contents.kind == "text" and options.keys() - {"encoding", "features"}):
             return self._open_tables(contents, split, options)
         built = contents
         return Source(lambda: map(read, self._build(built, split, options, source)))
 
     def _open_tables(self, contents: Contents, split: str, options: dict[str, Any]) -> Source:
         sheets, listed = self._sheets, self._sheets.files.unpack(contents.splits[split])
-        files = [file for file in listed if extension(file) in _TABLES[contents.kind]]
+        # By its name, a builder is handed every file of the folder.
+        wanted = _TABLES[contents.kind] + (() if self._name in BUILDERS else (*DELIMITED, *JSON))
+        files = [file for file in listed if extension(file) in wanted]
         if not files:
             raise UserError(
                 f"The split {split} of {self._name} has no {contents.kind} file, only {listing(listed, 3)}."
             )
-        if sheets.reader.layout is None and (others := sorted(set(listed) - set(files))):
+        media = sheets.reader.layout.extensions if sheets.reader.layout else ()
+        if others := [file for file in listed if extension(file) not in wanted and extension(file) not in media]:
             sheets.notice(f"Not read, since the split {split} is made of {contents.kind} files: {listing(others, 3)}.")
         if unused := [name for name in _TYPING if options.pop(name, None) is not None]:
             sheets.notice(f"The cells of {self._name} are read as they are written, without {listing(unused)}.")
@@ -139,16 +142,22 @@ class NamedDataset:
             options = options | {"encoding": sheets.encoding}
         where = {"data_files": {split: files}, "split": split, "cache_dir": sheets.cache_dir, "token": self._token}
         load = partial(datasets.load_dataset, contents.kind, **where, **options)
-        media: list[str] = []
-        if contents.kind == "webdataset":  # as bytes, which `datasets` stores without a decoder
-            features = load(streaming=True).features
-            media = [name for name, each in features.items() if isinstance(each, datasets.Audio | datasets.Image)]
-            load = partial(load, features=datasets.Features(features | dict.fromkeys(media, datasets.Value("binary"))))
-        dataset = load(streaming=sheets.streams).with_format("arrow")
-        tables = dataset.iter(_SHARD_ROWS if media else PART_ROWS) if sheets.streams else [dataset[:]]
         if contents.kind == "webdataset":
-            tables = (self._with_usual_names(table, media) for table in tables)
+            return sheets.of_arrow(self._shards(load), source, contents.root)
+        dataset = load(streaming=sheets.streams).with_format("arrow")
+        tables = dataset.iter(PART_ROWS) if sheets.streams else [dataset[:]]
         return sheets.of_arrow(((table, dataset.features) for table in tables), source, contents.root)
+
+    def _shards(self, load: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
+        """With their media as bytes, which `datasets` stores without a decoder."""
+        found = load(streaming=True).features
+        media = [name for name, each in found.items() if isinstance(each, datasets.Audio | datasets.Image)]
+        features = datasets.Features(found | dict.fromkeys(media, datasets.Value("binary")))
+        dataset = load(streaming=self._sheets.streams, features=features)
+        if self._sheets.streams:
+            tables = (pyarrow.Table.from_pydict(each, features.arrow_schema) for each in dataset.iter(_SHARD_ROWS))
+        for table in tables if self._sheets.streams else [dataset.with_format("arrow")[:]]:
+            yield self._with_usual_names(table, media), features
 
     def _with_usual_names(self, table: Any, media: list[str]) -> Any:
         """A shard names its columns by the files' extensions, and keeps the others in one of JSON."""

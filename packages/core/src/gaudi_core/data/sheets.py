@@ -49,21 +49,21 @@ class Sheets:
         self._ending = "\n" * keep_linebreaks
         self._settled: dict[str, dict[str, Any]] = defaultdict(dict)
 
-    def of_file(self, path: str, options: Mapping[str, Any] | None = None) -> Iterator[Sheet]:
-        """`options` are those of a data set's README. Media paths are relative to the file."""
-        options = dict(options or {})
+    def of_file(self, path: str, options: Mapping[str, Any] | None = None, peeks: bool = False) -> Iterator[Sheet]:
+        """`options` are those of a data set's README. With `peeks`, it comes in parts as for a stream."""
+        options, streams = dict(options or {}), self.streams or peeks
         features = options.pop("features", None)
         if extension(path) == PARQUET:
-            if self.streams or not self.files.is_plain(path) or not path.lower().endswith(PARQUET):
+            if streams or not self.files.is_plain(path) or not path.lower().endswith(PARQUET):
                 yield from self.of_arrow(self.parquet_parts(path, {}), path, dirname(path))
             else:
                 yield from self.of_dataset(tables.read_parquet(Path(path), self.cache_dir), path, dirname(path))
             return
         declared_encoding = options.pop("encoding", None)
         file = TextFile(path, self.files, self.encoding or declared_encoding, self.notice)
-        if not self.streams:
+        if not streams:
             file.check_line_lengths()
-        for part in tables.in_parts(path, *self._records(file, options), PART_ROWS if self.streams else None):
+        for part in tables.in_parts(path, *self._records(file, options), PART_ROWS if streams else None):
             places, faults = [each.place for each in part.records], [each.fault for each in part.records]
             yield self._sheet(
                 path, dirname(path), part.columns, places, faults, partial(_cells, part.records), features
@@ -171,7 +171,7 @@ def _saved_parts(dataset: Any) -> Iterator[Any]:
     import pyarrow
 
     for each in dataset.cache_files:
-        with open(each["filename"], "rb") as file:
+        with Path(each["filename"]).open("rb") as file:
             yield from (pyarrow.Table.from_batches([batch]) for batch in pyarrow.ipc.open_stream(file))
 
 

@@ -1,7 +1,6 @@
 """From the data flags to the training and evaluation rows."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
 from functools import cached_property
@@ -84,7 +83,7 @@ def has_evaluation_data(args: DataArguments, reader: Reader, cache_dir: str | No
     if args.validation_dir or args.validation_file or any(e.name == "eval_split_name" for e in args.changed_flags()):
         return True
     if not args.dataset_name or (
-        args.dataset_name in BUILDERS and not (args.dataset_dir or os.path.isdir(args.dataset_name))
+        args.dataset_name in BUILDERS and not (args.dataset_dir or Path(args.dataset_name).is_dir())
     ):
         return False
     sources = _Sources(args, reader, cache_dir, token, getattr(args, "streaming", False))

@@ -97,9 +97,11 @@ def read_parquet(path: Path, cache_dir: str | None) -> Any:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Write the file again.") from error
 
 
-def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False) -> Table:
+def read_table(
+    path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False, encoding: str | None = None
+) -> Table:
     """Cells of a delimited file stay text, so "None" and "007" mean what they say."""
-    file = TextFile(str(path), Files(), announce=cache(notice))
+    file = TextFile(str(path), Files(), encoding, cache(notice))
     file.check_line_lengths()
     if extension(file.path) in JSON:
         return next(in_parts(file.path, [], read_json(file), None))

@@ -2,7 +2,9 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO
 
@@ -10,10 +12,12 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.data.files import extension
 
 # Windows-1252 alone stands for the Latin alphabet: beside its neighbours, Spanish and French are often misread.
-_CANDIDATES = "utf_8 utf_16 utf_16_le utf_16_be utf_32 utf_32_le utf_32_be cp1252 cp1251 cp1253 cp1255 cp1256 cp874"
-_CANDIDATES += " cp932 euc_jp gb18030 big5 cp949"
+_LEGACY = ["cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]{1,60}[\x00-\x7f]?")
 _BLOCK_BYTES = 2**16
 _SAMPLE_BLOCKS = 16
+_FIRST_LINES = 20
 _MOST_LINE_BYTES = 2**24
 _MOST_JSON_LINE_BYTES = 2**30  # a whole array often stands on one
 _CURE = "Save it as UTF-8, or name its encoding with --encoding."
@@ -63,14 +67,20 @@ def _decode(blocks: Iterator[bytes], name: str, encoding: str | None, announce: 
 
 
 def _detect(sample: bytes, name: str, announce: Callable[[str], None]) -> str:
-    # A line that is cut short may end inside a character.
-    lines = [line for line in sample.splitlines()[: -1 if len(sample) > 2**20 else None] if not line.isascii()]
-    if b"\0" not in sample and (not lines or lines[0].decode("utf-8", "replace").encode() == lines[0]):
-        return "UTF-8"
+    """A file that starts as UTF-8 is held to it: one damaged line must not garble all the others."""
+    is_wide = b"\0" in sample
+    if not is_wide and (first := _BEYOND_ASCII.search(sample + b"\n")):
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(first[0])
+            return "UTF-8"
     from charset_normalizer import from_bytes
 
-    telling = sample if b"\0" in sample else b"\n".join(lines)
-    found = from_bytes(telling, cp_isolation=_CANDIDATES.split(), preemptive_behaviour=False).best()
+    if not is_wide:
+        # The library looks at a few places only, and would miss the rare lines that differ between encodings.
+        lines = sample.splitlines()
+        lines = lines[:-1] if len(sample) > 2**20 and len(lines) > 2 else lines  # it may end inside a character
+        sample = b"\n".join(line for number, line in enumerate(lines) if number < _FIRST_LINES or not line.isascii())
+    found = from_bytes(sample, cp_isolation=_WIDE if is_wide else _LEGACY, preemptive_behaviour=False).best()
     if found is None or "\0" in str(found):
         raise UserError(f"{name} is not a text file, or its encoding cannot be told. {_CURE}")
     example = next((f", as in {line[-60:]!r}" for line in str(found).splitlines() if not line.isascii()), "")
@@ -80,7 +90,8 @@ def _detect(sample: bytes, name: str, announce: Callable[[str], None]) -> str:
 
 def split_lines(texts: Iterable[str]) -> Iterator[str]:
     """Each with its ending, which is always a line feed."""
-    endings, start = io.IncrementalNewlineDecoder(None, translate=True), []
+    endings = io.IncrementalNewlineDecoder(None, translate=True)
+    start: list[str] = []
     for text in chain(filter(None, texts), [""]):
         *whole, rest = endings.decode(text, final=not text).split("\n")
         for line in whole:
