@@ -21,7 +21,9 @@ from gaudi_core.data.rows import Column, Layout
 from tests import hubs
 
 READER = MediaReader(
-    Layout("file", frozenset([".wav", ".png"]), Column(("audio", "file_name", "path"), ""), Column(("label",), ""))
+    Layout(
+        "file", frozenset([".wav", ".m4a", ".png"]), Column(("audio", "file_name", "path"), ""), Column(("label",), "")
+    )
 )
 # A file's content is its name.
 ROWS = {"train": [("a", "cat"), ("b", "dog"), ("c", "dog")], "test": [("d", "cat"), ("e", "dog")]}
@@ -255,6 +257,12 @@ def test_a_builders_name_reads_the_dataset_dir(tmp_path, builder, layout):
 )
 def test_none_is_a_word_in_every_layout(tmp_path, files):
     assert ours(write(tmp_path, files)) == [("a", "None")]
+
+
+def test_a_format_that_datasets_does_not_know_is_read(tmp_path):
+    assert ours(write(tmp_path / "a", clips("{split}/{label}/{name}.m4a")), "test") == ROWS["test"]
+    files = {"train/a.wav": "a", "train/b.m4a": "b", "train/metadata.csv": "file_name,label\na.wav,x\nb.m4a,y\n"}
+    assert ours(write(tmp_path / "b", files)) == [("a", "x"), ("b", "y")]
 
 
 def test_a_train_dir_with_metadata_in_each_folder_takes_its_labels(tmp_path):

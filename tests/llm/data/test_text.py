@@ -37,8 +37,7 @@ def test_each_file_form_keeps_the_text_and_a_null_input_is_no_input(tmp_path, ki
     assert "### Input" not in expected[0]
     file = write(tmp_path / f"train.{kind}", ROWS)
     assert shown(dataset_name=str(tmp_path)) == expected
-    if kind != "jsonl.gz":
-        assert shown(train_file=file) == expected
+    assert shown(train_file=file) == expected
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])

@@ -101,10 +101,13 @@ def open_listed(
     unlisted = []
     if not is_remote(folder) and Path(folder).is_dir():
         unlisted = [file for file in walk(folder) if file not in in_splits and _is_media(file, layout)]
+    if metadata := _with_targets(metadata, sheets, layout, declared) if tops else metadata:
+        kinds = set(map(extension, media))  # metadata may name a format that `datasets` does not list
+        unlisted = [file for file in unlisted if extension(file) in kinds]
     if unlisted:
         sheets.notice(f"Not read, since no split of the data set has them: {listing(unlisted, 3)}.")
 
-    if metadata := _with_targets(metadata, sheets, layout, declared) if tops else metadata:
+    if metadata:
         _note_undescribed(media, metadata, sheets, layout)
         own, foreign = set(listed), in_splits.union(unlisted)
 

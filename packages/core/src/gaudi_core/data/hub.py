@@ -64,7 +64,9 @@ class Contents:
                 write_json(_record(args, cache_dir), record)
 
 
-def resolve(args: DataArguments, cache_dir: str | None, token: str | None) -> Contents | dict[str, Any]:
+def resolve(
+    args: DataArguments, cache_dir: str | None, token: str | None, takes_media: bool
+) -> Contents | dict[str, Any]:
     """The contents, or each split's `datasets.Dataset` where they are prepared already."""
     name, inner = str(args.dataset_name), args.dataset_dir or ""
 
@@ -74,7 +76,13 @@ def resolve(args: DataArguments, cache_dir: str | None, token: str | None) -> Co
         )
 
     if (local := Path(name).expanduser().resolve()).is_dir():
-        return _saved(local / inner) or _contents(builder(str(local)), str(local))
+        try:
+            return _saved(local / inner) or _contents(builder(str(local)), str(local))
+        except datasets.exceptions.DataFilesNotFoundError:
+            if not takes_media:
+                raise
+            # Asked for by its name, a builder also lists the formats that it does not know, such as M4A and AVIF.
+            return _contents(builder("imagefolder", str(local / inner)), str(local))
     if name in BUILDERS:
         if not inner or not (local := Path(inner).expanduser().resolve()).is_dir():
             raise UserError(f"--dataset_name {name} reads the folder that --dataset_dir names. Give one that exists.")

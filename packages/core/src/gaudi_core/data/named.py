@@ -37,7 +37,7 @@ class NamedDataset:
         self._args, self._sheets, self._token = args, sheets, token
         self._name = str(args.dataset_name)
         with self._explaining("the network"):
-            self._contents = resolve(args, sheets.cache_dir, token)
+            self._contents = resolve(args, sheets.cache_dir, token, sheets.reader.layout is not None)
 
     def split_names(self) -> list[str]:
         return list(self._contents.splits if isinstance(self._contents, Contents) else self._contents)

@@ -16,7 +16,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.data.files import Files, extension
-from gaudi_core.data.text import decode, read_blocks, split_lines
+from gaudi_core.data.text import decode, read_blocks, split_lines, with_line_feeds
 
 __all__ = [
     "JSON",
@@ -275,7 +275,7 @@ class _JsonValues:
     """Takes one value after another from a file, of which it keeps only the part at hand."""
 
     def __init__(self, file: TextFile) -> None:
-        self._path, self._blocks = file.path, file.blocks()
+        self._path, self._blocks = file.path, with_line_feeds(file.blocks())
         self._text, self._position, self._line = "", 0, 1
 
     def peek(self) -> str:

@@ -38,8 +38,10 @@ def decode(blocks: Iterator[bytes], name: str, encoding: str | None, announce: C
     texts = filter(None, _decode(blocks, name, encoding, announce))
     held = next(texts, "").lstrip("\ufeff")
     for text in texts:
-        yield held
-        held = text
+        if text.strip("\x1a"):
+            yield held
+            held = ""
+        held += text
     yield held.rstrip("\x1a")
 
 
@@ -88,12 +90,17 @@ def _detect(sample: bytes, name: str, announce: Callable[[str], None]) -> str:
     return found.encoding
 
 
+def with_line_feeds(texts: Iterable[str]) -> Iterator[str]:
+    """In the place of any other line ending."""
+    endings = io.IncrementalNewlineDecoder(None, translate=True)
+    return (endings.decode(text, final=not text) for text in chain(filter(None, texts), [""]))
+
+
 def split_lines(texts: Iterable[str]) -> Iterator[str]:
     """Each with its ending, which is always a line feed."""
-    endings = io.IncrementalNewlineDecoder(None, translate=True)
     start: list[str] = []
-    for text in chain(filter(None, texts), [""]):
-        *whole, rest = endings.decode(text, final=not text).split("\n")
+    for text in with_line_feeds(texts):
+        *whole, rest = text.split("\n")
         for line in whole:
             yield "".join([*start, line, "\n"])
             start = []
