@@ -110,6 +110,8 @@ class Files:
 
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder. Nothing, for one in an archive, since all members are listed anyway."""
+        if self._member(f"{folder}/"):
+            return []
         with _explaining(folder):
             if is_remote(folder):
                 return sorted(self._remote("xlistdir", folder))
