@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from gaudi_core import UserError
+from gaudi_core.data.splits import stream_split
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.data.encoding import Encoder
 from gaudi_llm.data.preparation import read_rows
+from gaudi_llm.data.reading import TextReader
 from tests.llamas import (
     ALPACA,
     BOS,
@@ -108,6 +110,14 @@ def test_a_text_file_has_an_example_on_each_line(tmp_path, keep, ending):
     expected = [f"a« cat{ending}</s>»", f"a« café, a dog{ending}</s>»"]
     assert shown(train_file=tmp_path / "train.txt", keep_linebreaks=keep) == expected
     assert shown(dataset_name=str(tmp_path), keep_linebreaks=keep) == expected
+
+
+def test_a_data_sets_options_and_the_encoding_apply_to_text_whole_or_streamed(tmp_path):
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- {config_name: a, data_files: '*.json', field: rows}\n---\n")
+    (tmp_path / "a.json").write_bytes('{"rows": [{"text": "żółć"}, {"text": "None"}]}'.encode("cp1250"))
+    args = LoraArguments(model_name_or_path="", do_train=True, dataset_name=str(tmp_path), encoding="cp1250")
+    for rows in (read_rows(args)["train"], stream_split("train", args, TextReader(args), None, None)):
+        assert [row.load()["text"] for row in rows] == ["żółć", "None"]
 
 
 def test_blocks_are_the_cut_rows_joined_and_sliced(tmp_path):

@@ -119,12 +119,13 @@ class Files:
 
     def find(self, folder: str, cell: str) -> str:
         """The file that a table in `folder` names. As it was typed if there is none."""
+        if self.exists(as_typed := join(folder, typed := cell.strip())):
+            return as_typed
         # Windows writes backslashes, macOS and Linux compose accents differently, and Common Voice leaves out clips/.
-        typed = cell.strip()
         portable = typed.replace("\\", "/")
-        spellings = (typed, portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
+        spellings = (portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
         paths = (join(folder, each) for each in dict.fromkeys((*spellings, f"clips/{portable}")))
-        return next(filter(self.exists, paths), join(folder, typed))
+        return next(filter(self.exists, (path for path in paths if path != as_typed)), as_typed)
 
     def exists(self, path: str) -> bool:
         if member := self._member(path):

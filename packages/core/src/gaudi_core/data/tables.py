@@ -142,7 +142,8 @@ def read_delimited(
     skips_spaces = not keep_spaces or f"{delimiter} " in "".join(head[start : start + 1])
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARACTERS))
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
-    if delimiter == "\t" and _has_literal_quotes(islice(_split_rows(file, start, dialect), lookahead)):
+    may_quote = delimiter == "\t" and (lookahead is not None or any('"' in block for block in file.blocks()))
+    if may_quote and _has_literal_quotes(islice(_split_rows(file, start, dialect), lookahead)):
         file.announce(f"{file.path} has quotation marks that enclose no cell, so all are read as text.")
         dialect["quoting"] = csv.QUOTE_NONE
     rows = _split_rows(file, start, dialect)
