@@ -81,7 +81,7 @@ for adapts in (False, True):
     head, table = model.lm_head, model.transformer.wte
     assert head.weight is not table.weight
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"])) if adapts else model
-    args = GaudiTrainingArguments("out", use_habana=True, max_steps=1, use_lazy_mode=False)
+    args = GaudiTrainingArguments("out", use_habana=True, bf16=True, max_steps=1, use_lazy_mode=False)
     trainer = GaudiTrainer(model, args=args, **keywords)
     assert head.weight is table.weight
 trainer.train()
@@ -91,7 +91,9 @@ trainer.save_model()
 
 def test_a_model_that_the_script_moved_is_tied_again_and_gets_the_attention_that_it_names(tmp_path):
     run_script(tmp_path, MOVED, lazy=False)
-    assert "FusedSDPA" in Output(tmp_path / "out").run["kernels"]["attention"]
+    run = Output(tmp_path / "out").run
+    assert "FusedSDPA" in run["kernels"]["attention"]
+    assert run["fallbacks"] == []
 
 
 def start_changed(folder, lazy, **cases):
@@ -123,3 +125,28 @@ def test_a_model_that_cannot_be_one_graph_is_compiled_by_block_and_says_so(tmp_p
         "one for each block",
         "one graph for the whole model",
     )
+
+
+IGNORING = """
+import transformers
+from gaudi_core import GaudiTrainer, GaudiTrainingArguments
+from tests.text_models import job
+
+keywords = job("bert") | {"compute_metrics": None}
+keywords["model"] = transformers.BertForQuestionAnswering(keywords["model"].config)
+args = GaudiTrainingArguments("out", use_habana=True, use_lazy_mode=True, use_hpu_graphs_for_inference=True)
+trainer, rows = GaudiTrainer(args=args, **keywords), keywords["eval_dataset"].remove_columns("label").take(8)
+found = [trainer.predict(rows, ignore_keys=keys).predictions for keys in (None, ["end_logits"], None)]
+assert trainer._runtime.record.kernels["inference"] == "HPU graphs"
+assert [type(each).__name__ for each in found] == ["tuple", "ndarray", "tuple"]
+"""
+
+
+def test_a_replay_gives_predictions_in_its_own_form(tmp_path):
+    run_script(tmp_path, IGNORING, lazy=True)
+
+
+@pytest.mark.thorough
+def test_an_update_of_bert_takes_few_launches(tmp_path):
+    _, simulation, _ = start(tmp_path, False, kind="bert", dropout=0.1, bf16=True, max_steps=8, max_shapes=1)()
+    assert max(step["launches"] for step in simulation.report["work"][2:]) <= 11
