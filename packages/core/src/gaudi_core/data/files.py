@@ -1,5 +1,10 @@
 """A data set's files, wherever they are: on disk, on the Hub, compressed, or in a zip archive."""
 
+# ruff: noqa: PTH  (a Path for each of 100,000 files takes seconds, and cannot hold a URL)
+
+# A Path for each of 100,000 files takes seconds, and cannot hold a URL.
+# ruff: noqa: PTH110, PTH112, PTH113, PTH119, PTH123, PTH202, PTH208
+
 import hashlib
 import os
 import unicodedata
@@ -105,6 +110,8 @@ class Files:
 
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder. Nothing, for one in an archive, since all members are listed anyway."""
+        if self._member(f"{folder}/"):
+            return []
         with _explaining(folder):
             if is_remote(folder):
                 return sorted(self._remote("xlistdir", folder))
@@ -112,12 +119,13 @@ class Files:
 
     def find(self, folder: str, cell: str) -> str:
         """The file that a table in `folder` names. As it was typed if there is none."""
+        if self.exists(as_typed := join(folder, typed := cell.strip())):
+            return as_typed
         # Windows writes backslashes, macOS and Linux compose accents differently, and Common Voice leaves out clips/.
-        typed = cell.strip()
         portable = typed.replace("\\", "/")
-        spellings = (typed, portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
+        spellings = (portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
         paths = (join(folder, each) for each in dict.fromkeys((*spellings, f"clips/{portable}")))
-        return next(filter(self.exists, paths), join(folder, typed))
+        return next(filter(self.exists, (path for path in paths if path != as_typed)), as_typed)
 
     def exists(self, path: str) -> bool:
         if member := self._member(path):

@@ -16,7 +16,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.data.files import Files, extension
-from gaudi_core.data.text import decode, read_blocks, split_lines
+from gaudi_core.data.text import decode, read_blocks, split_lines, with_line_feeds
 
 __all__ = [
     "JSON",
@@ -97,9 +97,11 @@ def read_parquet(path: Path, cache_dir: str | None) -> Any:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Write the file again.") from error
 
 
-def read_table(path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False) -> Table:
+def read_table(
+    path: Path, is_header: Callable[[Sequence[str]], bool], keep_spaces: bool = False, encoding: str | None = None
+) -> Table:
     """Cells of a delimited file stay text, so "None" and "007" mean what they say."""
-    file = TextFile(str(path), Files(), announce=cache(notice))
+    file = TextFile(str(path), Files(), encoding, cache(notice))
     file.check_line_lengths()
     if extension(file.path) in JSON:
         return next(in_parts(file.path, [], read_json(file), None))
@@ -140,7 +142,8 @@ def read_delimited(
     skips_spaces = not keep_spaces or f"{delimiter} " in "".join(head[start : start + 1])
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARACTERS))
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": skips_spaces}
-    if delimiter == "\t" and _has_literal_quotes(islice(_split_rows(file, start, dialect), lookahead)):
+    may_quote = delimiter == "\t" and (lookahead is not None or any('"' in block for block in file.blocks()))
+    if may_quote and _has_literal_quotes(islice(_split_rows(file, start, dialect), lookahead)):
         file.announce(f"{file.path} has quotation marks that enclose no cell, so all are read as text.")
         dialect["quoting"] = csv.QUOTE_NONE
     rows = _split_rows(file, start, dialect)
@@ -273,7 +276,7 @@ class _JsonValues:
     """Takes one value after another from a file, of which it keeps only the part at hand."""
 
     def __init__(self, file: TextFile) -> None:
-        self._path, self._blocks = file.path, file.blocks()
+        self._path, self._blocks = file.path, with_line_feeds(file.blocks())
         self._text, self._position, self._line = "", 0, 1
 
     def peek(self) -> str:
