@@ -117,7 +117,8 @@ if __name__ == "__main__":
             failing_trainer(Path(folder, place), place, 1).train()
         elif place == "full disk":  # the last checkpoint, on the rank that writes least
             trainer = small_trainer(Path(folder, place), save_strategy="steps", **options)
-            writer = mock.patch("torch.save" if way == "zero3" else "gaudi_core.storage.nested.save_file", no_space)
+            theirs = "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine.TorchCheckpointEngine.save"
+            writer = mock.patch(theirs if way == "zero3" else "gaudi_core.storage.nested.save_file", no_space)
             with writer if way != "zero3" or trainer.args.process_index else mock.MagicMock():
                 trainer.train()
             trainer.save_model()

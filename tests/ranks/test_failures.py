@@ -51,7 +51,7 @@ def test_a_rank_that_fails_within_a_step_saves_alone(tmp_path):
     assert settings["--world_size"] == 2
     script = "import sys, tests.accidents as a; a.failing_trainer(sys.argv[1], None).train(True)"
     first, second = on_two_ranks(["-c", script, tmp_path / "forward pass"], tmp_path)
-    assert (first.returncode, second.returncode, "after step 3 of 6" in first.stderr) == (0, 0, True)
+    assert (first.returncode, second.returncode, "after step 3 of 6" in first.stderr) == (0, 0, True), first.stderr
 
 
 @pytest.mark.thorough
