@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from gaudi_core import GaudiTrainer, GaudiTrainingArguments
 from gaudi_core.training.batching import TrainingOrder
-from tests.changed_scripts import Plain, Weighted, with_adapter
+from tests.changed_scripts import Freezing, Plain, Weighted, with_adapter
 from tests.decoders import make_decoder
 from tests.text_models import job
 
@@ -76,7 +76,12 @@ def both(tmp_path):
 
 
 class WeightedWithoutCount(Weighted):
-    loss_is_scaled_for_ga = False
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        if hasattr(self, "loss_is_scaled_for_ga"):
+            self.loss_is_scaled_for_ga = False
+        else:  # as older releases of transformers ask for it
+            self.model_accepts_loss_kwargs = False
 
 
 @pytest.mark.parametrize(("strategy", "accumulation", "max_shapes"), [("steps", 2, None), ("epoch", 1, 3)])
@@ -143,6 +148,7 @@ CASES = {
         object,
         {"load_best_model_at_end": True, "save_strategy": "epoch"},
     ),
+    "a callback freezes": (lambda: job("bert") | {"callbacks": [Freezing]}, object, {}),
     "model_init": (with_model_init, object, {}),
 }
 
