@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
+from unittest import mock
 
 from gaudi_core.common.errors import Diverged, FullDisk, UserError
 from gaudi_core.runtime.world import alone, current_world
@@ -86,7 +87,8 @@ def by_one_rank(name: str, work: Callable[[], str], timeout: int) -> str:
     if may and claims == 1:
         result = ""
         try:
-            with alone():
+            # transformers would write nothing on a rank other than the first.
+            with alone(), mock.patch("torch.distributed.is_initialized", return_value=False):
                 result = work()
         finally:
             store.set(f"{key}/done", result)
