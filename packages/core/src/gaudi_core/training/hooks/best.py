@@ -54,7 +54,7 @@ class BestModel:
     def resume(self, state: TrainerState, folder: Path, criterion: Sequence[Any] | None) -> None:
         """Find the best again: the run may have moved to `folder`, and `criterion` was what it chose by, if known."""
         self._folders.insert(0, folder)
-        scores = self._scores(state)
+        scores = self._main_scores(state)
         if criterion is None:  # the history may tell
             is_same = not scores or self._ranked(scores)[0] == state.best_global_step
         else:
@@ -78,10 +78,14 @@ class BestModel:
         if folder := _first_whole(Path(each) for each in (moved, state.best_model_checkpoint) if each):
             state.best_model_checkpoint = folder
             return
-        self._choose(state, self._scores(state) | {step: value}, has_weights_of)
+        self._choose(state, self._main_scores(state) | {step: value}, has_weights_of)
         if (other := state.best_global_step) != step:
             found = f"The next best is of step {other}" if other else "No other one with a score is whole"
             notice(f"The best checkpoint, of step {step}, is gone or damaged. {found}.")
+
+    def _main_scores(self, state: TrainerState) -> dict[int, float]:
+        """A script's metric may be known to the main rank alone."""
+        return current_world().gather(self._scores(state))[0]
 
     def _scores(self, state: TrainerState) -> dict[int, float]:
         scored = [entry for entry in state.log_history if entry.get("step") and self.metric in entry]
