@@ -10,7 +10,7 @@ import torch
 
 from gaudi_core.training.step import Step
 from gaudi_llm.data.batches import PaddedExamples
-from tests import llamas
+from tests import hubs, llamas
 from tests.core.storage.test_resuming import before_update
 from tests.support import CLOSE, NO_RANDOMNESS, assert_identical, thorough, write_speech
 
@@ -245,3 +245,13 @@ def test_the_flags_of_run_clm_py_and_sft_py(sft, tmp_path, flags, held):
     results = sft(*words, data=False).results
     assert results["train_samples"] == 40
     assert results["eval_samples"] == held if held else results["perplexity"] > 1
+
+
+@pytest.mark.thorough
+def test_a_data_set_on_the_hub_trains_as_its_folder_does_and_is_not_kept(classify, sounds, tmp_path, monkeypatch):
+    flags = [*STREAM, "--max_steps=10", "--do_eval", "--eval_split_name=test"]
+    local = classify(*flags, "--dataset_name", sounds, data=False, out="local")
+    shutil.copytree(sounds, tmp_path / "served" / "sounds")
+    with hubs.serving(tmp_path / "served", tmp_path / "cache", monkeypatch):
+        assert_identical(classify(*flags, "--dataset_name=owner/sounds", data=False), local)
+    assert not list((tmp_path / "cache").rglob("*.wav"))
