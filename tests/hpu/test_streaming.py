@@ -54,7 +54,7 @@ def test_rows_past_the_plan_compile_once_train_as_on_the_cpu_and_resume(lora_on_
     for each in rows[110::20]:
         each["output"] = " cat" * 90
     write_rows(tmp_path / "data" / "test.json", rows[:9])
-    flags = [*STREAM, "--bf16=False", "--save_steps=40"]
+    flags = [*STREAM, "--bf16=False", "--save_steps=40", "--adam_epsilon=1e-12"]
     flags += ["--train_file", write_rows(tmp_path / "data" / "train.json", rows), "--learning_rate=1e-3"]
     simulation, output = lora_on_hpu("run", *flags, *MODES[mode], "--lora_dropout=0", data=tmp_path / "data")()
     assert sum(map(bool, simulation.each_step("new_graphs"))) <= 6
