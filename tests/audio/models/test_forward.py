@@ -9,7 +9,7 @@ from transformers import Wav2Vec2ForSequenceClassification
 
 from gaudi_audio.data.batches import PackedInputs
 from gaudi_audio.data.clips import ClipReader
-from gaudi_audio.kernels.positional import spectral_positions
+from gaudi_audio.kernels.positional import convolve_by_product, spectral_positions
 from gaudi_audio.models import selfcheck, wav2vec2
 from gaudi_audio.models.heads import StaticLogits
 from gaudi_core.data.rows import Row
@@ -203,3 +203,17 @@ def test_the_spectral_convolution_is_the_stock_one(taps, lengths):
         torch.testing.assert_close(narrow, wide, **CLOSE[torch.bfloat16])
         if wide.numel() > 1:  # a single tap's gain has one gradient, a sum that may cancel
             assert (narrow - wide).norm() < CLOSE[torch.bfloat16]["rtol"] * wide.norm()
+
+
+@pytest.mark.parametrize("taps", [5, 19, 32, 128])
+def test_the_positional_product_is_the_convolution_of_each_row(taps):
+    torch.manual_seed(0)
+    sizes, leaves = [(1, 70), (3, 4)], (torch.randn(82, 12).requires_grad_(), torch.randn(12, 4, taps).requires_grad_())
+    rows = leaves[0].double().split([70, 4, 4, 4])
+    alone = [torch.conv1d(row.t(), leaves[1].double(), padding=taps // 2, groups=3).t()[: len(row)] for row in rows]
+    upstream = torch.randn(82, 12)
+    found, wanted = (
+        (each.float(), *torch.autograd.grad(each.float(), leaves, upstream))
+        for each in (convolve_by_product(leaves[0].double(), sizes, leaves[1]), torch.cat(alone))
+    )
+    torch.testing.assert_close(found, wanted, **CLOSE[torch.float32])

@@ -1,4 +1,7 @@
-"""Wav2Vec2's positional convolution by Fourier transform, for a CPU. Its twin is the stock module."""
+"""Wav2Vec2's positional convolution: by Fourier transform for a CPU, and as one product for a GPU.
+
+Their twin is the stock module.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _REACH_STEP = 16  # so that few transforms are built and kept
+_TAPS_AT_ONCE = 16
 
 
 def spectral_positions(stock: Any, packed: Tensor, lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -43,6 +48,36 @@ def spectral_positions(stock: Any, packed: Tensor, lengths: Sequence[int], dtype
     product = torch.stack([real_real + imag_imag, imag_real - real_imag], dim=1)
     mixed = inverse.bmm(product.view(groups, -1, blocks * size)).view(groups, hop, blocks, size).permute(2, 1, 0, 3)
     return activate(stock, mixed.reshape(blocks * hop, -1).index_select(0, outputs) + conv.bias).to(dtype)
+
+
+def convolve_by_product(cells: Tensor, sizes: Sequence[tuple[int, int]], weight: Tensor) -> Tensor:
+    """A centred, grouped convolution without its bias, over each row of the grids in `[cells, channels]`.
+
+    cuDNN has no fast kernel for so many taps. A window for each frame would copy the signal once for each tap, so the
+    product takes a few taps at a time, and its results are shifted and added.
+    """
+    channels, size, taps = weight.shape
+    groups, gap, inner = channels // size, taps // 2, min(taps, _TAPS_AT_ONCE)
+    outer = -(-taps // inner)
+    weight = functional.pad(weight, (0, outer * inner - taps)) if taps % inner else weight
+    kernel = weight.view(channels, size, outer, inner).transpose(1, 2).to(cells.dtype).reshape(groups, size * outer, -1)
+
+    # All rows make one signal, with `gap` zeros before each. A row's results then start where its zeros do.
+    grids = cells.split([rows * width for rows, width in sizes])
+    parts = [functional.pad(each.unflatten(0, at), (0, 0, gap, 0)) for each, at in zip(grids, sizes, strict=True)]
+    signal = torch.cat([each.flatten(0, 1) for each in parts])
+    places = -(-(len(signal) + outer * inner) // 8) * 8  # the fast products want aligned rows
+    windows = functional.pad(signal.t(), (0, places + inner - 1 - len(signal))).unfold(1, inner, 1).mT
+    terms = kernel.bmm(windows.reshape(groups, size * inner, places)).view(channels, -1)
+    # Read as longer rows, each row starts `inner` places later than the one before.
+    sums = functional.pad(terms, (0, outer * inner)).view(channels, outer, -1).sum(dim=1, dtype=terms.dtype)
+    results = sums.t()[: len(signal)].split([rows * (gap + width) for rows, width in sizes])
+    return torch.cat(
+        [
+            each.unflatten(0, (rows, -1))[:, :width].flatten(0, 1)
+            for each, (rows, width) in zip(results, sizes, strict=True)
+        ]
+    )
 
 
 def activate(stock: Any, convolved: Tensor) -> Tensor:

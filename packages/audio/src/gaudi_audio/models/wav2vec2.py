@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gaudi_audio.kernels.distances import DistanceTable, has_distance_bias, query_gates, square_bias
-from gaudi_audio.kernels.positional import activate, spectral_positions
+from gaudi_audio.kernels.positional import activate, convolve_by_product, spectral_positions
 from gaudi_audio.models.encoder import PackedEncoder
 from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout_like
@@ -239,6 +239,10 @@ class StaticWav2Vec2(nn.Module):
         if "lengths" in inputs:
             return spectral_positions(stock, hidden, inputs["lengths"], self.dtype)
         conv, weight = stock.conv, stock.conv.weight  # each read of it computes its norm
+        if hidden.is_cuda:
+            cells = torch.where(inputs["cell_mask"].unsqueeze(-1), take_rows(hidden, inputs["cell_token"]), 0)
+            convolved = convolve_by_product(cells.to(self.dtype), grids.sizes, weight)
+            return activate(stock, take_rows(convolved, inputs["token_cell"]) + conv.bias.to(self.dtype))
 
         def convolve(grid: Tensor, mask: Tensor) -> Tensor:
             # In the weights' dtype, in case a custom autocast list lacks conv1d.
