@@ -47,6 +47,14 @@ def test_variable_length_attention_stays_near_the_cpu(request, recipe):
     assert narrow.logged("loss") == pytest.approx(on_cpu.logged("loss"), rel=0.02)
 
 
+def test_the_check_of_the_step_passes_and_leaves_no_trace(run, monkeypatch, capsys):
+    unchecked = run(out="unchecked")
+    monkeypatch.delenv("GAUDI_SKIP_STEP_CHECK")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(unchecked.path / "cache"))
+    assert_same_run(run(), unchecked)
+    assert "Checking the step" in capsys.readouterr().err
+
+
 def test_compiled_blocks_replay(classify_images):
     assert_replays_as_plain(classify_images, *STEPS, "--torch_compile")
 
@@ -91,6 +99,18 @@ def test_a_stock_model_that_draws_on_the_host_is_not_replayed(classify, tmp_path
     assert "training" not in plain.run["kernels"] | asked.run["kernels"]
     assert "draws random numbers on the host" in asked.run["fallbacks"][-1]["reason"]
     assert_same_run(asked, plain)
+
+
+def test_a_capture_that_fails_leaves_the_plain_run(lora, monkeypatch):
+    def waiting(self, total, finish=step.Step._finish):
+        if torch.cuda.is_current_stream_capturing():
+            total.item()
+        return finish(self, total)
+
+    monkeypatch.setattr(step.Step, "_finish", waiting)
+    failed, plain = lora(*STEPS), lora(*STEPS, "--cuda_graphs=False", out="plain")
+    assert "the capture failed" in failed.run["fallbacks"][0]["reason"]
+    assert_same_run(failed, plain)
 
 
 class Reading(torch.nn.Dropout):

@@ -129,8 +129,8 @@ def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
     path = os.pathsep.join([TOOLS, *sys.path])
     table = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
     for line in (r"peer: [\d.]+x for the whole run, [\d.]+x in steady state", "stock-compiled +did not finish"):
-        assert len(re.findall(line, table)) == 5
-    assert ["aten::linear" in profile.read_text() for profile in tmp_path.glob("*-profile.txt")] == [True] * 5
+        assert len(re.findall(line, table)) == 6
+    assert ["aten::linear" in profile.read_text() for profile in tmp_path.glob("*-profile.txt")] == [True] * 6
 
 
 @pytest.mark.thorough

@@ -14,10 +14,10 @@ from bench import gpu_sides, synthetic
 from bench.contest import kill_with_children
 from bench.gpu_sides import Setting, Timing
 
-JOBS = ("classify", "asr", "lora", "vit", "swin")
+JOBS = ("classify", "asr", "whisper", "lora", "vit", "swin")
 OUR_FLAGS = {"ours": ("--cuda_graphs",), "ours-plain": (), "ours-compiled": ("--cuda_graphs", "--torch_compile")}
 PEERS = ("stock", "stock-compiled")
-_PRELOADED = [f"bench.{name}" for name in ("gpu_sides", "synthetic", "stock_audio", "stock_llm", "stock_vision")]
+_PRELOADED = [f"bench.{name}" for name in ("gpu_sides", "synthetic", "stock_whisper", "stock_llm", "stock_vision")]
 
 Outcome = Timing | str
 """Or why there is none."""

@@ -34,8 +34,10 @@ _SMOL_LM |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings
 _NARROW = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _CONVOLUTIONS = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4}
+_TINY_WHISPER = {"d_model": 12, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_layers": 1, "decoder_layers": 1}
+_TINY_WHISPER |= {"encoder_attention_heads": 1, "decoder_attention_heads": 1, "vocab_size": 640}
 _SIZES: dict[Size, dict[str, Any]] = {  # where they differ from transformers' defaults
-    "real": {"wav2vec2": {}, "vit": {}, "swin": {}, "llama": _SMOL_LM},
+    "real": {"wav2vec2": {}, "vit": {}, "swin": {}, "llama": _SMOL_LM, "whisper": {}},
     "narrow": {
         "wav2vec2": _NARROW | _CONVOLUTIONS,
         "vit": _NARROW | {"patch_size": 32},
@@ -47,6 +49,7 @@ _SIZES: dict[Size, dict[str, Any]] = {  # where they differ from transformers' d
         "vit": _TINY | {"image_size": 32},
         "swin": {"embed_dim": 4, "depths": [1], "num_heads": [1], "image_size": 32},
         "llama": _TINY | {"vocab_size": 640},
+        "whisper": _TINY_WHISPER,
     },
 }
 
@@ -81,6 +84,32 @@ def _write_audio(job: Job, sizes: dict[str, Any], rng: np.random.Generator) -> i
         lines.append(f"{row}.flac,{' '.join(map(''.join, words))}")
     Path(job.data["train_dir"], "metadata.csv").write_text("\n".join(lines))
     return 32
+
+
+def _write_whisper(job: Job, sizes: dict[str, Any], rng: np.random.Generator) -> int:
+    """A transcript is one letter, and so one token, as a digit's word is."""
+    letters = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    tokenizer = transformers.WhisperTokenizer({each: at for at, each in enumerate(letters)}, [], pad_token=letters[-1])
+    names = ("startoftranscript", "en", "translate", "transcribe", "startofprev", "notimestamps")
+    tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in names]})
+    id_of = {name: len(letters) + at for at, name in enumerate(names)}
+    ends: dict[str, Any] = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), len(letters) - 1)
+    ends["decoder_start_token_id"] = id_of["startoftranscript"]
+    config = transformers.WhisperConfig(begin_suppress_tokens=None, **ends | sizes)
+    model = transformers.WhisperForConditionalGeneration(config)
+    prompt = {"lang_to_id": {"<|en|>": id_of["en"]}, "task_to_id": {"transcribe": id_of["transcribe"]}}
+    model.generation_config = transformers.GenerationConfig(
+        max_length=8, no_timestamps_token_id=id_of["notimestamps"], is_multilingual=True, **ends | prompt
+    )
+    for part in (model, tokenizer, transformers.WhisperFeatureExtractor()):
+        part.save_pretrained(job.model)
+    for flag, rows in (("train_file", job.sampled), ("validation_file", _HELD_OUT)):
+        table = Path(job.data[flag])
+        for row, seconds in enumerate(_lengths(_DIGITS, rows, rng)):
+            _write_noise(table.parent / table.stem / f"{row}.wav", seconds, 8000, rng)
+        lines = (f"{table.stem}/{row}.wav,{string.ascii_lowercase[row % _CLASSES]}" for row in range(rows))
+        table.write_text("\n".join(["audio,text", *lines]))
+    return job.sampled
 
 
 def _write_images(job: Job, family: str, sizes: dict[str, Any], rng: np.random.Generator) -> int:
@@ -122,6 +151,8 @@ def write_job(name: str, folder: Path, size: Size) -> Job:
     transformers.set_seed(0)
     if job.package == "vision":
         rows = _write_images(job, name, _SIZES[size][name], rng)
+    elif job.peer == "whisper":
+        rows = _write_whisper(job, _SIZES[size]["whisper"], rng)
     elif job.package == "audio":
         rows = _write_audio(job, _SIZES[size]["wav2vec2"], rng)
     else:

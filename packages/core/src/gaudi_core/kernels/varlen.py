@@ -15,6 +15,7 @@ __all__ = ["Runs", "choose_varlen", "run_inputs"]
 
 _NAME = "variable-length flash attention"
 _SPARE_RUN = 128
+_LARGEST_HEAD = 256
 
 
 def run_inputs(
@@ -51,12 +52,8 @@ def plain_varlen(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal
 
 def choose_varlen(runtime: Runtime, head_size: int, causal: bool = False) -> bool:
     """Only with CUDA graphs, since neither has run on a GPU yet."""
-    if (
-        runtime.device.type == "hpu"
-        or not runtime.replays_training
-        or runtime.dtype.itemsize > 2
-        or demanding_flag(runtime)
-    ):
+    fits = runtime.dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= _LARGEST_HEAD
+    if runtime.device.type != "cuda" or not runtime.replays_training or not fits or demanding_flag(runtime):
         return False
     query, key, value = torch.randn(3, 28, 4, head_size, generator=torch.Generator().manual_seed(0))
     heads = 2 if causal else 4

@@ -24,6 +24,8 @@ from gaudi_core.training.updates import Update
 _RECOMPUTE_OBSTACLE = "with gradient checkpointing, a replay would recompute each block with other dropout masks"
 _CUDA_GRAPHS, _ONE_BY_ONE = "CUDA graphs", "ops launched one by one"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The hooks from these modules only hand tensors on within one pass, which a graph holds.
+_PASSING_HOOKS = ("transformers.utils.output_capturing", "gaudi_llm.")
 
 
 @contextmanager
@@ -36,6 +38,12 @@ def _leaving_no_trace(module: nn.Module, runtime: Runtime) -> Iterator[None]:
         for buffer, before in buffers:
             buffer.copy_(before)
         runtime.mark_step()
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    hooks = (hook for each in module.modules() for kind in _HOOKS for hook in getattr(each, kind).values())
+    on_weights = (each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters())
+    return any(on_weights) or any(not str(getattr(hook, "__module__", "")).startswith(_PASSING_HOOKS) for hook in hooks)
 
 
 class _Opening(nn.Module):
@@ -128,10 +136,7 @@ class CudaGraphStep(Step):
     def _capture(self, samples: Iterable[Batch]) -> str | None:
         """Returns what stands in the way, if anything does."""
         runtime, module = self._runtime, self._task.module
-        on_modules = (getattr(each, kind) for each in module.modules() for kind in _HOOKS)
-        if any(on_modules) or any(
-            each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()
-        ):
+        if _has_foreign_hooks(module):
             return "a replay would skip the model's hooks"
         with _leaving_no_trace(module, runtime):
             arguments = [with_share(batch, batch.count) for batch in samples]
