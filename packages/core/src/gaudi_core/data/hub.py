@@ -108,7 +108,7 @@ def resolve(
     with suppress(UserError, KeyError, TypeError):
         record = read_json_object(_record(args, cache_dir))
         features = record["features"] and datasets.Features.from_dict(json.loads(record["features"]))
-        cached = Contents(**record | {"features": features, "is_offline": True})
+        cached = dataclasses.replace(Contents(**record), features=features, is_offline=True)
     if cached is None:
         with suppress(OSError, ValueError):  # what load_dataset has prepared
             cached = dict(builder(name).as_dataset())
