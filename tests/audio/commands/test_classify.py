@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+import struct
 import subprocess
 import sys
 
@@ -141,7 +142,8 @@ def test_the_demo_learns_and_keeps_off_other_peoples_files(tmp_path):
 @pytest.fixture
 def broken(sounds, tiny_model, tmp_path):
     """Copies of the training data with one fault each, a text model, and a second audio model."""
-    shutil.copytree(tiny_model, tmp_path / "twin")
+    twin = shutil.copytree(tiny_model, tmp_path / "twin") / "model.safetensors"
+    twin.write_bytes(twin.read_bytes()[:-4] + struct.pack("f", 7))
     (shutil.copytree(sounds / "train", tmp_path / "empty") / "hum").mkdir()
     (shutil.copytree(sounds / "train", tmp_path / "corrupt") / "low" / "3.wav").write_bytes(b"RIFF0000WAVEjunk")
     shutil.copytree(sounds / "test" / "low", tmp_path / "other" / "hum")
@@ -167,7 +169,7 @@ def broken(sounds, tiny_model, tmp_path):
         ("--overwrite_output_dir=0 --seed=1", "--seed has changed from 42 to 1", "--overwrite_output_dir"),
         ("--overwrite_output_dir=0 --max_train_samples=9", "training data has changed", "--overwrite_output_dir"),
         ("--overwrite_output_dir=0 --layerdrop=0.7", "model's layerdrop has changed", "--overwrite_output_dir"),
-        ("--overwrite_output_dir=0 --model_name_or_path={}/twin", "to twin", "--overwrite_output_dir"),
+        ("--overwrite_output_dir=0 --model_name_or_path={}/twin", "twin has other weights", "--overwrite_output_dir"),
         ("--overwrite_output_dir=0 --do_train=0", "holds another model", "another --output_dir"),
         ("--report_to=tensorboard --logging_dir={}/bert/config.json", "not a writable", "--logging_dir"),
         ("--model_name_or_path={}/out/checkpoint-1", "would delete", "another --output_dir"),

@@ -199,7 +199,8 @@ class Checkpointer:
                 for name in (*host_generators(), self._runtime.device.type)
                 if (key := self._generator_key(name)) in saved
             }
-            set_host_generators(generators)
+            if generators:  # a rank that saved alone has kept only its own
+                set_host_generators(generators)
         except (OSError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(
                 f"{folder} is damaged ({first_line(error)}). Name an earlier one with --resume_from_checkpoint."
