@@ -31,6 +31,11 @@ def joined_ogg(samples, rate):
     return b"".join(by_libsndfile(half, rate, "OGG") for half in np.array_split(samples, 2))
 
 
+def other_encoder(samples, rate):
+    content = by_libsndfile(samples, rate, "MP3", bitrate_mode="CONSTANT", compression_level=0.5)
+    return content.replace(b"LAME", b"GOGO", 1)
+
+
 # The writer, the samples that it puts first, and the most that it adds in all.
 FORMS = {
     "no-xing.mp3": (mp3_without_xing, ENCODER_DELAY, 2304),
@@ -41,6 +46,7 @@ FORMS = {
     "bare.aac": (partial(by_ffmpeg, kind="adts", codec="aac"), 1024, 2048),
     "browser.webm": (partial(by_ffmpeg, kind="webm", codec="libopus", live="1"), 0, 320),
     "joined.ogg": (joined_ogg, 0, 1024),
+    "plain-gogo.mp3": (other_encoder, 0, 0),
     "plain.wav": (partial(by_libsndfile, kind="WAV"), 0, 0),
     "plain.flac": (partial(by_libsndfile, kind="FLAC"), 0, 0),
     "plain.ogg": (partial(by_libsndfile, kind="OGG"), 0, 0),
@@ -64,7 +70,14 @@ def test_the_whole_recording_is_read(tmp_path, name):
 
 
 def test_mp3_files_that_were_joined_are_both_read():
-    assert 4 <= len(decode(2 * FORMS["plain.mp3"][0](sweep(2, RATE), RATE), RATE)) / RATE < 4.3
+    for write in (FORMS["plain.mp3"][0], mp3_without_xing):  # the second begins with a tag
+        assert 4 <= len(decode(2 * write(sweep(2, RATE), RATE), RATE)) / RATE < 4.3
+
+
+def test_a_picture_after_an_mp3_changes_nothing():
+    content = FORMS["plain.mp3"][0](sweep(2, RATE), RATE)
+    tagged = content + b"APETAGEX" + np.random.default_rng(0).bytes(50_000)
+    np.testing.assert_array_equal(decode(tagged, RATE), decode(content, RATE))
 
 
 @pytest.mark.parametrize(
@@ -112,12 +125,10 @@ class At:
     ("name", "rate"),
     [
         ("plain.wav", 16_000),
-        ("plain.flac", 11_025),
-        ("plain.mp3", 8_000),
         ("no-xing.mp3", 8_000),
-        ("renamed.wav", 8_000),
+        ("renamed.wav", 11_025),
         *(thorough(name, 48_000) for name in FORMS),
-        *(thorough(name, 44_100) for name in ("plain.mp3", "no-xing.mp3", "phone.m4a")),
+        *(thorough(name, 44_100) for name in ("plain.mp3", "no-xing.mp3", "phone.m4a", "plain.flac")),
     ],
 )
 def test_a_crop_and_a_segment_equal_that_part_of_the_whole(tmp_path, name, rate):

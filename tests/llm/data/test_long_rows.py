@@ -57,8 +57,8 @@ def jobs(size):
 
 def outcome(tokenizer, job, folder, capsys):
     kind, rows, flags = job
-    write_rows(folder / "rows.json", rows)
-    args = kind(model_name_or_path="a", do_train=True, train_file=str(folder / "rows.json"), max_seq_length=200, **flags)
+    write_rows(file := folder / "rows.json", rows)
+    args = kind(model_name_or_path="a", do_train=True, train_file=str(file), max_seq_length=200, **flags)
     tokenizer.chat_template = CHAT_TEMPLATE
     splits, skipped = prepare(read_rows(args), Encoder(tokenizer, None, args.train_on_inputs), args)
     return [(each.ids.tolist(), each.scored.tolist()) for each in splits["train"]], skipped, capsys.readouterr().err

@@ -125,7 +125,8 @@ def _open(media: Media, until: float | None, is_far: bool) -> Iterator[Recording
     path = media if isinstance(media, Path) else None
     with _open_file(media) as file, sndfile.open_recording(file) as sound:
         # To reach a place in an MP3 file, libsndfile goes through all that comes before it.
-        if sound and not (is_far and sound.format == "MP3" and path) and _reaches(sound, until, file, path):
+        is_slow = sound and is_far and path and sound.format == "MP3" and sound.starts_as_in_ffmpeg()
+        if sound and not is_slow and _reaches(sound, until, file, path):
             yield sound
         else:
             from gaudi_audio.data import ffmpeg  # its libraries take a while to load, and most runs need none

@@ -1,6 +1,7 @@
 """Decoding with FFmpeg's libraries, which come in PyAV."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,6 +20,8 @@ _TIMED = ("mov", "matroska", "flac", "wav", "w64", "caf", "aiff")  # FFmpeg find
 _BARE = ("mp3", "aac")  # rows of packets, without times
 # Only these are tried: others are playlists, which open further files and addresses.
 _OPTIONS = {"format_whitelist": ",".join((*_TIMED, *_BARE, "ogg", "asf", "amr")), "protocol_whitelist": "none"}
+_SYNC = re.compile(rb"\xff[\xe0-\xff]")  # how each of those begins
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _PACKETS_PER_MARK = 64
 _MOST_INDEXES = 1 << 14
 _BLOCK_FRAMES = 1 << 14
@@ -69,7 +72,7 @@ class FfmpegRecording:
         # Of these formats only MP4 has a table of all its packets, and so a length to rely on.
         found, claimed = position / self.rate, self._seconds(self._stream.duration)
         if self._format == "mov" and found + _MOST_MISSING_SECONDS < claimed:
-            raise ClipError(f"it is cut short, with {found:.4g} of its {claimed:.4g} s")
+            raise ClipError(f"it is cut short, and ends before the {claimed:.4g} s that it claims")
 
     def _seconds(self, ticks: int | None) -> float:
         return float((ticks or 0) * self._stream.time_base)
@@ -117,14 +120,16 @@ class _Cursor:
 
 
 def _frames(container: Any) -> Iterator[Any]:
-    """Tags, or half a packet, may follow the audio. Damage counts where more audio follows it."""
-    damage = None
+    """Half a packet may follow the audio, and joined files have tags between them. All else is damage."""
+    damage, is_in_tag = None, False
     for packet in container.demux(container.streams.audio[0]):
         try:
             frames = packet.decode()
         except av.InvalidDataError as error:
-            damage = error
+            is_in_tag = is_in_tag or bytes(packet).startswith(_TAGS)
+            damage = damage or (None if is_in_tag else error)
             continue
+        is_in_tag = False
         if frames and damage:
             raise damage
         yield from frames
@@ -154,8 +159,9 @@ def _make_index(file: BinaryIO) -> Index:
         stream = container.streams.audio[0]
         ticks, marks = -(stream.start_time or 0), []
         for number, packet in enumerate(container.demux(stream)):
-            if number % _PACKETS_PER_MARK == 0 and packet.pos is not None:
-                marks.append((ticks, packet.pos))
-            ticks += packet.duration or 0
+            if _SYNC.match(bytes(packet)):  # the others are tags, which may hold a picture
+                if number % _PACKETS_PER_MARK == 0 and packet.pos is not None:
+                    marks.append((ticks, packet.pos))
+                ticks += packet.duration or 0
         times, places = np.array(marks, np.int64).reshape(-1, 2).T
         return Index(float(ticks * stream.time_base), times.astype(np.float64) * float(stream.time_base), places.copy())

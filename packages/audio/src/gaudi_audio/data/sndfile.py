@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import BinaryIO
 
 import soundfile
@@ -15,6 +16,7 @@ _LONGEST_VORBIS_PAGE = 255 * 1024  # packets, and the frames of a usual long one
 _SLACK_BYTES = 128  # some recorders count the header as audio, and a last tag has this size
 _STREAMED_SIZE = 0x7F000000  # one that writes to a pipe claims about 2 or 4 GB
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL)  # the frames, then the bytes
+_LAME = re.compile(rb"(?:Xing|Info).{116}(?:LAME|Lav[cf])", re.DOTALL)
 _XING_BYTES = 1 << 13  # how far libsndfile may have read past it on opening
 _OGG_PAGE_BYTES = 1 << 16
 
@@ -32,19 +34,32 @@ class SndfileRecording:
         """libsndfile stops at `frames`, also where that is a guess, or is true only of the first of joined files."""
         if self.format not in ("MP3", "OGG"):
             return self.frames > 0 and (self.format != "FLAC" or self.frames < UNKNOWN_FRAMES)
+        if self.format == "OGG":  # each page names its stream
+            head, tail = self._bytes(0, 18), self._bytes(self._size - _OGG_PAGE_BYTES, self._size)
+            return tail.rpartition(b"OggS\0")[2][9:13] in (head[14:], b"")
+        found = _XING.search(head := self._first_frames())
+        left = self._size - self._file.tell() + len(head) - found.start() if found else 0
+        return bool(found and left <= int.from_bytes(found[1], "big") + _SLACK_BYTES)
+
+    def starts_as_in_ffmpeg(self) -> bool:
+        """Of an MP3 file. After other headers than LAME's, the two decoders drop different numbers of samples."""
+        head = self._first_frames()
+        return bool(_LAME.search(head)) or not any(name in head for name in (b"Xing", b"Info", b"VBRI"))
+
+    def _first_frames(self) -> bytes:
+        return self._bytes(self._file.tell() - _XING_BYTES, self._file.tell())
+
+    @cached_property
+    def _size(self) -> int:
         place, size = self._file.tell(), self._file.seek(0, os.SEEK_END)
-        try:
-            if self.format == "OGG":  # each page names its stream
-                head, tail = self._bytes(0, 18), self._bytes(size - _OGG_PAGE_BYTES, size)
-                return tail.rpartition(b"OggS\0")[2][9:13] in (head[14:], b"")
-            found = _XING.search(head := self._bytes(place - _XING_BYTES, place))
-            left = size - place + len(head) - found.start() if found else 0
-            return bool(found and left <= int.from_bytes(found[1], "big") + _SLACK_BYTES)
-        finally:
-            self._file.seek(place)
+        self._file.seek(place)
+        return size
 
     def _bytes(self, start: int, end: int) -> bytes:
-        return self._file.read(end - self._file.seek(max(start, 0)))
+        place = self._file.tell()
+        content = self._file.read(end - self._file.seek(max(start, 0)))
+        self._file.seek(place)
+        return content
 
     def read(self, first: int, last: int) -> Iterator[tuple[int, Waveform]]:
         sound, most = self._sound, _BLOCK_SAMPLES // self._sound.channels
