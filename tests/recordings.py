@@ -23,7 +23,7 @@ def by_ffmpeg(samples, rate, kind, codec, variable=False, **options):
     with av.open(file := io.BytesIO(), "w", kind, options=options) as container:
         stream = container.add_stream(codec, rate, layout="mono")
         if variable:
-            stream.codec_context.qscale, stream.codec_context.global_quality = True, 4 * 118
+            stream.options = {"flags": "+qscale", "global_quality": "472"}
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
