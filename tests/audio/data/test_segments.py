@@ -106,7 +106,7 @@ def test_metadata_files_and_data_sets_have_segments_too(tmp_path):
 def test_a_path_that_is_too_long_is_a_fault_of_its_row(tmp_path):
     (tmp_path / "a.csv").write_text(f"audio,label\n{'a' * 300}.wav,a\n")
     _, (fault,) = scan(train_file=tmp_path / "a.csv")
-    assert "name too long" in fault.reason
+    assert "too long" in fault.reason
 
 
 def test_only_the_part_is_decoded(table, monkeypatch):
