@@ -67,7 +67,8 @@ class Saving(TrainerBase):
         **unsupported: Any,
     ) -> None:
         """Write `README.md` in `output_dir`, with the last evaluation's results."""
-        from gaudi_core.storage.results import describe_run, save_model_card
+        from gaudi_core.storage.card import save_model_card
+        from gaudi_core.storage.results import describe_run
 
         refuse_keywords("GaudiTrainer.create_model_card", unsupported)
         if not self.is_world_process_zero():

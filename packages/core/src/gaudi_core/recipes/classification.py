@@ -25,7 +25,6 @@ from torch.nn import functional
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.common.files import write_table
-from gaudi_core.common.progress import track
 from gaudi_core.config.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, LabelArguments, ProblemType
 from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import class_names
@@ -33,12 +32,11 @@ from gaudi_core.data.problems import find_problem
 from gaudi_core.data.rows import Row, Split, as_text
 from gaudi_core.data.splits import Purpose
 from gaudi_core.data.values import read_targets
+from gaudi_core.recipes.prediction import predict_rows
 from gaudi_core.recipes.scores import Scores, multi_label_scores, regression_scores
 from gaudi_core.recipes.streamed_labels import follow_labels, with_model_classes
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.output import CONFUSION_NAME, PER_CLASS_NAME
-from gaudi_core.training.inference import EvaluationLoader, Inference, read_outputs
-from gaudi_core.training.placement import place
 from gaudi_core.training.task import NO_LABEL, Batch, Examples, Task
 
 __all__ = [
@@ -297,23 +295,4 @@ class ClassificationTask(Task):
 
     def predict(self, data: Examples, batch_size: int, runtime: Runtime) -> list[dict[str, Any]]:
         """For each row, in order: a label and its score, the labels that apply and all scores, or the values."""
-        place(self, runtime)
-        batches, labels, results = EvaluationLoader(data, batch_size, runtime), label_names(self.model.config), {}
-        for batch, outputs in track(read_outputs(batches, Inference(self.module, runtime)), "Predicting", len(batches)):
-            for row, logits in zip(batch.rows, outputs["logits"], strict=False):
-                results[row] = _prediction(logits, labels, self._problem)
-        return [results[row] for row in range(len(data))]
-
-
-def _prediction(logits: Tensor, labels: Sequence[str], problem: ProblemType) -> dict[str, Any]:
-    if problem == SINGLE_LABEL:
-        score, index = logits.softmax(dim=-1).max(dim=-1)
-        return {"label": labels[int(index)], "score": round(float(score), 6)}
-    if problem == REGRESSION:
-        values = [float(f"{value:.7g}") for value in logits.tolist()]
-        return {"value": values[0]} if len(values) == 1 else {"values": dict(zip(labels, values, strict=True))}
-    scores: dict[str, float] = {}
-    for score, label in sorted(zip(logits.sigmoid().tolist(), labels, strict=True), key=lambda pair: -pair[0]):
-        scores.setdefault(label, score)
-    applying = [label for label, score in scores.items() if score > 0.5]
-    return {"labels": applying, "scores": {label: round(score, 6) for label, score in scores.items()}}
+        return predict_rows(self, data, batch_size, runtime, label_names(self.model.config), self._problem)

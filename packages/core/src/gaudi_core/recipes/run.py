@@ -20,6 +20,7 @@ from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.storage import results
 from gaudi_core.storage.advice import way_afresh, way_on
+from gaudi_core.storage.card import save_model_card
 from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
 from gaudi_core.storage.model_files import replacing_model
 from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
@@ -129,7 +130,7 @@ def run_task(
             # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
             keeps_record = not trains_now and _holds_another_record(output / "run.json")
             if trainer and (args.load_best_model_at_end or not keeps_record):
-                results.save_model_card(output, args, run, pipeline_tag, metrics)
+                save_model_card(output, args, run, pipeline_tag, metrics)
             write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
     world.barrier()
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")

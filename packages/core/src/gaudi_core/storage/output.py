@@ -30,7 +30,10 @@ SCRATCH_NAME = ".scratch"
 PREDICTIONS_NAME = "eval_predictions.csv"
 PER_CLASS_NAME = "eval_per_class.csv"
 CONFUSION_NAME = "eval_confusion.csv"
-EVALUATION_NAMES = ("eval_results.json", "eval_run.json", PREDICTIONS_NAME, PER_CLASS_NAME, CONFUSION_NAME)
+CONFUSION_PAIRS_NAME = "eval_confusion_pairs.csv"
+THUMBNAILS_NAME = "eval_thumbnails.json"
+_TABLE_NAMES = (PREDICTIONS_NAME, PER_CLASS_NAME, CONFUSION_NAME, CONFUSION_PAIRS_NAME, THUMBNAILS_NAME)
+EVALUATION_NAMES = ("eval_results.json", "eval_run.json", *_TABLE_NAMES)
 
 CARD_NAMES = ("README.md", "model_card.md")
 """The second is for a folder whose README.md is a user's own."""
