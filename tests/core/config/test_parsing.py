@@ -87,7 +87,7 @@ def test_the_token_is_not_recorded():
 
 @pytest.mark.slow
 def test_help_is_grouped_and_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "gaudi_audio", "classify", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "gaudi_audio", "classify", "--help_all"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "gaudi_core.config.parsing" in imported

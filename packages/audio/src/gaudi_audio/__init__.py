@@ -1,3 +1,10 @@
-"""Fine-tune Wav2Vec2 on Intel Gaudi. The `gaudi-audio` command is the public interface."""
+"""Fine-tune speech and audio models on Intel Gaudi. Each recipe of `gaudi-audio` is also a function here."""
 
-__all__: list[str] = []
+from gaudi_audio.arguments import AsrArguments, ClassifyArguments
+from gaudi_audio.cli import COMMANDS
+from gaudi_core.recipes.function import as_function
+
+__all__ = ["asr", "classify"]
+
+asr = as_function("gaudi-audio", "asr", COMMANDS, AsrArguments)
+classify = as_function("gaudi-audio", "classify", COMMANDS, ClassifyArguments)

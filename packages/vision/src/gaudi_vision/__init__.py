@@ -1,3 +1,9 @@
-"""Fine-tune ViT and Swin on Intel Gaudi. The `gaudi-vision` command is the public interface."""
+"""Fine-tune image classifiers on Intel Gaudi. Each recipe of `gaudi-vision` is also a function here."""
 
-__all__: list[str] = []
+from gaudi_core.recipes.function import as_function
+from gaudi_vision.arguments import ClassifyArguments
+from gaudi_vision.cli import COMMANDS
+
+__all__ = ["classify"]
+
+classify = as_function("gaudi-vision", "classify", COMMANDS, ClassifyArguments)

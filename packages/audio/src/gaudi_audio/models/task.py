@@ -22,12 +22,14 @@ from gaudi_audio.models.fitting import descends_from_wav2vec2
 from gaudi_audio.models.loading import has_setting
 from gaudi_audio.models.selfcheck import check_fitted_forward, check_static_forward
 from gaudi_audio.models.stock import StockLogits, fit_minimum_masks
+from gaudi_audio.models.usage import audio_usage
 from gaudi_audio.models.wav2vec2 import StaticHead, biases_attention
 from gaudi_core.common.console import notice
 from gaudi_core.data.rows import Row
 from gaudi_core.kernels.attention import Attention, choose_attention, demanding_flag, plain_attention
 from gaudi_core.kernels.stock import StockPass
 from gaudi_core.kernels.varlen import choose_varlen
+from gaudi_core.recipes.classification import ClassificationTask
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept
 from gaudi_core.storage.output import SCRATCH_NAME
@@ -177,6 +179,9 @@ class AudioTask(Task):
             runtime.record.kernels["encoder"] = "cached"
             for audio in revisited:
                 audio.cache = cache
+
+    def usage(self) -> str:
+        return audio_usage(self.model, classifies=isinstance(self, ClassificationTask))
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -21,6 +21,7 @@ from gaudi_audio.data.scoring import (
 )
 from gaudi_audio.data.whisper_batches import StateCache, Transcripts, WhisperAudio
 from gaudi_audio.data.whisper_text import Speller
+from gaudi_audio.models.usage import audio_usage
 from gaudi_audio.models.whisper import Decoder, Encoder
 from gaudi_audio.models.whisper_decoding import Search
 from gaudi_core.common.console import notice
@@ -180,6 +181,9 @@ class Whisper(Task):
     def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:
         if self._decodes:
             write_predictions(folder, totals["transcripts"])
+
+    def usage(self) -> str:
+        return audio_usage(self.model)
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -332,9 +332,7 @@ class ReportArguments(Arguments):
     """Logging and profiling."""
 
     logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
-    logging_steps: float = flag(
-        500, "updates between log lines; below 1, a share. Unset, a short run logs more", minimum=0
-    )
+    logging_steps: float = flag(500, "updates between log lines (fewer in a short run); below 1, a share", minimum=0)
     logging_first_step: bool = flag(False, "also log the first update")
     report_to: list[str] | None = flag(
         None,

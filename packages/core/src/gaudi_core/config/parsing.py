@@ -3,12 +3,13 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
+from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing, suggestion
-from gaudi_core.common.files import read_json_object
+from gaudi_core.config.config_file import SUFFIXES, names_a_model_config, read_settings
 from gaudi_core.config.flags import REQUIRED, TYPED_ATTRIBUTE, Arguments, Flag
 
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
@@ -19,18 +20,85 @@ _KIND_TITLES = {"ignored": "Accepted, with no effect", "refused": "Not supported
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
+        raise UserError(f"{message}. See {self.prog} --help_all.")
+
+
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """An example keeps its lines."""
+        fill = super()._fill_text
+        return "\n\n".join(each if each.startswith(" ") else fill(each, width, indent) for each in text.split("\n\n"))
 
 
 def parse(kind: type[ArgumentsT], words: Sequence[str], program: str, description: str = "") -> ArgumentsT:
     flags = kind.flags()
-    if len(words) == 1 and words[0].lower().endswith(".json") and not words[0].startswith("-"):
-        words = _words_from_json(Path(words[0]))
-    parser = _build_parser(flags, program, description)
-    typed = vars(parser.parse_intermixed_args(_spell_out(words, flags, program)))
+    has_operands = any(entry.info.positional for entry in flags)
+    if words and words[0].lower().endswith(SUFFIXES) and words[0][0] != "-" and (len(words) == 1 or not has_operands):
+        words = ["--config", *words]
+    spelled, sources = _spell_out(words, flags, program)
+    from_files = [word for source in sources for word in _spell_file(source, flags, program)]
+    # Of a flag that stands twice, the later value counts.
+    typed = vars(_build_parser(flags, program, description).parse_intermixed_args([*from_files, *spelled]))
     arguments = kind(**typed)
     setattr(arguments, TYPED_ATTRIBUTE, set(typed))
     return arguments
+
+
+def _spell_file(source: str, flags: list[Flag], program: str) -> list[str]:
+    origin = "--config" if source.startswith("{") else source
+    return spell_settings(read_settings(source, flags), flags, program, origin)
+
+
+def spell_settings(settings: Mapping[str, Any], flags: list[Flag], program: str, origin: str) -> list[str]:
+    """As `_spell_out` would give them. A mistake is told with its `origin`."""
+    names = _names(flags)
+    parser = _build_parser([replace(entry, default=None) for entry in flags if not entry.info.positional], program, "")
+    words: dict[str, str] = {}
+    for key, value in settings.items():
+        name = key.removeprefix("--").replace("-", "_")
+        if not any(each.startswith(name) for each in names):
+            raise UserError(f"{origin} has the unknown key {key}.{suggestion(name, names) or _see_all(program)}")
+        if value is None or value == []:
+            continue
+        try:
+            entry = names[name := _full_name(name, names, program)]
+            values = [_as_word(each) for each in (value if isinstance(value, list) else [value])]
+            if len(values) > 1 and not entry.is_list:
+                raise UserError(f"{key} takes one value, and has {len(values)}. To try several, run once for each.")
+            if entry.name in words:
+                raise UserError(f"{key} sets {entry.name} a second time. Keep one.")
+            words[entry.name] = f"--{entry.name}={json.dumps(values) if entry.is_list else values[0]}"
+            parser.parse_args([words[entry.name]])
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from error
+    return list(words.values())
+
+
+def _as_word(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _names(flags: list[Flag]) -> dict[str, Flag]:
+    return {name: entry for entry in flags if not entry.info.positional for name in (entry.name, *entry.info.aliases)}
+
+
+def _see_all(program: str) -> str:
+    return f" See {program} --help_all."
+
+
+def all_help(kind: type[Arguments], program: str, description: str) -> str:
+    return _build_parser(kind.flags(), program, description).format_help()
+
+
+def short_help(kind: type[Arguments], names: Sequence[str], program: str, description: str) -> str:
+    """Of the operands, and of the flags in `names`."""
+    flags = {entry.name: replace(entry, group="Common flags") for entry in kind.flags()}
+    shown = [*(name for name, entry in flags.items() if entry.info.positional), *names]
+    parser = _build_parser([flags[name] for name in dict.fromkeys(shown)], program, description)
+    parser.epilog = "--config FILE takes flags from YAML or JSON. --help_all lists every flag."
+    return parser.format_help()
 
 
 def _boolean(word: str) -> bool:
@@ -46,7 +114,8 @@ def _build_parser(flags: list[Flag], program: str, description: str) -> _Parser:
         usage=f"{program} [flags]{operands}",
         description=description,
         epilog="A switch takes an optional true or false, and has a --no_ form. Hyphens may replace underscores, "
-        "and a unique prefix is enough. One .json file may stand for all the flags.",
+        "and a unique prefix is enough. --config FILE takes flags from YAML, JSON or a run.json; typed flags win.",
+        formatter_class=_Formatter,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -79,21 +148,33 @@ def _help(entry: Flag) -> str:
     return text.replace("%", "%%")
 
 
-def _spell_out(words: Sequence[str], flags: list[Flag], program: str) -> list[str]:
-    """Replace hyphenated names, old spellings, prefixes and `--no_` forms with each flag's own name."""
-    named = [entry for entry in flags if not entry.info.positional]
-    names = {name: entry for entry in named for name in (entry.name, *entry.info.aliases)}
+def _spell_out(words: Sequence[str], flags: list[Flag], program: str) -> tuple[list[str], list[str]]:
+    """Replace hyphenated names, old spellings, prefixes and `--no_` forms with each flag's own name.
+
+    The values of `--config` come apart.
+    """
+    named, names = [entry for entry in flags if not entry.info.positional], _names(flags)
     negated = {f"no_{name}": entry for name, entry in names.items() if entry.type is bool}
     spelled: list[str] = []
+    sources: list[str] = []
     rest = list(words)
     while rest:
         word = rest.pop(0)
         if word == "--":
-            return [*spelled, word, *rest]
+            return [*spelled, word, *rest], sources
         if not word.startswith("--") or word == "--help":
             spelled.append(word)
             continue
         typed, equals, value = word[2:].partition("=")
+        if typed == "config" and typed not in names:
+            if not (source := value if equals else rest.pop(0) if rest else "") or source.startswith("--"):
+                raise UserError("--config needs a YAML or JSON file.")
+            if "config_name" in names and names_a_model_config(source):
+                notice(f"{source} is no YAML or JSON file of flags, so --config is taken for --config_name.")
+                spelled.append(f"--config_name={source}")
+            else:
+                sources.append(source)
+            continue
         name = _full_name(typed.replace("-", "_"), negated | names, program)
         following = rest[0].lower() if rest else ""
         if name not in names:
@@ -112,7 +193,7 @@ def _spell_out(words: Sequence[str], flags: list[Flag], program: str) -> list[st
             spelled.append(f"--{names[name].name}=true")  # the next word is an operand, not this switch's value
         else:
             spelled.append(f"--{names[name].name}{equals}{value}")
-    return spelled
+    return spelled, sources
 
 
 def _full_name(typed: str, known: dict[str, Flag], program: str) -> str:
@@ -125,16 +206,4 @@ def _full_name(typed: str, known: dict[str, Flag], program: str) -> str:
         return next(iter(matches.values()))
     if matches:
         raise UserError(f"--{typed} is ambiguous. Write one of {listing([f'--{name}' for name in matches.values()])}.")
-    raise UserError(f"Unknown flag --{typed}.{suggestion(typed, known, '--') or f' See {program} --help.'}")
-
-
-def _words_from_json(path: Path) -> list[str]:
-    words = []
-    for name, value in read_json_object(path).items():
-        if isinstance(value, float) and value.is_integer():
-            words.append(f"--{name}={int(value)}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(str, value)] if value else []
-        elif value is not None:
-            words.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
-    return words
+    raise UserError(f"Unknown flag --{typed}.{suggestion(typed, known, '--') or _see_all(program)}")

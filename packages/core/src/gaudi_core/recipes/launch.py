@@ -18,11 +18,11 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import LaunchArguments
 from gaudi_core.data.tables import read_text
 from gaudi_core.recipes.launch_variables import deepspeed_variables, forwarded_variables
-from gaudi_core.recipes.supervision import WORDS_VARIABLE, Child, module_command, supervise, workers
+from gaudi_core.recipes.supervision import OUTCOME_VARIABLE, WORDS_VARIABLE, Child, module_command, supervise, workers
 from gaudi_core.runtime.world import DEFAULT_PORT, PEER_VARIABLE, World, free_port, is_launched, is_loopback
 
 
-def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
+def launch(module: str, words: Sequence[str], args: LaunchArguments, outcome: Path | None = None) -> int:
     """Run `module` with `words` once for each rank. Returns the exit code of the first that fails, or 0."""
     hosts = read_hostfile(Path(args.hostfile)) if args.hostfile else {"127.0.0.1": args.world_size}
     first = next(iter(hosts))
@@ -34,6 +34,7 @@ def launch(module: str, words: Sequence[str], args: LaunchArguments) -> int:
         "MASTER_PORT": str(args.master_port or (free_port() if _is_local(first) else DEFAULT_PORT)),
         WORDS_VARIABLE: json.dumps(list(words)),  # so that no shell, and no launcher's own parser, ever sees them
     }
+    variables |= {OUTCOME_VARIABLE: str(outcome)} if outcome else {}
     forwarded = forwarded_variables() | variables
     if args.use_mpi:
         return supervise([Child("mpirun", _mpirun(module, hosts, forwarded), variables)])

@@ -130,7 +130,7 @@ def run_task(
             # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
             keeps_record = not trains_now and _holds_another_record(output / "run.json")
             if trainer and (args.load_best_model_at_end or not keeps_record):
-                save_model_card(output, args, run, pipeline_tag, metrics)
+                save_model_card(output, args, run, pipeline_tag, metrics, task.usage())
             write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
     world.barrier()
     say(f"{'The model and its results' if trainer else 'The results'} are in {output}")

@@ -13,15 +13,18 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from gaudi_core.common.console import say, write
+from gaudi_core.common.console import is_main_process, say, write
 from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import write_json
 from gaudi_core.common.signals import STOP_SIGNALS
 from gaudi_core.runtime.failures import is_lost_peer
 from gaudi_core.runtime.world import World
 
 WORDS_VARIABLE = "GAUDI_LAUNCH_WORDS"
+OUTCOME_VARIABLE = "GAUDI_LAUNCH_OUTCOME"
 _POLL_SECONDS = 0.05
 _SECONDS_TO_STOP = 10
 _SECONDS_FOR_THE_MAIN_RANK = 4
@@ -63,7 +66,8 @@ def supervise(children: Sequence[Child]) -> int:
             _send(process, "stop\n")
 
     numbers = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, pass_on) for number in numbers}
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    earlier = {number: signal.signal(number, pass_on) for number in numbers if is_main}
     try:
         for child in children:
             # In a session of its own, as ssh and mpirun would answer the terminal's Ctrl-C by killing the ranks.
@@ -127,6 +131,14 @@ def _hold_lifeline() -> None:
     threading.Thread(target=watch, daemon=True, name="lifeline").start()
 
 
+def tell_caller(**outcome: object) -> None:
+    """If a Python function has launched this rank. On another machine its folder does not exist."""
+    path = os.environ.get(OUTCOME_VARIABLE)
+    if path and (is_main_process() or "error" in outcome):
+        with suppress(OSError):
+            write_json(Path(path), outcome)
+
+
 def end_rank(program: str, world: World, error: Exception) -> NoReturn:
     """Report a failure once. The launcher stops a rank that is waiting here as soon as another has ended.
 
@@ -135,6 +147,7 @@ def end_rank(program: str, world: World, error: Exception) -> NoReturn:
     time.sleep(_SECONDS_FOR_THE_CAUSE if is_lost_peer(error) else 0 if world.is_main else _SECONDS_FOR_THE_MAIN_RANK)
     is_mistake = isinstance(error, UserError)
     text = str(error) if is_mistake else "\n" + "".join(traceback.format_exception(error))
+    tell_caller(error=text)
     say(f"{program}: error{f' on rank {world.rank}' * (not world.is_main)}: {text}", on_any_rank=True)
     with suppress(OSError):
         sys.stdout.flush()

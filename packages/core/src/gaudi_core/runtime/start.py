@@ -50,8 +50,11 @@ def start_runtime(args: DeviceArguments, config: GaudiConfig | None = None) -> "
 
 def start_dry_runtime(args: TrainingArguments, world: World) -> "Runtime":
     """For one process that plans for all of `world`."""
+    from unittest.mock import patch
+
     World().make_current()
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or importing torch would load the bridge
+    with patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):  # or importing torch would load the bridge
+        import torch  # noqa: F401
     from gaudi_core.runtime.dry import DryRuntime
 
     return DryRuntime(args, _load_config(args), world)

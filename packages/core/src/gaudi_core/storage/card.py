@@ -20,6 +20,7 @@ def save_model_card(
     run: Mapping[str, Any],
     pipeline_tag: str | None,
     metrics: Mapping[str, float],
+    usage: str = "",
     **given: Any,
 ) -> None:
     """`given` are fields of the card's header, and its `title`."""
@@ -47,6 +48,7 @@ def save_model_card(
     lines = [
         f"---\n{header.to_yaml()}\n---\n\n# {title}\n",
         f"{what}{purpose} on {run['device_name']} in {run['precision']}. `run.json` holds every argument.",
+        *[f"\n{usage}"] * bool(usage),
     ]
     for heading, rows in sections.items():
         lines += [f"\n## {heading}\n\n| | |\n|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]

@@ -47,6 +47,7 @@ def describe_run(args: TrainingArguments, runtime: Runtime, package: str) -> dic
     return {
         "format_version": RUN_FORMAT_VERSION,
         "arguments": args.to_dict(),
+        "given": sorted(args.given_names()),
         "gaudi_config": runtime.config.to_dict(),
         "versions": package_versions(package),
         "device": runtime.device.type,

@@ -4,6 +4,11 @@ from typing import Any
 
 from transformers.trainer_callback import DefaultFlowCallback
 
+from gaudi_core.config.arguments import ModelArguments, TrainingArguments
+from gaudi_core.training.batching import count_steps
+
+_CURVE_POINTS = 10
+
 
 class Flow(DefaultFlowCallback):
     """Unlike transformers' own, it takes an interval of 0 for never."""
@@ -24,6 +29,13 @@ class Flow(DefaultFlowCallback):
         control.should_log |= args.logging_strategy == "epoch"
         control.should_evaluate |= args.eval_strategy == "epoch" and state.epoch >= args.eval_delay
         control.should_save |= args.save_strategy == "epoch"
+
+
+def logging_interval(args: TrainingArguments, total_steps: int) -> int:
+    """A command's run gets a loss curve however short it is. A script's logs when transformers' `Trainer` would."""
+    interval = count_steps(args.logging_steps, total_steps)
+    is_open = isinstance(args, ModelArguments) and "logging_steps" not in args.given_names()
+    return min(interval, max(1, total_steps // _CURVE_POINTS)) if is_open else interval
 
 
 def count_evaluations(args: Any, state: Any) -> int:

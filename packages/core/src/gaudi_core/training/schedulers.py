@@ -48,6 +48,10 @@ def is_from_flags(scheduler: object) -> bool:
     return scheduler in _from_flags
 
 
+def count_warmup(args: TrainingArguments, total_steps: int) -> int:
+    return count_steps(args.warmup_steps, total_steps) or ceil(args.warmup_ratio * total_steps)
+
+
 def default_scheduler(
     optimizer: Optimizer, args: TrainingArguments, total_steps: int, zero: ZeroConfig | None = None
 ) -> LRScheduler:
@@ -56,7 +60,7 @@ def default_scheduler(
         raise UserError(
             f"{type(optimizer).__name__} has no rate for a schedule. Give it one, or a scheduler of its own."
         )
-    warmup_steps = count_steps(args.warmup_steps, total_steps) or ceil(args.warmup_ratio * total_steps)
+    warmup_steps = count_warmup(args, total_steps)
     if zero is not None and (from_file := scheduled_rate(zero, args.learning_rate, warmup_steps, total_steps)):
         for entry in args.changed_flags():
             if entry.name.startswith("lr_scheduler_"):

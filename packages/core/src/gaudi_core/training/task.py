@@ -194,6 +194,10 @@ class Task(ABC):
     def save_evaluation(self, folder: Path, totals: Mapping[str, Any]) -> None:  # noqa: B027 - optional
         """Write the final evaluation's details beside its metrics."""
 
+    def usage(self) -> str:
+        """For the model card, in Markdown: how to use what `save` writes."""
+        return ""
+
     def save(self, folder: Path) -> None:
         """Write what the stock libraries need to load the model."""
         if adapter := adapter_of(self.model):

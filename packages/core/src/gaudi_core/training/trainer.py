@@ -13,7 +13,8 @@ from gaudi_core.storage.state import Totals, TrainerState
 from gaudi_core.training.batching import count_steps
 from gaudi_core.training.checkpointer import Checkpointer
 from gaudi_core.training.direction import greater_is_better
-from gaudi_core.training.flow import count_evaluations
+from gaudi_core.training.doubts import doubt_settings
+from gaudi_core.training.flow import count_evaluations, logging_interval
 from gaudi_core.training.hooks.base import Hook
 from gaudi_core.training.hooks.best import BestModel
 from gaudi_core.training.hooks.compile_watch import CompileWatch
@@ -27,7 +28,7 @@ from gaudi_core.training.loop import run_loop
 from gaudi_core.training.meter import Meter
 from gaudi_core.training.replayed import create_step
 from gaudi_core.training.reporting import Reporter
-from gaudi_core.training.schedulers import Schedule
+from gaudi_core.training.schedulers import Schedule, is_from_flags
 from gaudi_core.training.strategies.choice import choose_strategy
 from gaudi_core.training.task import Task
 from gaudi_core.training.updates import PlannedUpdates, UpdateSource, shapes_for_training
@@ -56,6 +57,7 @@ class Trainer:
         self._step = create_step(task, args, runtime, self.strategy, Schedule(total, *task.own_optimization(total)))
         optimization = self.strategy.optimization
         reporter.handler.optimizer, reporter.handler.lr_scheduler = optimization.optimizer, optimization.scheduler
+        doubt_settings(args, total, has_own_rates=not is_from_flags(optimization.scheduler))
         task.companion.start(optimization.optimizer, total)
         self._is_resumed = checkpoint is not None
         if checkpoint:
@@ -66,7 +68,7 @@ class Trainer:
             max_steps=total,
             num_train_epochs=math.ceil(total / per_epoch),
             train_batch_size=args.per_device_train_batch_size,
-            logging_steps=count_steps(args.logging_steps, total),
+            logging_steps=logging_interval(args, total),
             eval_steps=count_steps(args.eval_steps or args.logging_steps, total),
             save_steps=count_steps(args.save_steps, total),
         )

@@ -23,6 +23,7 @@ from gaudi_llm.models.adalora import AdaLora, Penalized
 from gaudi_llm.models.adapters import SETTINGS_IF_UNSAID, adapter_settings
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.paths import ForwardPath, choose_path
+from gaudi_llm.models.usage import text_usage
 
 _PURPOSES: tuple[Purpose, Purpose] = ("train", "eval")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
@@ -82,9 +83,11 @@ class LanguageModelling(Task):
     def preview(self, data: Any) -> Sequence[tuple[str, str]]:
         return [("Example", self._show(data.examples[0]))]
 
+    def _encoder(self) -> Encoder:
+        return Encoder(self._source.tokenizer, self._source.generation_config(), True, datetime.now())
+
     def _show(self, example: Example) -> str:
-        encoder = Encoder(self._source.tokenizer, self._source.generation_config(), True, datetime.now())
-        return f"{len(example.ids):,} tokens, with what is scored between « and »: {encoder.show(example)}"
+        return f"{len(example.ids):,} tokens, with what is scored between « and »: {self._encoder().show(example)}"
 
     def statistics(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"correct": int(outputs["correct"]), "scored": batch.count}
@@ -103,6 +106,9 @@ class LanguageModelling(Task):
         names = "fp8", "load_in_4bit", "neftune_noise_alpha", "router_aux_loss_coef"
         own = {f"--{name}": getattr(self._args, name) for name in names}
         return own | (adapter_settings(self.model, self._args) if self._is_adapted else {})
+
+    def usage(self) -> str:
+        return text_usage(self._form, self._encoder().declared_stops(self._form), self._is_adapted)
 
     def save(self, folder: Path) -> None:
         if self._is_adapted:

@@ -11,6 +11,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.kernels.attention import choose_attention, demanding_flag, plain_attention
 from gaudi_core.kernels.stock import StockPass, batch_norms
 from gaudi_core.recipes.classification import ClassificationTask, Classifier
+from gaudi_core.recipes.usage import classifier_usage
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.selfcheck import accept
 from gaudi_vision.arguments import AugmentationArguments
@@ -70,6 +71,9 @@ class ImageClassification(ClassificationTask):
 
     def settings(self) -> dict[str, Any]:
         return _settings(self._augmentation, self._framing.side)
+
+    def usage(self) -> str:
+        return classifier_usage(self.model, "gaudi-vision", "image-classification", "", "", '"photo.jpg"')
 
     def save(self, folder: Path) -> None:
         super().save(folder)
