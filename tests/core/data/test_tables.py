@@ -100,7 +100,6 @@ def test_a_stream_gives_the_same_rows_each_time(tmp_path, name):
     assert seen(stream) == seen(stream) == seen(whole)
     assert [row.target.split()[1] for row in whole] == [f'"{at}"' for at in range(1100)]
     assert deque(stream, 1)[0].load() == {"recording": tmp_path / "1099.wav", "start": 1099, "end": 1099.5}
-    assert stream.fingerprint != read(write_rows(tmp_path / name, 1101), "stream_split").fingerprint
 
 
 @pytest.mark.thorough

@@ -2,15 +2,11 @@
 
 # ruff: noqa: PTH  (a Path for each of 100,000 files takes seconds, and cannot hold a URL)
 
-# A Path for each of 100,000 files takes seconds, and cannot hold a URL.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH119, PTH123, PTH202, PTH208
-
-import hashlib
 import os
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from lzma import LZMAError
 from pathlib import Path
@@ -62,22 +58,6 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     if (real := os.path.realpath(folder)) not in above:
         for name, is_folder in list_folder(folder):
             yield from walk(f"{folder}/{name}", above | {real}) if is_folder else [f"{folder}/{name}"]
-
-
-def identify(paths: Iterable[str]) -> str:
-    """A digest that a move keeps. It covers the files' names and sizes, and the start of one that is alone."""
-    digest, paths = hashlib.sha256(), list(paths)
-    for path in paths:
-        if is_remote(path):  # on the Hub, a URL has its commit
-            digest.update(path.encode())
-            continue
-        for file in walk(path) if os.path.isdir(path) else [path]:
-            name = file.removeprefix(path) or os.path.basename(file) * (len(paths) > 1)
-            digest.update(repr((name, os.path.exists(file) and os.path.getsize(file))).encode())
-        if len(paths) == 1 and os.path.isfile(path):
-            with open(path, "rb") as content:
-                digest.update(content.read(2**20))
-    return digest.hexdigest()
 
 
 class Files:

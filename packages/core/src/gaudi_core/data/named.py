@@ -13,7 +13,7 @@ import pyarrow
 
 from gaudi_core.common.errors import UserError, first_line, listing
 from gaudi_core.config.arguments import DataArguments
-from gaudi_core.data.files import extension, identify, is_remote
+from gaudi_core.data.files import extension, is_remote
 from gaudi_core.data.folders import open_listed
 from gaudi_core.data.hub import Contents, resolve
 from gaudi_core.data.rows import Sheet, Source, Split
@@ -41,12 +41,6 @@ class NamedDataset:
 
     def split_names(self) -> list[str]:
         return list(self._contents.splits if isinstance(self._contents, Contents) else self._contents)
-
-    def identity(self, expression: str) -> object:
-        names, contents = _names(expression), self._contents
-        if isinstance(contents, Contents):
-            return expression, contents.options, [identify(contents.splits[name]) for name in names]
-        return expression, [identify(each["filename"] for each in contents[name].cache_files) for name in names]
 
     def open(self, expression: str, flag: str) -> Source:
         """A split expression such as `train[:10%]+validation`. `flag` is where the user typed it."""

@@ -99,8 +99,6 @@ class RowStream:
     """A split that is read anew, in the same order, each time that it is iterated. Its rows are not kept."""
 
     open: Callable[[], Iterator[Row]]
-    fingerprint: str
-    """Differs between sources, and is known without reading them through."""
     class_names: list[str] | None = None
     """The classes in order, where the source declares them or has a folder for each."""
 

@@ -1,7 +1,6 @@
 """From the data flags to the training and evaluation rows."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -16,7 +15,6 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.common.versions import require_datasets
 from gaudi_core.config.arguments import DataArguments, ModelArguments
-from gaudi_core.data.files import identify
 from gaudi_core.data.folders import open_folder
 from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Reader, RowStream, Source, Split
@@ -88,13 +86,12 @@ def stream_split(
 ) -> RowStream:
     """The rows of `read_split`, in its order. What a table's columns mean is settled by its first rows."""
     sources = _Sources(args, reader, cache_dir, token, streams=True)
-    name, source, identity = sources.open(purpose)
+    name, source = sources.open(purpose)
     first = next((part for part in source.parts() if part.rows), None)
     if first is None:
         raise _no_rows(name)
     return RowStream(
         lambda: (row for part in source.parts() for row in part.rows),
-        hashlib.sha256(repr((identity(), args.encoding, [row.target for row in first.rows])).encode()).hexdigest(),
         first.class_names or source.folder_names,
     )
 
@@ -128,13 +125,13 @@ class _Sources:
         return NamedDataset(self._args, self._sheets, self._token)
 
     def read(self, purpose: Purpose) -> Split:
-        name, source, _ = self.open(purpose)
+        name, source = self.open(purpose)
         if not (split := source.read()).rows:
             raise _no_rows(name)
         return split
 
-    def open(self, purpose: Purpose) -> tuple[str, Source, Callable[[], object]]:
-        """With its name, and a function for what tells it from other data."""
+    def open(self, purpose: Purpose) -> tuple[str, Source]:
+        """With its name."""
         args = self._args
         prefix, expression = (
             ("train", args.train_split_name) if purpose == "train" else ("validation", args.eval_split_name)
@@ -145,10 +142,9 @@ class _Sources:
         if folder or file:
             path = Path(folder or file).expanduser()
             source = open_folder(path, self._sheets) if folder else open_file(path, self._sheets)
-            return folder or file, source, lambda: identify([str(path)])
+            return folder or file, source
         if args.dataset_name:
-            source = self.dataset.open(expression, f"--{purpose}_split_name")
-            return expression, source, lambda: self.dataset.identity(expression)
+            return expression, self.dataset.open(expression, f"--{purpose}_split_name")
         activity = "Training" if purpose == "train" else "Evaluation"
         takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
         flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
