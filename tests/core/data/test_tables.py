@@ -48,6 +48,13 @@ def test_any_encoding_but_utf_8_is_found_and_announced_once(tmp_path, capsys, en
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ["it\u2019s a nice day today", "it is 10° outside", "São Paulo", "über"])
+@pytest.mark.parametrize("rows", [1, 30])
+def test_windows_1252_wins_a_tie(tmp_path, capsys, text, rows):
+    assert [row.target for row in read(write(tmp_path / "a.csv", [text] * rows, "cp1252"))] == [text] * rows
+    assert "is read as cp1252" in capsys.readouterr().err
+
+
 def test_the_flag_names_the_encoding(tmp_path):
     path = write(tmp_path / "a.csv", ["żółć"], "cp1250")
     assert read(path, encoding="cp1250")[0].target == "żółć"

@@ -82,12 +82,17 @@ def _detect(sample: bytes, name: str, announce: Callable[[str], None]) -> str:
         lines = sample.splitlines()
         lines = lines[:-1] if len(sample) > 2**20 and len(lines) > 2 else lines  # it may end inside a character
         sample = b"\n".join(line for number, line in enumerate(lines) if number < _FIRST_LINES or not line.isascii())
-    found = from_bytes(sample, cp_isolation=_WIDE if is_wide else _LEGACY, preemptive_behaviour=False).best()
+    matches = from_bytes(sample, cp_isolation=_WIDE if is_wide else _LEGACY, preemptive_behaviour=False)
+    found = matches.best()
     if found is None or "\0" in str(found):
         raise UserError(f"{name} is not a text file, or its encoding cannot be told. {_CURE}")
-    example = next((f", as in {line[-60:]!r}" for line in str(found).splitlines() if not line.isascii()), "")
-    announce(f"{name} is not UTF-8, and is read as {found.encoding}{example}. If that is wrong, give --encoding.")
-    return found.encoding
+    # Of equal scores the library takes a multi-byte encoding, which joins an English apostrophe with the next letter.
+    equals = [each for each in matches if each.chaos <= found.chaos and each.coherence >= found.coherence]
+    encoding = "cp1252" if any("cp1252" in each.could_be_from_charset for each in equals) else found.encoding
+    text = sample.decode(encoding, "ignore").lstrip("\ufeff")
+    example = next((f", as in {line[-60:]!r}" for line in text.splitlines() if not line.isascii()), "")
+    announce(f"{name} is not UTF-8, and is read as {encoding}{example}. If that is wrong, give --encoding.")
+    return encoding
 
 
 def with_line_feeds(texts: Iterable[str]) -> Iterator[str]:
