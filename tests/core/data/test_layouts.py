@@ -287,6 +287,34 @@ def test_folders_named_like_splits_are_a_question_whose_answer_works(tmp_path, n
     assert (Path(advised).name, ours("", train_dir=advised)) == (names.split()[0], ROWS["train"])
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cat.zip": zipped({"a.wav": "a"}), "dog.zip": zipped({"b.wav": "b", "c.wav": "c"})},
+        {"cat/a.wav": "a", "dog/b.wav": "b", "more.zip": zipped({"dog/c.wav": "c"})},
+        {"1.zip": zipped({"cat/a.wav": "a", "dog/b.wav": "b"}), "2.zip": zipped({"dog/late/c.wav": "c"})},
+    ],
+)
+def test_an_archives_name_is_no_label(tmp_path, capsys, files):
+    write(tmp_path / "train", files)
+    assert ours(tmp_path) == ROWS["train"]
+    assert not capsys.readouterr().err
+
+
+def test_splits_in_an_archive_are_not_advised_as_folders(tmp_path):
+    with pytest.raises(UserError, match="plain folders on this machine, and name each, as in --train_dir train "):
+        ours(write(tmp_path, {"data.zip": zipped(LAYOUTS["class-folders"])}))
+
+
+def test_no_row_of_metadata_is_dropped_in_silence(tmp_path, capsys):
+    borrowing = LAYOUTS["metadata"] | {"train/metadata.csv": table([*ROWS["train"], ("../test/d", "cat")])}
+    assert ours(write(tmp_path / "a", borrowing)) == [*ROWS["train"], ("d", "cat")]
+    assert ours(write(tmp_path / "b", LAYOUTS["root-metadata"])) == ROWS["train"]
+    assert not capsys.readouterr().err
+    assert ours(write(tmp_path / "b", {"metadata.csv": f"{SHARED}trian/f.wav,cat\n"})) == ROWS["train"]
+    assert "has rows whose files lie in no split's folder" in capsys.readouterr().err
+
+
 def test_splits_that_datasets_does_not_know_are_not_mixed(tmp_path):
     with pytest.raises(UserError, match="holds splits"):
         ours(write(tmp_path, {f"{split}/{label}/1.wav": "a" for split in ("Train", "Test") for label in "ab"}))

@@ -23,6 +23,8 @@ _SPLIT_NAME = re.compile(
     re.IGNORECASE,
 )
 _METADATA = re.compile(r"metadata\.\w+(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
+# An archive is no class of its own, unless its files lie directly in it.
+_ARCHIVE = re.compile(r"/[^/]+\.zip(?=/)|\.zip$", re.IGNORECASE)
 _PACKED = (".zip", ".tar", ".arrow", ".parquet")
 
 
@@ -84,8 +86,9 @@ def open_listed(
     media = [file for file in files if _is_media(file, layout)]
     parents = {dirname(file) for file in media or listed}
     folder = _common_folder(parents)
-    tops = sorted({each[len(folder) + 1 :].partition("/")[0] for each in parents} - {""})
-    depths = {each.count("/") for each in parents}
+    seen = {each: folder + _ARCHIVE.sub("", each[len(folder) :]) for each in parents}
+    outer = {each: seen[each][len(folder) + 1 :].partition("/")[0] for each in parents}
+    tops, depths = sorted(set(outer.values()) - {""}), {each.count("/") for each in seen.values()}
     if len(splits) == 1:
         _question_splits(folder, tops, max(depths, default=0) > folder.count("/") + 1, sheets, is_named=True)
 
@@ -110,13 +113,19 @@ def open_listed(
     if metadata:
         _note_undescribed(media, metadata, sheets, layout)
         own, foreign = set(listed), in_splits.union(unlisted)
+        others = {file for name, each in splits.items() if name != split for file in each}
+        known = tuple(f"{each}/" for each in (folder, *{dirname(file) for file in others if not is_metadata(file)}))
 
         def is_own(table: str, cell: str) -> bool:
             """Splits may share their metadata."""
             path = below(dirname(table), cell.strip())
             if path not in own and path not in foreign:
                 path = below("", sheets.files.find(dirname(table), cell))
+            if table in own and table not in others and not path.startswith(f"{dirname(table)}/"):
+                return True  # its own table borrows a file
             is_shared = table not in own and dirname(table) != folder
+            if is_shared and path not in foreign and not path.startswith(known):
+                sheets.notice(f"{table} has rows whose files lie in no split's folder, and those are not read.")
             return path in own or (path not in foreign and (path.startswith(f"{folder}/") or not is_shared))
 
         return Source(partial(_described, metadata, sheets, declared, is_own, options.get("filters")))
@@ -127,9 +136,9 @@ def open_listed(
         )
     _require_classes(folder, bool(tops) or not (folder == root or _SPLIT_NAME.fullmatch(basename(folder))), layout)
     _note_others([file for file in files if not _is_media(file, layout)], sheets, layout)
-    labels = {each: as_text(basename(each)) for each in parents}
+    labels = {each: as_text(basename(seen[each])) for each in parents}
     if tops and (len(depths) > 1 or len(set(labels.values())) == 1):  # where `datasets` finds no labels
-        labels = {each: as_text(each[len(folder) + 1 :].partition("/")[0]) for each in parents}
+        labels = {each: as_text(outer[each]) for each in parents}
     elif tops and sorted(set(labels.values())) != sorted(map(as_text, tops)):
         sheets.notice(
             f"In {folder}, a file's class is the folder that it is directly in, such as {min(labels.values())!r}. "
@@ -254,9 +263,11 @@ def _question_splits(
     kinds, like = _kinds_of_split(names), list(filter(_SPLIT_NAME.fullmatch, names))
     are_all = len(like) == len(names)
     if (len(kinds) > 1 and (are_all or is_nested)) or (len(names) == 1 and like and not is_named):
-        first, *rest = (join(folder, kinds[kind]) for kind in sorted(kinds))
+        is_here = not is_remote(folder) and all(Path(folder, name).is_dir() for name in like)
+        way = "Name each" if is_here else "Put them into plain folders on this machine, and name each"
+        first, *rest = (join(folder if is_here else "", kinds[kind]) for kind in sorted(kinds))
         raise UserError(
-            f"{folder} holds splits ({listing(like)}), not classes. Name each, as in --train_dir {first}"
+            f"{folder} holds splits ({listing(like)}), not classes. {way}, as in --train_dir {first}"
             f"{f' --validation_dir {rest[0]}' if rest else ''}. If they are classes, list the files in a --train_file."
         )
     if len(kinds) > 1:
