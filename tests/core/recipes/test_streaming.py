@@ -175,6 +175,19 @@ def sorted_table(images, folder):
     return folder / "rows.csv", sorted({str(each.parent) for each in files})
 
 
+@pytest.mark.parametrize("skipping", [[], ["--skip_bad_samples"]])
+def test_a_row_that_goes_bad_after_the_first_pass_is_named(lora, tmp_path, monkeypatch, capsys, skipping):
+    path = texts(tmp_path / "rows.jsonl", 12)
+    flags = [*STREAM, *skipping, "--train_file", path, "--max_steps=24"]
+    before_update(monkeypatch, 6, lambda: texts(tmp_path / "new.jsonl", 12, at_2=None).replace(path))
+    lora(*flags, code=0 if skipping else 2)
+    said = capsys.readouterr().err
+    assert f"more rows are faulty than at first.\n  {path}, line 3: it has no text" in said
+    assert "add --skip_bad_samples" not in said  # that resume would be refused
+    texts(path, 12)
+    assert lora(*flags).checkpoints[-1] == 24
+
+
 def test_classes_of_data_that_is_sorted_by_class(classify_images, images, tmp_path, capsys):
     table, names = sorted_table(images, tmp_path / "data")
     flags = [*STREAM, "--train_file", table, "--max_steps=8"]

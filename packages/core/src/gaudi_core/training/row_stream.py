@@ -18,7 +18,7 @@ from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
 from gaudi_core.common.prefetch import prefetch
 from gaudi_core.data.heads import Head
-from gaudi_core.data.rows import Fault, Row, report_faults
+from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage.advice import way_afresh
@@ -232,9 +232,13 @@ class RowUpdates(SampledUpdates):
         """The rest of one pass, in the order of training."""
         args, feed, skipped = self._args, self._feed, after.skipped
         windows = read_windows(feed.head.open_all, feed.check, args.shuffle_buffer, after.window, current_world())
-        is_resumed = bool(after.fingerprint)
+        is_resumed, again = bool(after.fingerprint), 0
         with closing(windows):
             for window in windows:
+                if reports and epoch and (unnamed := self._unnamed(window)):
+                    again += len(unnamed)
+                    if again > self._listed:
+                        self._tell_change(unnamed)
                 report_faults([] if args.skip_bad_samples else window.checked.faults, skip=False)
                 usable = feed.join(list(window.checked.usable))
                 with holding_notices() as said:
@@ -256,9 +260,19 @@ class RowUpdates(SampledUpdates):
                 f"or to start afresh, {way_afresh(args)}."
             )
 
+    def _unnamed(self, window: Window) -> list[Fault]:
+        return [each for each in (*window.checked.faults, *window.checked.left_out) if each.row not in self._named]
+
+    def _tell_change(self, faults: Sequence[Fault]) -> None:
+        """Skipping them is no cure, since a resume refuses other data."""
+        change = f"The data has changed during the run: more rows are faulty than at first.\n  {list_faults(faults)}"
+        if not self._args.skip_bad_samples:
+            raise UserError(f"{change}\nRestore them.")
+        self._report.add([], [("a later pass", f"{change}\nThey are left out.")])
+
     def _tell(self, window: Window, said: Sequence[str]) -> int:
         """Returns how many rows the stream has listed so far."""
-        skipped = [each for each in (*window.checked.faults, *window.checked.left_out) if each.row not in self._named]
+        skipped = self._unnamed(window)
         is_head = window.number == 0 and window.rows <= len(self._feed.head)
         self._report.add(skipped, [] if is_head else [*window.notices, *(("the stream", each) for each in said)])
         self._listed += len(skipped)
