@@ -52,6 +52,13 @@ def test_a_large_tensor_is_identified_by_a_sample_from_end_to_end():
         assert identify([values.index_fill(0, torch.tensor(row), 0)]) != identify([values])
 
 
+def test_the_folder_that_a_starting_model_links_to_is_refused(sft, tiny_llama, tmp_path, capsys):
+    real = shutil.copytree(tiny_llama, tmp_path / "out")
+    links = shutil.copytree(real, tmp_path / "links", copy_function=os.symlink)
+    sft("--do_train", "--overwrite_output_dir", "--model_name_or_path", links, code=2)
+    assert "is the starting model" in capsys.readouterr().err
+
+
 def adapted(model):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=["query"], task_type="SEQ_CLS"))
 

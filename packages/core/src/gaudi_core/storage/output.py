@@ -102,7 +102,8 @@ def check_output(args: TrainingArguments) -> Path | None:
                 "Choose another --output_dir, or add --overwrite_output_dir."
             )
         return None
-    if model == output.resolve():
+    linked = (file.resolve().parent for file in model.glob("*.safetensors")) if model else ()
+    if output.resolve() in (model, *linked):
         raise UserError(
             f"{output} is the starting model, which the new one would replace. Choose another --output_dir."
         )
