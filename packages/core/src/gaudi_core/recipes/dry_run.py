@@ -39,7 +39,7 @@ def describe_plan(
         ("Memory", runtime.record.memory or "not estimated for an evaluation"),
     ]
     width = max(len(name) for name, _ in lines)
-    print("A dry run: no weights were read, and nothing was written.")
+    print("A dry run: no weights were read, and nothing was written outside Hugging Face's caches.")
     print(*(f"{name:<{width}}  {text}" for name, text in lines), sep="\n", flush=True)
 
 
@@ -58,7 +58,7 @@ def _training(
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world.size
     steps = f"{source.total_steps:,} of up to {rows:,} rows"
     steps += f", {source.steps_per_epoch:,} in an epoch" * bool(source.rows)
-    yield "Steps", steps + f". It resumes from {checkpoint}" * bool(checkpoint)
+    yield "Steps", steps + f". It resumes from {checkpoint}, if the flags and data fit it" * bool(checkpoint)
     trained = sum(weight.numel() for weight in task.trained_weights().values())
     yield "Trained weights", f"{trained:,} of {sum(weight.numel() for weight in task.model.parameters()):,}"
     shapes = source.plan(shapes_for_training(runtime.max_shapes, task))
