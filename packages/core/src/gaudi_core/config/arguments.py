@@ -50,7 +50,7 @@ class DataArguments(Arguments):
     skip_bad_samples: bool = flag(False, "go on without faulty rows, and list them in skipped.csv")
     streaming: bool = flag(False, "read the training rows as they are needed, and not all before the first step")
     shuffle_buffer: int = flag(1000, "with --streaming, rows that are checked and shuffled together", minimum=1)
-    dry_run: bool = flag(False, "say what the run would do. It needs no card, reads no weights and writes nothing")
+    dry_run: bool = flag(False, "say what the run would do. It needs no card, reads no weights and saves nothing")
     card: str | None = flag(None, "what --dry_run plans for: gaudi2 (default), gaudi3, or a size such as 80GB")
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """A data set's files, wherever they are: on disk, on the Hub, compressed, or in a zip archive."""
 
-# ruff: noqa: PTH  (a Path for each of 100,000 files takes seconds, and cannot hold a URL)
+# A Path for each of 100,000 files takes seconds, and cannot hold a URL.
+# ruff: noqa: PTH110, PTH112, PTH123, PTH208
 
 import os
 import unicodedata
