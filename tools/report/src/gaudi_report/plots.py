@@ -7,15 +7,14 @@ from typing import Any
 
 from plotly import colors, graph_objects
 
-from gaudi_report.runs import ReportError
+from gaudi_report import metrics
+from gaudi_report.mistakes import Matrix
 
 History = Sequence[Mapping[str, float]]
 
 _TRAINING = {"loss": "Training loss", "learning_rate": "Learning rate", "step_time": "Seconds per step"}
-_NOT_SCORES = ("_runtime", "_per_second", "_duration", "_time", "_samples")
 _MOST_MARKERS = 60
 _MOST_WRITTEN_CLASSES = 20
-_MOST_DRAWN_CLASSES = 100
 _LAYOUT = {"template": "plotly_white", "margin": {"l": 60, "r": 15, "t": 32, "b": 45}}
 
 COLOURS: Sequence[str] = colors.qualitative.D3
@@ -25,8 +24,8 @@ def curves(histories: Mapping[str, History], finals: Mapping[str, Mapping[str, f
     """A title and a figure for each logged quantity, with a line for each run. `finals` are the runs' results."""
     ended = {name: [*history, *_final_entry(history, finals[name])] for name, history in histories.items()}
     logged = {key for history in ended.values() for entry in history for key in entry}
-    scores = {key: key for key in sorted(logged) if key.startswith("eval_") and not key.endswith(_NOT_SCORES)}
-    for key, title in (_TRAINING | scores).items():
+    scores = {key: key for key in metrics.scores(logged) if key.startswith("eval_")}
+    for key, title in (scores | _TRAINING).items():
         figure = graph_objects.Figure(layout=_LAYOUT | {"height": 290, "xaxis_title": "step", "showlegend": False})
         figure.update_yaxes(exponentformat="e", rangemode="tozero" if key in _TRAINING else "normal")
         for (name, history), colour in zip(ended.items(), cycle(COLOURS)):
@@ -44,28 +43,22 @@ def _final_entry(history: History, results: Mapping[str, float]) -> History:
     return [{key: value for key, value in results.items() if key.startswith("eval_")} | {"step": history[-1]["step"]}]
 
 
-def confusion(table: Sequence[Sequence[str]]) -> tuple[str, Any]:
-    """A title and a figure. Of very many classes, those with the most mistakes are drawn."""
-    labels, rows = table[0][1:], table[1:]
-    if [row[0] for row in rows] != list(labels) or not all(cell.isdecimal() for row in rows for cell in row[1:]):
-        raise ReportError("eval_confusion.csv must have a row of counts for each of its columns. Restore or remove it.")
-    counts = [list(map(int, row[1:])) for row in rows]
-    worst_first = sorted(range(len(labels)), key=lambda index: counts[index][index] - sum(counts[index]))
-    kept = sorted(worst_first[:_MOST_DRAWN_CLASSES])
-    names = [_plain(labels[index]) for index in kept]
+def confusion(matrix: Matrix) -> tuple[str, Any]:
+    """A title and a figure."""
+    names = list(map(_plain, matrix.labels))
     heatmap = graph_objects.Heatmap(
-        z=[[counts[true][found] for found in kept] for true in kept],
+        z=matrix.counts,
         x=names,
         y=names,
         colorscale="Blues",
-        texttemplate="%{z}" if len(kept) <= _MOST_WRITTEN_CLASSES else None,
+        showscale=len(names) > _MOST_WRITTEN_CLASSES,
+        texttemplate="%{z}" if len(names) <= _MOST_WRITTEN_CLASSES else None,
         hovertemplate="label %{y}<br>prediction %{x}<br>%{z} rows<extra></extra>",
     )
-    figure = graph_objects.Figure(heatmap, _LAYOUT | {"height": min(900, 240 + 24 * len(kept))})
+    figure = graph_objects.Figure(heatmap, _LAYOUT | {"height": min(900, 240 + 24 * len(names))})
     figure.update_xaxes(title="prediction", type="category", automargin=True)
     figure.update_yaxes(title="label", type="category", automargin=True, autorange="reversed")
-    part = f", of the {len(kept)} classes with the most mistakes" if len(kept) < len(labels) else ""
-    return f"Confusion matrix{part}", figure
+    return "Confusion matrix", figure
 
 
 def _plain(text: str) -> str:
