@@ -40,7 +40,7 @@ def test_multi_label_scores_are_those_worked_out_by_hand():
     for order in (slice(None), slice(None, None, -1)):  # the second label has a tie
         overall, outputs = multi_label_scores(targets[order], logits[order])
         assert overall == pytest.approx({"f1": 4 / 8, "macro_f1": (1 / 2 + 2 / 3 + 0) / 3, "map": (5 / 6 + 1 / 2) / 2})
-        assert list(outputs[1].values()) == pytest.approx([1, 1 / 2, 1, 2 / 3, 1 / 2])
+        assert list(outputs[1].values()) == pytest.approx([1, 1 / 2, 1, 2 / 3, 1 / 2, 2])
 
 
 def test_regression_scores_are_those_worked_out_by_hand():

@@ -49,11 +49,12 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
     if args.do_eval:
         task.eval_data = task.examples(clips["eval"])
+    task.weigh_classes(args)
     stream = None
     if args.do_train and isinstance(head := splits["train"].rows, Head):
         feed = Feed(head, partial(_check_later, reader=reader, args=args), task.examples)
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
-    tiny = None if runtime.record.kernels["forward"] == "stock" else trial("classify", config)
+    tiny = None if runtime.record.kernels["forward"] == "stock" else task.with_own_loss(trial("classify", config))
     names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 

@@ -24,6 +24,9 @@ class LabelArguments(Arguments):
     )
     label_separator: str | None = flag(None, "what stands between the labels in a cell (default: , or ; or |)")
     class_names: list[str] | None = flag(None, "all classes, in order (default: those of the training data)")
+    class_weights: Literal["none", "balanced"] = flag(
+        "none", "balanced: in training, a rare class weighs as much as a common one"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -36,20 +36,26 @@ class Classifier(nn.Module):
     It is transformers' loss for the `problem_type` of `config`, summed over the rows. The inputs hold `label_inputs`.
     """
 
+    class_weights: Tensor | None
+    """What a row of each class weighs in training. Evaluation does without, so that its loss means one thing."""
+
     def __init__(self, logits: nn.Module, config: Any = None) -> None:
         super().__init__()
         self.logits = logits
         self._problem = SINGLE_LABEL if config is None else problem_type(config)
+        self.register_buffer("class_weights", None, persistent=False)
 
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         logits, labels = self.logits(inputs).float(), inputs["labels"]
+        weights = self.class_weights if self.training else None
         with torch.autocast(logits.device.type, enabled=False):
             if labels.is_floating_point():
                 counts = inputs["is_labelled"].unsqueeze(-1)
+                targets = labels.float() if weights is None else labels * weights  # mixup's shares of classes
                 # The logits too, so that whatever a spare row holds gives no gradient.
-                loss = torch.where(counts, self._terms(torch.where(counts, logits, 0.0), labels.float()), 0.0).sum()
+                loss = torch.where(counts, self._terms(torch.where(counts, logits, 0.0), targets), 0.0).sum()
             else:
-                loss = functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
+                loss = functional.cross_entropy(logits, labels, weights, ignore_index=NO_LABEL, reduction="sum")
         return {"loss": loss, "logits": logits}
 
     def _terms(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def settle_labels(config: Any, splits: Mapping[Purpose, Split], args: Any) -> di
         if isinstance(training.rows, Head) and len(training.rows) == args.shuffle_buffer and asked != REGRESSION:
             training = with_model_classes(training, list(_id2label(config).values()))
         problem = asked or find_problem(training)
+        if args.class_weights != "none":
+            _require_counts(problem, training)
         settled["train"], names = read_targets(training, problem, args)
         _announce(problem, names, settled["train"], is_found=asked is None)
         _name_head(config, names, problem)
@@ -72,10 +74,22 @@ def settle_labels(config: Any, splits: Mapping[Purpose, Split], args: Any) -> di
         config.problem_type = asked
     if args.class_names and not args.do_train:
         notice("--class_names has no effect without --do_train: the classes are the model's.")
+    if args.class_weights != "none" and not args.do_train:
+        notice("--class_weights has no effect without --do_train: an evaluation weighs all rows alike.")
     return {
         purpose: settled.get(purpose) or read_targets(split, problem_type(config), args, label_names(config))[0]
         for purpose, split in splits.items()
     }
+
+
+def _require_counts(problem: ProblemType, training: Split) -> None:
+    if problem != SINGLE_LABEL:
+        raise UserError(f"--class_weights is for one class to a row, and these labels are for {problem}. Remove it.")
+    if isinstance(training.rows, Head):
+        raise UserError(
+            "--class_weights needs the rows of each class counted before training, and --streaming reads only "
+            "the first ones by then. Remove one of the two."
+        )
 
 
 def _with_given_classes(split: Split, args: LabelArguments) -> Split:

@@ -1,18 +1,46 @@
-"""The scores of a multi-label classifier and of a regression, from `[rows, outputs]` of truths and of logits."""
+"""A classifier's scores: from a confusion for one class to a row, else from `[rows, outputs]` of truths and logits."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Confusion = Mapping[tuple[int, int], int]
+"""The rows of each pair of a true and a predicted class that occurs."""
 
 
 class Scores(NamedTuple):
     overall: dict[str, float]
     outputs: list[dict[str, float]]
+
+
+def single_label_scores(confusion: Confusion, classes: int) -> Scores:
+    """As in scikit-learn, macro F1 is over the classes that are true or predicted, and recall over the true ones."""
+    present, claimed = Counter[int](), Counter[int]()
+    for (true, found), rows in confusion.items():
+        present[true] += rows
+        claimed[found] += rows
+    outputs = [
+        {
+            "rows": present[at],
+            "correct": right,
+            "accuracy": _ratio(right, present[at]),
+            "predicted": claimed[at],
+            "precision": _ratio(right, claimed[at]),
+            "f1": _ratio(2 * right, present[at] + claimed[at]),
+        }
+        for at, right in enumerate(confusion.get((at, at), 0) for at in range(classes))
+    ]
+    overall = {
+        "accuracy": _ratio(sum(each["correct"] for each in outputs), present.total()),
+        "macro_f1": _mean(each["f1"] for each in outputs),
+        "balanced_accuracy": _mean(each["accuracy"] for each in outputs),
+    }
+    return Scores(overall, outputs)
 
 
 def multi_label_scores(targets: Array, logits: Array) -> Scores:
@@ -26,6 +54,7 @@ def multi_label_scores(targets: Array, logits: Array) -> Scores:
             "recall": _ratio(right[at], present[at]),
             "f1": _ratio(2 * right[at], present[at] + claimed[at]),
             "average_precision": _average_precision(true[:, at], logits[:, at]),
+            "predicted": claimed[at],
         }
         for at in range(true.shape[1])
     ]

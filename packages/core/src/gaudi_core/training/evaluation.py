@@ -1,5 +1,6 @@
 """Forward passes over a split, and the metrics that they add up to."""
 
+from collections import Counter
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -84,7 +85,9 @@ class Evaluator:
 
 def _add(totals: dict[str, Any], statistics: dict[str, Any]) -> None:
     for name, value in statistics.items():
-        if name in totals:
-            totals[name] += value
-        else:
+        if name not in totals:
             totals[name] = value
+        elif isinstance(value, Counter):
+            totals[name].update(value)  # += would go through all that is counted so far, for every batch
+        else:
+            totals[name] += value

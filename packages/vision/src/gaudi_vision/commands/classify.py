@@ -50,6 +50,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
     if args.do_eval:
         task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
+    task.weigh_classes(args)
     stream = None
     if args.do_train and isinstance(head := splits["train"].rows, Head):
         feed = Feed(
@@ -59,6 +60,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         )
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
+    tiny = task.with_own_loss(tiny)
     names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 

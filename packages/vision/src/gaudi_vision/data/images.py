@@ -1,9 +1,12 @@
 """Checking every image before training, and decoding a batch of them."""
 
+import base64
 import hashlib
+import io
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +30,7 @@ from gaudi_vision.data.randaugment import rand_augment
 
 _FINDINGS = struct.Struct("32s?")  # of a `Picture`
 _SMALLEST_SCALE = 1 / 8
+_THUMBNAIL_SIDE = 128
 _MOST_DEFAULT_THREADS = 8
 _TOKENS_APART = 8  # the plan gives one shape to batches whose tokens are closer
 _CROP, _OPS, _MIXING = range(3)  # each has random numbers of its own
@@ -74,6 +78,15 @@ def _inspect(verdicts: Verdicts, row: Row) -> Picture | Fault:
         return Fault(row.name, str(error))
 
 
+@contextmanager
+def _opened(row: Row) -> Iterator[Encoded]:
+    """Of a row that has passed the scan."""
+    try:
+        yield Encoded(read_bytes(row.load()))
+    except ImageError as error:
+        raise UserError(f"{row.name} changed during the run: {error}. Restore it.") from error
+
+
 class LabelledImages(Examples):
     """A shape is (tokens, examples). An image counts as one token."""
 
@@ -112,6 +125,15 @@ class LabelledImages(Examples):
     def describe(self, index: int) -> str:
         return "{1} x {0} pixels".format(*self._frame(index, None).shape)
 
+    def thumbnail(self, index: int) -> str:
+        """The whole image, upright and small, as a data URL."""
+        with _opened(self._pictures[index].row) as image:
+            small = image.decode(_THUMBNAIL_SIDE / max(image.size))
+        small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        small.info.clear()  # Pillow would copy the file's comment
+        small.save(file := io.BytesIO(), "jpeg")
+        return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
     def set_batch_size(self, size: int) -> None:
         self._least_examples = min(size, len(self._pictures)) if self._is_static else 1
 
@@ -138,15 +160,12 @@ class LabelledImages(Examples):
         return Batch(inputs, rows, count=len(rows), tokens=len(rows), positions=examples)
 
     def _frame(self, index: int, visit: StepSeed | None) -> Pixels:
-        row, args = self._pictures[index].row, self._augmentation
-        try:
-            image = Encoded(read_bytes(row.load()))
+        args = self._augmentation
+        with _opened(self._pictures[index].row) as image:
             if visit and args.augmentation != "none":
                 pixels = self._framing.augmented(image, visit.row_rng(index, _CROP))
             else:
                 pixels = self._framing.whole(image, exact=visit is None)
-        except ImageError as error:
-            raise UserError(f"{row.name} changed during the run: {error}. Restore it.") from error
         if visit and args.randaugment_ops:
             return rand_augment(pixels, args.randaugment_ops, args.randaugment_magnitude, visit.row_rng(index, _OPS))
         return pixels

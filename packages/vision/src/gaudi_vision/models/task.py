@@ -53,7 +53,7 @@ class ImageClassification(ClassificationTask):
         self._framing = framing
         self._runtime = runtime
         self._augmentation = augmentation or AugmentationArguments(augmentation="none")
-        self.settings_if_unsaid = _settings(AugmentationArguments(), None)
+        self.settings_if_unsaid = {**self.settings_if_unsaid, **_settings(AugmentationArguments(), None)}
         network = _choose_network(model, framing.size, runtime, recompute)
         self.blocks, self.flops_per_token = list(network.blocks), getattr(network, "flops", 0.0)
         self.module = Classifier(_Logits(framing, network), model.config)
@@ -69,7 +69,7 @@ class ImageClassification(ClassificationTask):
         return LabelledImages(pictures, config, self._framing, batch_size, self._augmentation, runtime, has_norm)
 
     def settings(self) -> dict[str, Any]:
-        return _settings(self._augmentation, self._framing.side)
+        return super().settings() | _settings(self._augmentation, self._framing.side)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
