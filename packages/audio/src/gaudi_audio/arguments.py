@@ -101,7 +101,7 @@ class WhisperArguments(PromptArguments):
 class AsrArguments(WhisperArguments, RecipeArguments):
     """Speech recognition."""
 
-    do_train: bool = flag(None, "train; also if training data is named and neither this nor --do_eval is typed")
+    do_train: bool = flag(None, "train; also if training data is named and no --do_ flag is typed")
     do_eval: bool = with_default(TrainingArguments, "do_eval", None)
     train_split_name: str = flag("train+validation", "split to train on; a+b and slices work. For Whisper: train")
     eval_split_name: str = with_default(DataArguments, "eval_split_name", "test")
@@ -147,7 +147,7 @@ class AsrArguments(WhisperArguments, RecipeArguments):
 
     def __post_init__(self) -> None:
         names_data = bool(self.train_dir or self.train_file or self.dataset_name)
-        if names_data and not {"do_train", "do_eval"} & {entry.name for entry in self.changed_flags()}:
+        if names_data and not {"do_train", "do_eval", "do_predict"} & {each.name for each in self.changed_flags()}:
             notice("Neither --do_train nor --do_eval is given, and training data is, so this run trains.")
             self.do_train = True
         self.do_train, self.do_eval = bool(self.do_train), bool(self.do_eval)

@@ -25,7 +25,7 @@ METHOD_FLAGS: dict[str, dict[str, str]] = {
 _OF_EVERY_METHOD = {"peft_type", "modules_to_save"}
 ADAPTER_FLAGS = _OF_EVERY_METHOD.union(*METHOD_FLAGS.values())
 
-_NO_FOLDERS = "text comes from --train_file, --validation_file or --dataset_name"
+_NO_FOLDERS = "text comes from --train_file, --validation_file, --test_file or --dataset_name"
 _LOADING = "weights are mapped from disk and converted one by one"
 _RUN_CLM = "it belongs to run_clm.py, whose command is `gaudi-llm sft`, which trains all weights"
 _IDLE = "it does nothing in optimum-habana either"
@@ -96,6 +96,7 @@ class TextArguments(DataArguments):
 
     train_dir: str | None = refused(None, _NO_FOLDERS)
     validation_dir: str | None = refused(None, _NO_FOLDERS)
+    test_dir: str | None = refused(None, _NO_FOLDERS)
     overwrite_cache: bool | None = ignored("no preprocessed data is kept between runs")
     pad_to_max_length: bool | None = ignored("rows are never padded to the window")
     keep_in_memory: bool | None = ignored(_IDLE)

@@ -50,6 +50,7 @@ class ClassifyArguments(
     train_val_split: float = flag(
         0.15, "without validation data, evaluate on this random share of the training rows", minimum=0, maximum=1
     )
+    stratify: bool | None = flag(None, "take that share of each class (default: yes, unless an earlier run did not)")
     preprocessing_num_workers: int | None = flag(None, "threads that check the images (default: the cores)", minimum=1)
     dataloader_num_workers: int = flag(0, "threads that decode images (default: up to 8, or 1 on a CPU)", minimum=0)
 

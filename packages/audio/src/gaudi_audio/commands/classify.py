@@ -16,7 +16,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import scan_labelled
 from gaudi_core.data.rows import Column, Fault, Row, Split
-from gaudi_core.data.splits import Purpose
+from gaudi_core.data.splits import SCORED, Purpose
 from gaudi_core.recipes.classification import label_names, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
@@ -47,8 +47,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     task = Classification(model, extractor, reader, runtime, args.gradient_checkpointing)
     if args.do_train:
         task.train_on(task.examples(clips["train"]), args, args.freeze_feature_encoder)
-    if args.do_eval:
-        task.eval_data = task.examples(clips["eval"])
+    task.eval_data, task.test_data = (task.examples(clips[each]) if each in clips else None for each in SCORED)
     stream = None
     if args.do_train and isinstance(head := splits["train"].rows, Head):
         feed = Feed(head, partial(_check_later, reader=reader, args=args), task.examples)

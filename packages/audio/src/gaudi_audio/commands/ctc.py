@@ -25,7 +25,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row
-from gaudi_core.data.splits import Purpose
+from gaudi_core.data.splits import SCORED, Purpose
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.models import load_model
@@ -60,8 +60,9 @@ def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint:
     )
     if args.do_train:
         task.train_on(TranscribedClips(task, utterances["train"]), args, args.freeze_feature_encoder)
-    if args.do_eval:
-        task.eval_data = TranscribedClips(task, utterances["eval"])
+    task.eval_data, task.test_data = (
+        TranscribedClips(task, utterances[each]) if each in utterances else None for each in SCORED
+    )
     stream = None
     if isinstance(head := rows.get("train"), Head):
         check = partial(_check_later, vocabulary=vocabulary, reader=reader, conv=conv, args=args)

@@ -23,6 +23,7 @@ from gaudi_audio.models.whisper_task import Whisper
 from gaudi_core.common.console import notice, say
 from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Fault, Row
+from gaudi_core.data.splits import PURPOSES
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapters import add_lora
@@ -49,7 +50,7 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
     }
     checked = {purpose: CheckedSplit(faults=faults) for purpose, (_, faults) in scans.items()}
     clips = {purpose: _fitting(found, checked[purpose], audio, args) for purpose, (found, _) in scans.items()}
-    if heard := clips.get("train") or clips.get("eval"):
+    if heard := next(filter(None, clips.values()), None):
         loaded.detect_language(heard, audio, can_listen=not runtime.is_dry)
     speller = loaded.speller(args.generation_max_length, args.do_lower_case)
     for purpose, each in clips.items():
@@ -65,8 +66,8 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
     check_static_whisper(model, loaded.extractor)
     decodes = args.predict_with_generate
     task = Whisper(model, loaded.extractor, speller, runtime, args.gradient_checkpointing, decodes, other_metrics)
-    task.train_data, task.eval_data = (
-        Transcripts(utterances[each], audio) if each in utterances else None for each in ("train", "eval")
+    task.train_data, task.eval_data, task.test_data = (
+        Transcripts(utterances[each], audio) if each in utterances else None for each in PURPOSES
     )
     stream = None
     if isinstance(head := rows.get("train"), Head):

@@ -79,7 +79,7 @@ class LoadedMetric:
 
 
 def load_metrics(args: AsrArguments) -> list[LoadedMetric]:
-    names = [name for name in args.eval_metrics or () if name not in BUILT_IN and args.do_eval]
+    names = [name for name in args.eval_metrics or () if name not in BUILT_IN and (args.do_eval or args.do_predict)]
     return [LoadedMetric(name, args.trust_remote_code) for name in names]
 
 

@@ -8,16 +8,15 @@ from gaudi_audio.data.utterances import CheckedSplit, Utterance
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import listing
 from gaudi_core.data.rows import Column, Fault, Row, report_faults
-from gaudi_core.data.splits import Purpose, require_rows
+from gaudi_core.data.splits import Purpose, most_rows, require_rows
 
 _TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text")
 
 
 def read_transcribed(args: AsrArguments) -> dict[Purpose, list[Row]]:
     splits = read_audio_splits(args, Column.named(args.text_column_name, _TEXT_COLUMNS, "--text_column_name"), False)
-    most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
     for purpose, split in splits.items():
-        del split.rows[most[purpose] or len(split.rows) :]  # in place, as they may be a stream's `Head`
+        del split.rows[most_rows(purpose, args) or len(split.rows) :]  # in place, as they may be a stream's `Head`
     return {purpose: split.rows for purpose, split in splits.items()}
 
 

@@ -101,6 +101,7 @@ class Transcripts(Examples):
         self.lengths = np.array([len(each.target) - 1 for each in utterances], np.int64)
         content = b"".join(each.clip.digest + repr(each.target).encode() for each in utterances)
         self.fingerprint = hashlib.sha256(content).hexdigest()
+        self.rows = [each.clip.row for each in utterances]
 
     def needs(self, rows: Sequence[int]) -> Shape:
         lengths, samples = self.lengths[list(rows)], max(self.utterances[row].clip.samples for row in rows)

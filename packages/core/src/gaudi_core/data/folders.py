@@ -31,7 +31,7 @@ def open_folder(path: Path, sheets: Sheets) -> Source:
     layout = _layout(str(path), sheets)
     if not path.is_dir():
         if path.exists():
-            raise UserError(f"{path} is a file. Give a folder, or use --train_file or --validation_file.")
+            raise UserError(f"{path} is a file. Give a folder, or use --train_file, --validation_file or --test_file.")
         siblings = [each.name for each in path.parent.glob("*") if each.is_dir()]
         raise UserError(f"The folder {path} does not exist. Check the path.{suggestion(path.name, siblings)}")
     folder, entries = str(path), list_folder(str(path))

@@ -8,7 +8,7 @@ from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import DataArguments
 from gaudi_core.data.rows import Fault, Row, Split, in_order, report_faults
 from gaudi_core.data.scanning import Usable
-from gaudi_core.data.splits import Purpose, require_rows, sample
+from gaudi_core.data.splits import Purpose, most_rows, require_rows, sample
 
 __all__ = ["scan_labelled"]
 
@@ -59,7 +59,7 @@ def scan_labelled(
     usable: dict[Purpose, list[Usable]] = {}
     faults: list[Fault] = []
     for purpose, split in splits.items():
-        chosen = sample(split, args.max_train_samples if purpose == "train" else args.max_eval_samples, seed)
+        chosen = sample(split, most_rows(purpose, args), seed)
         usable[purpose], found = scan(mark_unknown_labels(chosen.rows, names))
         faults += found
     report_faults(faults, args.skip_bad_samples)

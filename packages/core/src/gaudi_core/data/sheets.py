@@ -153,7 +153,7 @@ class Sheets:
 def open_file(path: Path, sheets: Sheets) -> Source:
     """`--train_file`."""
     if path.is_dir() and sheets.reader.layout:
-        raise UserError(f"{path} is a folder. Give it as --train_dir or --validation_dir.")
+        raise UserError(f"{path} is a folder. Give it as --train_dir, --validation_dir or --test_dir.")
     tables.require_file(path, EXTENSIONS if sheets.reader.layout else (*EXTENSIONS, ".text"))
     return Source(lambda: map(sheets.reader.read_sheet, sheets.of_file(str(path))))
 

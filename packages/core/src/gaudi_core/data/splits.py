@@ -26,9 +26,12 @@ if TYPE_CHECKING:
     from gaudi_core.data.named import NamedDataset
 
 __all__ = [
+    "PURPOSES",
+    "SCORED",
     "Purpose",
     "has_evaluation_data",
     "hold_out",
+    "most_rows",
     "read_split",
     "read_splits",
     "require_rows",
@@ -36,14 +39,40 @@ __all__ = [
     "warn_of_leakage",
 ]
 
-Purpose = Literal["train", "eval"]
+Purpose = Literal["train", "eval", "test"]
+SCORED: tuple[Purpose, ...] = ("eval", "test")
+PURPOSES: tuple[Purpose, ...] = ("train", *SCORED)
+
+_PREFIXES = {"train": "train", "eval": "validation", "test": "test"}
+_ACTIVITIES = {"train": "Training", "eval": "Evaluation", "test": "--do_predict"}
+_TEST_FLAGS = ("test_dir", "test_file", "test_split_name", "max_predict_samples")
+_HELD_ATTRIBUTE = "_held_out"
+
+
+def most_rows(purpose: Purpose, args: DataArguments) -> int | None:
+    return {"train": args.max_train_samples, "eval": args.max_eval_samples, "test": args.max_predict_samples}[purpose]
+
+
+def name_source(purpose: Purpose, args: DataArguments) -> str:
+    """What a person would call a split that has been read."""
+    if purpose == "eval" and (held := getattr(args, _HELD_ATTRIBUTE, None)):
+        return f"{name_source('train', args)}, {held}"
+    if path := getattr(args, f"{_PREFIXES[purpose]}_dir") or getattr(args, f"{_PREFIXES[purpose]}_file"):
+        return str(path)
+    dataset = " ".join(filter(None, (args.dataset_name, args.dataset_config_name, args.dataset_dir)))
+    return f"{dataset}, split {getattr(args, f'{purpose}_split_name')}"
 
 
 def read_splits(args: Any, reader: Reader, holds_out: bool = False) -> dict[Purpose, Split]:
-    """Those that a recipe's flags ask for. With `holds_out`, the training split alone, for `hold_out` to divide."""
+    """Those that a recipe's flags ask for. With `holds_out`, `hold_out` is to divide the training split."""
     if not args.do_eval and (args.validation_dir or args.validation_file):
         notice("The validation data is not used without --do_eval.")
+    if not args.do_predict and (idle := [f"--{name}" for name in _TEST_FLAGS if name in args.given_names()]):
+        notice(f"Without --do_predict nothing is tested, so these have no effect: {', '.join(idle)}.")
+    elif "test_split_name" in args.given_names() and (args.test_dir or args.test_file):
+        notice(f"--test_split_name has no effect, since the test set is {args.test_dir or args.test_file}.")
     wanted: dict[Purpose, bool] = {"train": args.do_train or holds_out, "eval": args.do_eval and not holds_out}
+    wanted["test"] = args.do_predict
     if args.streaming:
         return {each: _read_streamed(each, args, reader, holds_out) for each in wanted if wanted[each]}
     sources = _Sources(args, reader, args.cache_dir, args.token, streams=False)
@@ -51,9 +80,9 @@ def read_splits(args: Any, reader: Reader, holds_out: bool = False) -> dict[Purp
 
 
 def _read_streamed(purpose: Purpose, args: Any, reader: Reader, holds_out: bool) -> Split:
-    """Of the training rows their `Head`. Evaluation rows are all kept, but no other split is fetched for them."""
+    """Of the training rows their `Head`. The others are all kept, but no other split is fetched for them."""
     stream = stream_split(purpose, args, reader, args.cache_dir, args.token)
-    if purpose == "eval":
+    if purpose != "train":
         rows = list(stream)
     else:
         rows = Head.read(stream.open, args.shuffle_buffer).first(None if holds_out else args.max_train_samples)
@@ -65,6 +94,7 @@ def _read_streamed(purpose: Purpose, args: Any, reader: Reader, holds_out: bool)
 def hold_out(split: Split, is_held: NDArray[np.bool_], args: Any, *flags: str) -> dict[Purpose, Split]:
     """Evaluate on the rows that `flags` have chosen and, with `--do_train`, train on the rest."""
     warn_of_leakage(args, *flags)
+    setattr(args, _HELD_ATTRIBUTE, f"held out by {' '.join(f'--{name} {getattr(args, name)}' for name in flags)}")
     chosen: dict[Purpose, NDArray[np.bool_]] = {"train": ~is_held} if args.do_train else {}
     chosen["eval"] = is_held
     splits = {purpose: replace(split, rows=list(compress(split.rows, mask))) for purpose, mask in chosen.items()}
@@ -136,9 +166,7 @@ class _Sources:
     def open(self, purpose: Purpose) -> tuple[str, Source, Callable[[], object]]:
         """With its name, and a function for what tells it from other data."""
         args = self._args
-        prefix, expression = (
-            ("train", args.train_split_name) if purpose == "train" else ("validation", args.eval_split_name)
-        )
+        prefix, expression = _PREFIXES[purpose], getattr(args, f"{purpose}_split_name")
         folder, file = getattr(args, f"{prefix}_dir"), getattr(args, f"{prefix}_file")
         if folder and file:
             raise UserError(f"Both --{prefix}_dir and --{prefix}_file are given. Keep one.")
@@ -149,10 +177,9 @@ class _Sources:
         if args.dataset_name:
             source = self.dataset.open(expression, f"--{purpose}_split_name")
             return expression, source, lambda: self.dataset.identity(expression)
-        activity = "Training" if purpose == "train" else "Evaluation"
         takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
         flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
-        raise UserError(f"{activity} needs data. Give {flags}.")
+        raise UserError(f"{_ACTIVITIES[purpose]} needs data. Give {flags}.")
 
 
 def _no_rows(name: str) -> UserError:

@@ -26,14 +26,15 @@ def describe_plan(
     stream: RowUpdates | None = None,
 ) -> None:
     """On standard output, as it is the command's result."""
-    ranks, data = runtime.planned_world.size, task.train_data or task.eval_data
+    ranks, data = runtime.planned_world.size, task.train_data or task.eval_data or task.test_data
     assert data is not None
-    splits = {"to train on": task.train_data, "to evaluate on": task.eval_data, "left out": skipped}
+    splits = {"to train on": task.train_data, "to evaluate on": task.eval_data, "to test on": task.test_data}
+    counts = {what: len(rows) for what, rows in splits.items() if rows is not None} | {"left out": len(skipped)}
     streamed = [("Stream", "the rows, faults, labels and shapes are those of its first window")] * bool(stream)
     lines = [
         ("Device", f"{f'{ranks} x ' * (ranks > 1)}{runtime.device_name()}, in {runtime.precision}"),
         *streamed,
-        ("Rows", ", ".join(f"{len(rows):,} {what}" for what, rows in splits.items() if rows is not None)),
+        ("Rows", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
         *((name, _as_text(text)) for name, text in task.preview(data)),
         *(_training(task, task.train_data, args, runtime, checkpoint, stream) if task.train_data else ()),
         ("Memory", runtime.record.memory or "not estimated for an evaluation"),

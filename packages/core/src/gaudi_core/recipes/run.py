@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -11,19 +11,23 @@ from typing import Any
 
 from gaudi_core.api.trial import STOCK_TRIAL
 from gaudi_core.common.console import notice, say
-from gaudi_core.common.errors import UserError
-from gaudi_core.common.files import explaining_full_disk, read_json_object, write_json, write_table
+from gaudi_core.common.errors import UserError, listing
+from gaudi_core.common.files import checksum, explaining_full_disk, read_json_object, write_json
 from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.data.provenance import DataRecord
 from gaudi_core.data.rows import Fault
+from gaudi_core.data.splits import Purpose
+from gaudi_core.recipes.assessment import Assessment
 from gaudi_core.recipes.dry_run import describe_plan
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import World, current_world
 from gaudi_core.storage import results
 from gaudi_core.storage.advice import way_afresh, way_on
 from gaudi_core.storage.card import save_model_card
-from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints
+from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints, tensor_checksums
+from gaudi_core.storage.evaluations import list_skipped
 from gaudi_core.storage.model_files import replacing_model
-from gaudi_core.storage.output import EVALUATION_NAMES, SCRATCH_NAME, clear_earlier_run, locked
+from gaudi_core.storage.output import SCRATCH_NAME, clear_earlier_run, clear_scores, locked
 from gaudi_core.storage.upload import HubRepository
 from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder
@@ -65,12 +69,14 @@ def run_task(
     pipeline_tag: str,
     trial: Trial | None = None,
     stream: RowUpdates | None = None,
+    records: Mapping[Purpose, DataRecord] | None = None,
 ) -> dict[str, float]:
     """Returns all metrics. `checkpoint` comes from `check_output`, which a recipe calls before any slow work.
 
     `trial` is the task in miniature, on which the step is checked. Without one, a stock model stands in.
-    `stream` gives the updates under `--streaming`.
+    `stream` gives the updates under `--streaming`. `records` say what is scored, where the examples have no `rows`.
     """
+    assessment = Assessment(task, args, runtime, records or {})
     if runtime.is_dry:
         describe_plan(task, args, runtime, checkpoint, skipped, stream)
         return {}
@@ -85,7 +91,7 @@ def run_task(
     if not args.do_train:
         choose_strategy(runtime).set_up_evaluation(task)
         task.note_first_weights()
-    preparation_seconds = time.perf_counter() - started
+    preparation_seconds = round(time.perf_counter() - started, 4)
     if args.do_train:
         find_batch_size(task, args, runtime, checkpoint)
     reporter = Reporter(_ForCallbacks(args))
@@ -99,12 +105,12 @@ def run_task(
         with explaining_full_disk(output):
             output.mkdir(parents=True, exist_ok=True)
     with locked(output) if world.is_main else nullcontext(), ExitStack() as afterwards:
-        _prepare_folder(
-            output, args, world, clears=bool(trainer) and checkpoint is None, skipped=() if stream else skipped
-        )
+        _prepare_folder(output, args, world, clears=bool(trainer) and checkpoint is None)
+        trains_now = bool(trainer and trainer.steps_left)
         if stream and world.is_main:
             stream.list_skipped(output)
-        trains_now = bool(trainer and trainer.steps_left)
+        elif trainer and world.is_main:
+            list_skipped(output, skipped)
         metrics = (
             _train(trainer, partial(_score, task, evaluator, reporter, runtime), reporter, output, len(skipped))
             if trainer
@@ -112,14 +118,10 @@ def run_task(
         )
         if trainer:
             afterwards.enter_context(_with_model_saved(trainer, output))
-        if args.do_eval and task.eval_data is not None:
-            extra = (
-                {"epoch": trainer.state.epoch}
-                if trainer
-                else {"eval_model_preparation_time": round(preparation_seconds, 4)}
-            )
-            left_out = metrics["skipped_samples"] if stream else len(skipped)
-            scores = _evaluate(task, evaluator, runtime, output, extra | {"skipped_samples": left_out})
+        extra = {"epoch": trainer.state.epoch} if trainer else {"eval_model_preparation_time": preparation_seconds}
+        extra["skipped_samples"] = metrics["skipped_samples"] if stream else len(skipped)
+        for purpose in assessment.splits:
+            scores = assessment.score(purpose, evaluator, extra)
             reporter.fire("on_log", scores)
             metrics |= scores
         reporter.fire("on_train_end")  # only now, as MLflow ends its run at it
@@ -130,10 +132,15 @@ def run_task(
             # An evaluation, or a repeat of a finished run, must not replace the record of how the model was trained.
             keeps_record = not trains_now and _holds_another_record(output / "run.json")
             if trainer and (args.load_best_model_at_end or not keeps_record):
-                save_model_card(output, args, run, pipeline_tag, metrics)
-            write_json(output / ("eval_run.json" if keeps_record else "run.json"), run)
+                save_model_card(output, args, run, pipeline_tag, read_json_object(output / "all_results.json"))
+            if trainer and not keeps_record:
+                for folder in {output, *assessment.folders.values()}:
+                    write_json(folder / "run.json", run)
+            else:
+                _record_scoring(output, assessment.folders, run, () if trainer else skipped)
     world.barrier()
-    say(f"{'The model and its results' if trainer else 'The results'} are in {output}")
+    folders = dict.fromkeys([*[output] * bool(trainer), *assessment.folders.values()]) or [output]
+    say(f"{'The model and its results' if trainer else 'The results'} are in {' and '.join(map(str, folders))}")
     if destination:  # last, so that no rank waits for it
         with locked(output):
             destination.upload(output)
@@ -154,9 +161,17 @@ def _with_model_saved(trainer: Trainer, output: Path) -> Iterator[None]:
         raise
 
 
-def _prepare_folder(
-    output: Path, args: TrainingArguments, world: World, clears: bool, skipped: Sequence[Fault]
+def _record_scoring(
+    output: Path, folders: Mapping[Purpose, Path], run: Mapping[str, Any], skipped: Sequence[Fault]
 ) -> None:
+    """Beside the results of a run that has trained nothing."""
+    for purpose, folder in (folders or {"eval": output}).items():
+        is_trained = _holds_another_record(folder / "run.json")
+        write_json(folder / (f"{purpose}_run.json" if is_trained else "run.json"), run)
+        list_skipped(folder, skipped, keeps_earlier=is_trained)
+
+
+def _prepare_folder(output: Path, args: TrainingArguments, world: World, clears: bool) -> None:
     replaces_unasked = world.is_main and clears and not args.overwrite_output_dir
     if replaces_unasked and (list_checkpoints(output) or (output / STATE_NAME).exists()):
         raise UserError(f"Another run wrote to {output} while this one was loading. Choose another --output_dir.")
@@ -164,8 +179,6 @@ def _prepare_folder(
         _require_shared(output, world)
     if world.is_main and clears:
         clear_earlier_run(output)
-    if world.is_main and skipped:
-        write_table(output / "skipped.csv", ["row", "reason"], skipped)
 
 
 def _score(task: Task, evaluator: Evaluator, reporter: Reporter, runtime: Runtime) -> dict[str, float]:
@@ -174,19 +187,6 @@ def _score(task: Task, evaluator: Evaluator, reporter: Reporter, runtime: Runtim
     scores = evaluator.evaluate(task.eval_data, final=False).metrics
     reporter.log(scores | memory_metrics(runtime))
     reporter.fire("on_evaluate", scores)
-    return scores
-
-
-def _evaluate(
-    task: Task, evaluator: Evaluator, runtime: Runtime, output: Path, extra: dict[str, float]
-) -> dict[str, float]:
-    assert task.eval_data is not None
-    scores, totals = evaluator.evaluate(task.eval_data, final=True)
-    scores |= task.final_metrics(scores) | memory_metrics(runtime) | extra
-    if current_world().is_main:
-        results.print_metrics("eval", scores)
-        task.save_evaluation(output, totals)
-        results.save_metrics(output, "eval", scores)
     return scores
 
 
@@ -225,7 +225,7 @@ def _train(trainer: Trainer, score: Evaluate, reporter: Reporter, output: Path, 
     def save() -> None:
         # Which model is the best may have changed with the flags, also in a run that was finished.
         if not was_finished or world.gather(world.is_main and _may_hold_best(output, reporter.args))[0]:
-            _save_model(trainer, output)
+            _save_model(trainer, output, was_finished)
 
     metrics = trainer.train(score, reporter.log, save) | {"skipped_samples": skipped} | trainer.source.metrics()
     if world.is_main:
@@ -245,12 +245,16 @@ def _may_hold_best(output: Path, args: TrainingArguments) -> bool:
     )
 
 
-def _save_model(trainer: Trainer, output: Path) -> None:
+def _save_model(trainer: Trainer, output: Path, was_finished: bool) -> None:
     if not current_world().is_main:
         trainer.checkpointer.save_model(output)
         return
     with replacing_model(output) as staging:
         trainer.checkpointer.save_model(staging)
         write_json(staging / STATE_NAME, asdict(trainer.state))
-    for name in EVALUATION_NAMES:  # they scored the weights that were just replaced
-        (output / name).unlink(missing_ok=True)
+        is_same = was_finished and all(
+            (output / name).exists() and checksum(output / name) == new
+            for name, new in tensor_checksums(staging).items()
+        )
+    if not is_same and (removed := clear_scores(output)):
+        notice(f"Removed from {output}, since they scored the weights that were just replaced: {listing(removed)}.")

@@ -33,9 +33,12 @@ def format_metric(name: str, value: object) -> str:
 
 
 def save_metrics(
-    folder: Path, split: str, metrics: Mapping[str, float], combine: Iterable[str] = ("train", "eval")
+    folder: Path, split: str, metrics: Mapping[str, float], combine: Iterable[str] = ("test", "train", "eval")
 ) -> None:
-    """Write `<split>_results.json`. `all_results.json` is rebuilt from `combine`, so no stale key survives in it."""
+    """Write `<split>_results.json`. `all_results.json` is rebuilt from `combine`, so no stale key survives in it.
+
+    Of a key that several have, such as `skipped_samples`, the last one's counts.
+    """
     write_json(folder / f"{split}_results.json", metrics)
     if paths := [path for name in combine if (path := folder / f"{name}_results.json").exists()]:
         write_json(folder / "all_results.json", {k: v for path in paths for k, v in read_json_object(path).items()})

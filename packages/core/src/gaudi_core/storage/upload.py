@@ -20,7 +20,7 @@ tokenization_*.py feature_extraction_*.py image_processing_*.py"""
 _UPLOADED = f"""model.safetensors model-*.safetensors model.safetensors.index.json adapter_model.safetensors config.json
 adapter.*.safetensors other_weights.safetensors adapter_config.json model_config.json generation_config.json
 gaudi_config.json configuration_*.py modeling_*.py prompt_form.json {PREPROCESSING_NAMES}
-run.json trainer_state.json train_results.json eval_results.json all_results.json"""
+run.json trainer_state.json train_results.json eval_results.json test_results.json all_results.json"""
 
 
 @dataclass(kw_only=True)

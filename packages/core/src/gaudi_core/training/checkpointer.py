@@ -76,6 +76,7 @@ class Checkpointer:
         if isinstance(args, DataArguments):
             self._settings["--streaming"] = args.streaming
             self._settings |= {"--shuffle_buffer": args.shuffle_buffer} if args.streaming else {}
+            self._settings |= {"--stratify": args.stratify} if hasattr(args, "stratify") else {}
         if isinstance(args, LoraArguments):
             self._settings |= {f"--{entry.name}": getattr(args, entry.name) for entry in fields(LoraArguments)}
         self._origin = Origin(args, task.needs_first_weights) if isinstance(args, ModelArguments) else None

@@ -133,6 +133,8 @@ class Task(ABC):
     """The repeated parts of `module`, which may be compiled one by one."""
     train_data: Examples | None = None
     eval_data: Examples | None = None
+    test_data: Examples | None = None
+    """While it is scored, it is also the `eval_data`."""
     metric_names: Sequence[str] | None = ()
     """None where only an evaluation shows them."""
     flops_per_token: float = 0.0

@@ -14,7 +14,7 @@ from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.heads import Head
 from gaudi_core.data.rows import Row
-from gaudi_core.data.splits import Purpose
+from gaudi_core.data.splits import SCORED, Purpose
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
@@ -26,7 +26,7 @@ from gaudi_llm.commands.streaming import feed
 from gaudi_llm.commands.trial import trial_like
 from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form, read_time
-from gaudi_llm.data.preparation import prepare, read_rows
+from gaudi_llm.data.preparation import prepare, read_rows, record_scored
 from gaudi_llm.models.adapters import add_adapter, load_adapter, plan_adapter, warn_of_untrained_tokens
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.memory import estimate_memory
@@ -46,9 +46,10 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
     encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs, now)
     splits, skipped = prepare(rows, encoder, args)
     head = rows["train"] if isinstance(rows.get("train"), Head) else None
+    records = {each: record_scored(each, rows[each], splits[each], skipped, args) for each in SCORED if each in rows}
     del rows
     _check_tokens([example for examples in splits.values() for example in examples], source)
-    tokens_per_example = fmean(len(example.ids) for example in splits["train" if args.do_train else "eval"])
+    tokens_per_example = fmean(len(example.ids) for example in next(iter(splits.values())))
     _check_memory(source, args, runtime, tokens_per_example * (1 + isinstance(args, DpoArguments)))
 
     model = _load_model(source, args, runtime)
@@ -71,6 +72,7 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
         skipped=skipped,
         trial=trial_like(task, args),
         stream=task.stream,
+        records=records,
         **names,
     )
 

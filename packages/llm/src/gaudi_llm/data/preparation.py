@@ -11,8 +11,9 @@ import numpy as np
 from gaudi_core.common.console import notice, say
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.data.heads import Head
+from gaudi_core.data.provenance import DataRecord, record_data
 from gaudi_core.data.rows import Fault, Row, list_faults, report_faults
-from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits, require_rows
+from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, most_rows, read_splits, require_rows
 from gaudi_core.training.windows import Checked
 from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.data.encoding import Encoder, Example, Rendered
@@ -43,7 +44,7 @@ def read_rows(args: TuningArguments) -> dict[Purpose, list[Row]]:
         count = size or round(args.validation_split_percentage * total / 100)
         if not 0 < count < total:
             raise UserError(f"--{flag} holds out {count} of {total} rows. Choose another share.")
-        splits = hold_out(splits["train"], np.arange(total) < count, args, flag)
+        splits = hold_out(splits.pop("train"), np.arange(total) < count, args, flag) | splits
     for name in sorted(args.given_names() & {"size_valid_set", "validation_split_percentage"}):
         if getattr(args, name) and not (holds_out and name == flag):
             reason = "there is validation data" if args.do_eval else "nothing is evaluated"
@@ -66,7 +67,7 @@ def prepare(
     rows: dict[Purpose, list[Row]], encoder: Encoder, args: TuningArguments
 ) -> tuple[dict[Purpose, list[Example]], list[Fault]]:
     """Each split's examples, and the rows that were left out. A pair gives two examples, the chosen one first."""
-    most = {"train": args.max_train_samples, "eval": args.max_eval_samples}
+    most = {purpose: most_rows(purpose, args) for purpose in rows}
     scans = {
         purpose: _scan(each if args.dataset_concatenation else each[: most[purpose]], encoder, args)
         for purpose, each in rows.items()
@@ -94,6 +95,17 @@ def prepare(
                 examples[purpose] = _cut_blocks(each, args.max_seq_length, purpose, args.cuts_rows)[: most[purpose]]
         require_rows(examples)
     return examples, skipped
+
+
+def record_scored(
+    purpose: Purpose, rows: Sequence[Row], examples: Sequence[Example], skipped: Sequence[Fault], args: TuningArguments
+) -> DataRecord:
+    """What `prepare` has made the `examples` of."""
+    most, left_out = most_rows(purpose, args), {fault.row for fault in skipped}
+    used = [row for row in (rows if args.dataset_concatenation else rows[:most]) if row.name not in left_out]
+    remarks = [f"the first {most} blocks"] * (args.dataset_concatenation and len(examples) == most)
+    remarks += ["answers only"] * (not args.train_on_inputs and any(row.target not in ("text", "pair") for row in used))
+    return record_data(purpose, args, used, remarks)
 
 
 def check_later(rows: Sequence[Row], encoder: Encoder, args: TuningArguments) -> Checked:

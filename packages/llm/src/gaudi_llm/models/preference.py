@@ -59,6 +59,7 @@ class Preference(LanguageModelling):
     _args: DpoArguments
     train_data: Pairs | None
     eval_data: Pairs | None
+    test_data: Pairs | None
 
     def _arrange(self, path: ForwardPath) -> tuple[nn.Module, Callable[[Sequence[Example]], Pairs]]:
         if self._args.disable_dropout:
@@ -74,10 +75,13 @@ class Preference(LanguageModelling):
         return [("Chosen", self._show(chosen)), ("Rejected", self._show(rejected))]
 
     def note_first_weights(self) -> None:
-        args, world = self._args, current_world()
         if self.stream:
             self.stream.add_input("reference", self._score_batches)
-        known = (None if self.stream else self.train_data, self.eval_data)
+        self._score_reference(None if self.stream else self.train_data, self.eval_data)
+        self._score_reference(self.test_data)  # apart, so that it changes no batch of the others
+
+    def _score_reference(self, *known: Pairs | None) -> None:
+        args, world = self._args, current_world()
         if not (wanted := [(data, self._rows_in_use(data)) for data in known if data is not None]):
             return
         pairs = self._batched([data.sides.examples[each] for data, rows in wanted for each in both_sides(rows)])
@@ -99,7 +103,7 @@ class Preference(LanguageModelling):
 
     def _rows_in_use(self, data: Pairs) -> list[int]:
         """A short run never sees most of a large set."""
-        if data is self.eval_data:
+        if data is not self.train_data:
             return list(range(len(data)))
         seen: set[int] = set()
         for update in TrainingOrder(data.lengths, self._args, current_world().size).updates():

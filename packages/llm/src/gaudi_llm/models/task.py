@@ -9,7 +9,7 @@ from typing import Any
 import peft
 from torch import Tensor, nn
 
-from gaudi_core.data.splits import Purpose
+from gaudi_core.data.splits import PURPOSES, Purpose
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapter_files import read_weights, save_adapter
 from gaudi_core.training.row_stream import RowUpdates
@@ -24,7 +24,6 @@ from gaudi_llm.models.adapters import SETTINGS_IF_UNSAID, adapter_settings
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.paths import ForwardPath, choose_path
 
-_PURPOSES: tuple[Purpose, Purpose] = ("train", "eval")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
 
 
@@ -66,7 +65,9 @@ class LanguageModelling(Task):
         path = choose_path(stock, self.longest, args, runtime)
         self.blocks, (self.module, batched) = path.blocks, self._arrange(path)
         self.batched = batched
-        self.train_data, self.eval_data = (batched(splits[each]) if each in splits else None for each in _PURPOSES)
+        self.train_data, self.eval_data, self.test_data = (
+            batched(splits[each]) if each in splits else None for each in PURPOSES
+        )
         experts = max([1, *(getattr(each, "num_experts", 1) for each in expert_layers(stock))])
         chosen = getattr(stock.config.get_text_config(), "num_experts_per_tok", None) or experts
         self.flops_per_token = _flops(nn.ModuleList(self.blocks), chosen / experts)

@@ -8,7 +8,8 @@ from transformers import set_seed
 from gaudi_core.data.heads import Head
 from gaudi_core.data.labels import scan_labelled
 from gaudi_core.data.rows import Row
-from gaudi_core.recipes.classification import label_names, settle_labels
+from gaudi_core.data.splits import SCORED
+from gaudi_core.recipes.classification import label_names, problem_type, settle_labels
 from gaudi_core.recipes.run import run_task
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapters import add_lora
@@ -31,7 +32,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     kind, framing = kind_of(config, args), load_framing(args, args.image_processor_name, args.image_size)
     splits = settle_labels(config, splits, args)
     if args.do_eval and "eval" not in splits:
-        splits = hold_out_share(splits["train"], args)
+        splits = hold_out_share(splits.pop("train"), args, problem_type(config), checkpoint) | splits
 
     check_full_training(CLASSIFIER.auto_class, config, args, runtime)
     set_seed(args.seed)
@@ -48,8 +49,9 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
     announce_12_bits([picture for each in pictures.values() for picture in each])
     if args.do_train:
         task.train_data = task.examples(pictures["train"], args.per_device_train_batch_size, trains=True)
-    if args.do_eval:
-        task.eval_data = task.examples(pictures["eval"], args.per_device_eval_batch_size)
+    task.eval_data, task.test_data = (
+        task.examples(pictures[each], args.per_device_eval_batch_size) if each in pictures else None for each in SCORED
+    )
     stream = None
     if args.do_train and isinstance(head := splits["train"].rows, Head):
         feed = Feed(
