@@ -85,6 +85,25 @@ def test_fp8_is_refused_on_a_first_gaudi_and_with_a_wrong_product(lora_on_hpu):
     assert "--fp8 asks for fp8_gemm_v2, but" in runs[1](code=2)[0].stderr
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("flags", [["--use_hpu_graphs_for_inference"], [], ["--use_regional_compilation"]])
+def test_batched_answers_beside_the_base_models_are_static_and_the_cpus(lora, tmp_path, capsys, flags):
+    adapter = lora("--do_train", "--max_steps=4").path
+    (tmp_path / "prompts.txt").write_text("".join(f"Say{' cat' * count}\n" for count in (1, 150, 7, 30, 2, 90, 11)))
+    words = ["generate", "--model_name_or_path", adapter, "--json", "--max_new_tokens=20", "--compare_base"]
+    words += ["--prompt_file", tmp_path / "prompts.txt"]
+    running = Running(tmp_path / "run", ["gaudi-llm", *words, "--batch_size=3", *flags])
+    capsys.readouterr()
+    main([*map(str, words), "--device=cpu", "--batch_size=1"])
+    expected, simulation = capsys.readouterr().out, running.result()
+    assert all(line["text"] != line["base_text"] for line in map(json.loads, expected.splitlines()))
+    assert simulation.stdout == expected
+    assert "in place of" not in simulation.stderr
+    assert (simulation.report["cpu_fallbacks"], simulation.report["doubts"]) == (0, [])
+    sites = [site for site in simulation.report["graph_sites"] if "selfcheck.py" not in site["where"]]
+    assert max(site["count"] for site in sites) <= 2 * 8  # for each model, as many as without batches
+
+
 def test_answers_are_the_cpus_and_their_length_makes_no_graph(lora, tmp_path, capsys):
     adapter = lora("--do_train", "--max_steps=2").path
     words = ["generate", "--model_name_or_path", adapter, "--json", "--max_new_tokens=40", "red", " cat" * 150, "dog"]

@@ -181,3 +181,37 @@ def test_noise_leaves_a_stock_model_its_own_way_from_ids_to_embeddings(lora, tmp
     assert quiet.run["kernels"]["forward"] == "stock"
     assert faint.logged("loss") == pytest.approx(quiet.logged("loss"), abs=1e-4)
     assert loud.logged("loss") != pytest.approx(quiet.logged("loss"), abs=1e-4)
+
+
+def test_sft_scores_only_answers_and_lora_says_that_it_scores_prompts(sft, lora, tiny_llama, capsys):
+    output, answers = sft("--do_eval"), stock_scores(load_stock(tiny_llama), make_tokenizer(), make_rows(9, seed=1))
+    assert output.results["eval_loss"] == pytest.approx(answers["eval_loss"], rel=1e-5)
+    assert output.run["arguments"]["train_on_inputs"] is False
+    everything = sft("--do_eval", "--train_on_inputs", out="all").results["eval_loss"]
+    lora("--do_eval", "--train_on_inputs=True", out="asked")
+    assert "The prompts are scored too" not in capsys.readouterr().err
+    assert lora("--do_eval", out="lora").results["eval_loss"] == everything != output.results["eval_loss"]
+    assert "The prompts are scored too" in capsys.readouterr().err
+
+
+def test_plain_text_is_all_scored_without_a_note(sft, lora, tmp_path, capsys):
+    flags = ["--do_eval", "--validation_file", write_rows(tmp_path / "rows.json", [{"text": "red cat"}] * 9)]
+    flags += ["--tokenizer_name", write_llama(tmp_path / "bos", tokenizer=make_tokenizer(adds_bos=True))]
+    flags += ["--dataset_concatenation", "--max_seq_length=7"]  # inside a block, a BOS is scored too
+    assert sft(*flags, data=False).results["eval_loss"] == lora(*flags, data=False, out="lora").results["eval_loss"]
+    assert "--train_on_inputs" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--streaming"], marks=pytest.mark.thorough)])
+def test_a_run_that_scored_prompts_resumes_only_with_that_flag(sft, tmp_path, capsys, flags):
+    flags = ["--do_train", "--max_steps=2", "--save_steps=1", *flags]
+    whole = sft(*flags, "--train_on_inputs")
+    path = shutil.copytree(whole.path / "checkpoint-1", tmp_path / "resumed" / "checkpoint-1") / "checkpoint.json"
+    sft(*flags, out="resumed", code=2)
+    assert "--train_on_inputs has changed from True to False" in capsys.readouterr().err
+    manifest = json.loads(path.read_text())
+    del manifest["settings"]["--train_on_inputs"]  # as an earlier version wrote it
+    path.write_text(json.dumps(manifest))
+    sft(*flags, out="resumed", code=2)
+    assert "scored the prompts too, add --train_on_inputs True" in capsys.readouterr().err
+    torch.testing.assert_close(sft(*flags, "--train_on_inputs", out="resumed").weights, whole.weights, rtol=0, atol=0)

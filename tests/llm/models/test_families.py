@@ -11,7 +11,7 @@ from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.kernels.experts import assign_slots
-from gaudi_llm.models.decoding import CachedDecoder, static_step
+from gaudi_llm.models.decoding import CachedDecoder, StaticDecoder
 from gaudi_llm.models.paths import choose_path
 from gaudi_llm.models.selfcheck import Unpackable, build_packed, examine
 from tests.decoders import FAMILIES, LEAKY, make_decoder
@@ -61,11 +61,15 @@ def test_the_loss_and_all_gradients_are_stocks(family):
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt2", "gpt_oss", "deepseek_v3"])
 def test_the_cache_gives_stocks_logits(family):
     (model, twin), (args, runtime) = with_twin(family), start()
-    step = static_step(CachedDecoder(build_packed(twin, 130, args, runtime, decodes=True)), runtime)
-    for length in (129, 9):  # the first prompt's last piece would reach past the cache
-        ids = torch.randint(VOCABULARY - 3, (length + 1,))
-        found = torch.stack([step(ids[:-1].tolist(), 0), step(ids[-1:].tolist(), length)])
-        torch.testing.assert_close(found, model(ids[None]).logits[0, -2:], rtol=1e-4, atol=1e-4)
+    decoder = StaticDecoder(CachedDecoder(build_packed(twin, 130, args, runtime, decodes=True), lanes=3), runtime)
+    # The longest prompt's last piece would reach into the next lane. Then the lanes change hands, and one stays idle.
+    for lengths in ({2: 20, 1: 129}, {1: 9, 0: 40}):
+        texts = {lane: torch.randint(VOCABULARY - 3, (length + 1,)).tolist() for lane, length in lengths.items()}
+        firsts = {lane: decoder.begin(lane, ids[:-1]) for lane, ids in texts.items()}
+        seconds = decoder.advance(texts)
+        for lane, ids in texts.items():
+            expected = model(torch.tensor([ids])).logits[0, -2:]
+            torch.testing.assert_close(torch.stack([firsts[lane], seconds[lane]]), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", LEAKY)

@@ -251,8 +251,7 @@ def test_the_cache_gives_stocks_logits_also_after_a_longer_text():
 
     @torch.no_grad()
     def step(ids, start, last):
-        positions = start + torch.arange(len(ids))
-        return cached({"ids": ids, "positions": positions, "last": torch.tensor([last])})["logits"]
+        return cached(cached.inputs([0], [ids.tolist()], [start], last).inputs)["logits"][0]
 
     for length in (30, 12):
         ids = torch.randint(VOCABULARY, (length,))

@@ -8,6 +8,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
+from gaudi_core.config.inputs import PredictionArguments
 from gaudi_core.config.labels import LabelArguments
 from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
 
@@ -192,10 +193,12 @@ class AsrArguments(WhisperArguments, RecipeArguments):
 
 
 @dataclass(kw_only=True)
-class PredictArguments(AdaptedModelArguments, PromptArguments, DeviceArguments):
+class PredictArguments(AdaptedModelArguments, PredictionArguments, PromptArguments, DeviceArguments):
     """Prediction."""
 
-    files: list[str] = flag(REQUIRED, "audio files", positional=True)
+    files: list[str] = flag(REQUIRED, "audio files, folders of them, or tables that list them", positional=True)
+    audio_column_name: str | None = flag(None, "of a table (default: audio, file_name, file, path or the like)")
+    segments: bool = with_default(RecipeArguments, "segments", True)
     max_length_seconds: float | None = flag(
         None,
         "how much of a file a classifier scores (default: as in training), or a recogniser's window (20, Whisper 30)",

@@ -7,6 +7,7 @@ from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, listing
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, refused, with_default
+from gaudi_core.config.inputs import InputArguments
 from gaudi_core.recipes.demo import DemoArguments
 
 FormName = Literal["alpaca", "chat", "sql", "completion", "messages", "text"]
@@ -197,10 +198,18 @@ class LoraArguments(TuningArguments):
 
 
 @dataclass(kw_only=True)
-class GenerateArguments(SourceArguments, KernelArguments):
+class GenerateArguments(SourceArguments, InputArguments, KernelArguments):
     """Generation."""
 
-    prompts: list[str] = flag(REQUIRED, "instructions, questions or messages, each answered alone", positional=True)
+    prompts: list[str] | None = flag(None, "instructions, questions or messages, each answered alone", positional=True)
+    prompt_file: str | None = flag(None, "a prompt on each line, or a table (default: standard input)")
+    instruction_column_name: str | None = flag(None, "default: instruction, prompt, question, messages or text")
+    input_column_name: str | None = with_default(TextArguments, "input_column_name", None)
+    per_device_eval_batch_size: int | None = flag(
+        None, "prompts answered at a time (default: 8, or 1 from the command line)", minimum=1, aliases=("batch_size",)
+    )
+    compare_base: bool = flag(False, "show the base model's answer too")
+    base_model: str | None = flag(None, "where the base model is, if not where the adapter or run.json says")
     input: str = flag("", "the Alpaca input, the SQL context, or a chat's system message")
     prompt_form: FormName | None = flag(None, "default: the form that the model was trained on")
     max_new_tokens: int = flag(256, "the longest answer", minimum=1)
@@ -208,6 +217,11 @@ class GenerateArguments(SourceArguments, KernelArguments):
     top_p: float = flag(1.0, "sample among the likeliest tokens that hold this share", minimum=0, maximum=1)
     seed: int = flag(42, "seed of the sampling", minimum=0, maximum=2**32 - 1)
     json: bool = flag(False, "print a JSON line for each prompt, with prompt, text and finished")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompts and self.prompt_file is not None:
+            raise UserError(f"Both --prompt_file and the prompt {self.prompts[0]!r} are given. Keep one.")
 
 
 @dataclass(kw_only=True)

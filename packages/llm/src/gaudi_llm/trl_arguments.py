@@ -42,6 +42,7 @@ class SftArguments(_TrlArguments):
     model_name_or_path: str = flag("", "Hub id or folder; without it, the weights start at random")
     model_type: str | None = flag(None, "without a model or --config_name, the default config of this family")
     config_overrides: str | None = flag(None, "changes to the config of a random start, as in n_layer=2,n_embd=64")
+    train_on_inputs: bool = flag(None, "score the prompts too (default: only the answers, or all of a plain text)")
     block_size: int | None = flag(None, "join whole rows into blocks of this size; plain text gets no EOS", minimum=2)
     packing: bool = flag(False, "join whole rows, each with its EOS, into blocks of --max_seq_length")
     text_column_name: str | None = flag(None, "train on this column as plain text", aliases=("dataset_text_field",))

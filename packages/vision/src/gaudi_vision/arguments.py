@@ -6,6 +6,7 @@ from typing import Literal
 from gaudi_core.common.errors import UserError
 from gaudi_core.config.arguments import DataArguments, DeviceArguments, ModelArguments, TrainingArguments
 from gaudi_core.config.flags import REQUIRED, Arguments, flag, ignored, with_default
+from gaudi_core.config.inputs import PredictionArguments
 from gaudi_core.config.labels import LabelArguments
 from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
 
@@ -62,8 +63,9 @@ class ClassifyArguments(
 
 
 @dataclass(kw_only=True)
-class PredictArguments(AdaptedModelArguments, DeviceArguments):
+class PredictArguments(AdaptedModelArguments, PredictionArguments, DeviceArguments):
     """Prediction."""
 
-    files: list[str] = flag(REQUIRED, "image files", positional=True)
+    files: list[str] = flag(REQUIRED, "image files, folders of them, or tables that list them", positional=True)
+    image_column_name: str | None = flag(None, "of a table (default: image, img, file_name, path or the like)")
     per_device_eval_batch_size: int = flag(8, "files in a batch", minimum=1)

@@ -58,11 +58,13 @@ def plan_windows(file: int, samples: int, window_frames: int, conv: ConvStack) -
         done = end
 
 
-def transcribe(args: PredictArguments, config: Any, runtime: Runtime) -> Iterator[dict[str, Any]]:
+def transcribe(
+    args: PredictArguments, rows: Sequence[Row], config: Any, runtime: Runtime
+) -> Iterator[tuple[Row, dict[str, Any]]]:
     """The text of each file, in order."""
     extractor = load_extractor(args)
     reader = make_reader(config, extractor)
-    files = scan_files(reader.scan, args.files)
+    files = scan_files(reader.scan, rows, args.skip_bad_samples)
     model, tokenizer = _load(args, config)
     conv = output_frames(model, extractor)
     seconds = DEFAULT_MAX_SECONDS if args.max_length_seconds is None else args.max_length_seconds
@@ -77,8 +79,8 @@ def transcribe(args: PredictArguments, config: Any, runtime: Runtime) -> Iterato
         each for index, clip in enumerate(files) for each in plan_windows(index, clip.samples, window_frames, conv)
     ]
     frames = _frame_ids(task, files, windows, args.per_device_eval_batch_size)
-    for _, parts in groupby(zip(windows, frames, strict=True), key=lambda pair: pair[0].file):
-        yield {"text": vocabulary.decode([each for window, ids in parts for each in ids[window.kept]])}
+    for file, parts in groupby(zip(windows, frames, strict=True), key=lambda pair: pair[0].file):
+        yield files[file].row, {"text": vocabulary.decode([each for window, ids in parts for each in ids[window.kept]])}
 
 
 def _load(args: PredictArguments, config: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """`predict` with Whisper. A long recording is cut at its pauses, and is never whole in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from gaudi_audio.models.whisper_task import Whisper
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.progress import track
+from gaudi_core.data.rows import Row
 from gaudi_core.data.scanning import scan_files
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.training.inference import Inference
@@ -38,7 +39,9 @@ def cut_at_pauses(blocks: Iterable[Waveform], most: int) -> Iterator[Waveform]:
     yield held
 
 
-def transcribe_with_whisper(args: PredictArguments, config: Any, runtime: Runtime) -> Iterator[dict[str, Any]]:
+def transcribe_with_whisper(
+    args: PredictArguments, rows: Sequence[Row], config: Any, runtime: Runtime
+) -> Iterator[tuple[Row, dict[str, Any]]]:
     """The text of each file, in order."""
     loaded = load_whisper(args, config, trains=False)
     check_static_whisper(loaded.model, loaded.extractor)
@@ -48,7 +51,7 @@ def transcribe_with_whisper(args: PredictArguments, config: Any, runtime: Runtim
     if not reader.max_samples // 30 <= most <= reader.max_samples:
         window = reader.max_samples / reader.rate
         raise UserError(f"--max_length_seconds must be between {window / 30:g} and {window:g} for this Whisper.")
-    files = scan_files(reader.scan, args.files)
+    files = scan_files(reader.scan, rows, args.skip_bad_samples)
     place(task, runtime)
 
     pieces = (
@@ -58,12 +61,12 @@ def transcribe_with_whisper(args: PredictArguments, config: Any, runtime: Runtim
     )
     least = sum(-(-clip.samples // most) for clip in files)
     frames = task.audio.frames(min(most, max(clip.samples for clip in files)))
-    rows = _decode(task, pieces, min(args.per_device_eval_batch_size, least), frames, runtime)
-    for index, own in groupby(track(rows, "Transcribing", least), key=lambda pair: pair[0]):
+    decoded = _decode(task, pieces, min(args.per_device_eval_batch_size, least), frames, runtime)
+    for index, own in groupby(track(decoded, "Transcribing", least), key=lambda pair: pair[0]):
         parts = [ids for _, ids in own]
         if any(map(task.speller.is_cut_off, parts)):
             notice(f"{files[index].row.name} has text cut off at the token limit. Try a lower --max_length_seconds.")
-        yield {"text": " ".join(filter(None, map(task.speller.decode, parts)))}
+        yield files[index].row, {"text": " ".join(filter(None, map(task.speller.decode, parts)))}
 
 
 def _decode(

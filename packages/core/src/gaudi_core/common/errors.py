@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-__all__ = ["FullDisk", "UserError", "first_line", "listing", "suggestion"]
+__all__ = ["FullDisk", "UserError", "first_line", "is_out_of_memory", "listing", "suggestion"]
 
 # CUDA's words, the CPU's, and a Gaudi's for a tensor and for a graph's workspace.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "Allocation failed for size", "workspace Allocation of size")

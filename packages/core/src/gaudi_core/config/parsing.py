@@ -57,7 +57,7 @@ def _build_parser(flags: list[Flag], program: str, description: str) -> _Parser:
             groups[title] = parser.add_argument_group(title)
         options: dict[str, Any] = {"help": _help(entry), "type": entry.type, "nargs": "+" if entry.is_list else None}
         if entry.info.positional:
-            groups[title].add_argument(entry.name, **options)
+            groups[title].add_argument(entry.name, **options | ({} if entry.default is REQUIRED else {"nargs": "*"}))
             continue
         if entry.type is bool:
             options |= {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}

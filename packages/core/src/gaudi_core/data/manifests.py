@@ -41,7 +41,8 @@ def read_manifest(sheet: Sheet, layout: Layout) -> Split:
         rows.append(Row(f"{sheet.source}, {place}", partial(load, index), "", fault, path))
 
     timing = timing_columns(sheet, spare, layout)
-    rows = with_targets(rows, sheet, [name for name in spare if name not in timing], layout)
+    if layout.target.names:
+        rows = with_targets(rows, sheet, [name for name in spare if name not in timing], layout)
     rows = with_segments(rows, sheet, timing)
     details = (", ".join(filter(None, (row.path, row.part))) for row in rows)
     rows = [replace(row, name=f"{row.name} ({each})") if each else row for row, each in zip(rows, details, strict=True)]

@@ -6,12 +6,13 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
+from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.prefetch import prefetch
 from gaudi_core.common.progress import track
 from gaudi_core.data.rows import Fault, Row, list_faults
 
-__all__ = ["scan_files", "scan_rows"]
+__all__ = ["report_faulty_inputs", "scan_files", "scan_rows"]
 
 Usable = TypeVar("Usable")
 
@@ -37,9 +38,20 @@ def scan_rows(
     return [each for each in checked if not isinstance(each, Fault)], faults
 
 
-def scan_files(scan: Callable[[Sequence[Row]], tuple[list[Usable], list[Fault]]], files: Sequence[str]) -> list[Usable]:
-    """One result for each file, or an error that names every faulty one."""
-    usable, faults = scan([Row.of_file(Path(file), name=file) for file in files])
-    if faults:
-        raise UserError(f"Some files cannot be used:\n  {list_faults(faults)}\nMend them or leave them out.")
+def scan_files(
+    scan: Callable[[Sequence[Row]], tuple[list[Usable], list[Fault]]], files: Sequence[str | Row], skips: bool = False
+) -> list[Usable]:
+    """One result for each file, or an error that names the faulty ones. With `skips`, those are left out."""
+    usable, faults = scan([Row.of_file(Path(each), name=each) if isinstance(each, str) else each for each in files])
+    report_faulty_inputs(faults, len(usable), skips, "files")
     return usable
+
+
+def report_faulty_inputs(faults: Sequence[Fault], usable: int, skips: bool, noun: str) -> None:
+    """For a command that has no output folder, and so no skipped.csv: the notice names every one."""
+    if faults and skips and usable:
+        lines = "".join(f"\n  {fault.row}: {fault.reason}" for fault in faults)
+        notice(f"Leaving out {len(faults)} of {len(faults) + usable} {noun}:{lines}")
+    elif faults:
+        cure = "Mend them, leave them out, or add --skip_bad_samples." if usable else "Mend them, or give others."
+        raise UserError(f"{'Some' if usable else 'The'} {noun} cannot be used:\n  {list_faults(faults)}\n{cure}")

@@ -293,6 +293,8 @@ class ClassificationTask(Task):
         rows = ((name, count, right, round(right / count, 4)) for name, count, right in scores if count)
         write_table(folder / PER_CLASS_NAME, ["label", "rows", "correct", "accuracy"], rows)
 
-    def predict(self, data: Examples, batch_size: int, runtime: Runtime) -> list[dict[str, Any]]:
+    def predict(
+        self, data: Examples, batch_size: int, runtime: Runtime, top_k: int | None = None
+    ) -> list[dict[str, Any]]:
         """For each row, in order: a label and its score, the labels that apply and all scores, or the values."""
-        return predict_rows(self, data, batch_size, runtime, label_names(self.model.config), self._problem)
+        return predict_rows(self, data, batch_size, runtime, label_names(self.model.config), self._problem, top_k)

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import checksum, read_json_object, remove_folder
+
+__all__ = ["saved_settings"]
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
@@ -31,6 +34,12 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     known = [folder for folder in folders if (folder / STATE_NAME).exists() or (folder / MANIFEST_NAME).exists()]
     return sorted(known, key=checkpoint_step)
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """What a resume must keep, by its flags."""
+    path = folder / MANIFEST_NAME
+    return dict(read_json_object(path).get("settings", {})) if path.exists() else {}
 
 
 def newest_whole_checkpoint(output_dir: Path, afresh: str) -> Path | None:

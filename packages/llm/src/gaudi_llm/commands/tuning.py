@@ -27,6 +27,7 @@ from gaudi_llm.commands.trial import trial_like
 from gaudi_llm.data.encoding import Encoder, Example
 from gaudi_llm.data.forms import read_form, read_time
 from gaudi_llm.data.preparation import prepare, read_rows
+from gaudi_llm.data.scoring import settle_scoring
 from gaudi_llm.models.adapters import add_adapter, load_adapter, plan_adapter, warn_of_untrained_tokens
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.memory import estimate_memory
@@ -39,8 +40,7 @@ def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None =
     _check_method(args)
     rows = read_rows(args)
     form = _choose_form(rows, args)
-    if form == "text" and not args.train_on_inputs:
-        notice("--train_on_inputs False has no effect on plain text or tokens, which have no prompt.")
+    settle_scoring(rows, args, checkpoint)
     source = Source.open(args)
     now = current_world().gather((checkpoint and read_time(checkpoint)) or datetime.now())[0]
     encoder = Encoder(source.tokenizer, source.generation_config(), args.train_on_inputs, now)

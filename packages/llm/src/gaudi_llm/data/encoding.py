@@ -107,12 +107,7 @@ class Encoder:
                 *prompt_messages(cells),
                 {"role": "assistant", "content": cells["answer"]},
             ]
-            system = [{"role": "system", "content": cells["system"]}] if cells.get("system") else []
-            if turns[0]["role"] == "system":
-                if system and turns[0]["content"] != cells["system"]:
-                    raise RowError("it has two system messages, one in its column and one among its messages")
-                system, turns = turns[:1], turns[1:]
-            return self._render_chat([*system, *(cells.get("history") or ()), *turns], cells.get("tools") or None)
+            return self._render_chat(_whole_chat(cells, turns), cells.get("tools") or None)
         prompt, answer = prompt_text(cells), cells["answer"]
         if form == "completion":
             return Rendered([Piece(prompt), Piece(answer, [(0, len(answer))], bool(prompt))], True, True)
@@ -181,8 +176,9 @@ class Encoder:
     def _scored(self, piece: Piece, tokens: Tokens, selects: bool) -> Example:
         ids, ends = tokens
         if selects and ends is None:
-            cause = "A message's weight" if self._train_on_inputs else "--train_on_inputs False"
-            raise UserError(f"{cause} needs a tokenizer with a tokenizer.json. Give --tokenizer_name.")
+            cause = "A message's weight" if self._train_on_inputs else "Scoring only the answers"
+            other = "" if self._train_on_inputs else ", or --train_on_inputs True"
+            raise UserError(f"{cause} needs a tokenizer with a tokenizer.json. Give --tokenizer_name{other}.")
         if piece.continues and self._lead:
             (led, _), ends, size = next(tokenise(self.tokenizer, [_LEAD + piece.text])), None, len(self._lead)
             ids = led[size:] if len(led) > size and led[:size].tolist() == self._lead else ids
@@ -205,10 +201,11 @@ class Encoder:
 
     def encode_prompt(self, cells: Cells) -> list[int]:
         """The tokens that an answer follows in training."""
-        is_chat = cells["form"] in _CHAT_FORMS
-        text = self.template.apply(prompt_messages(cells), opens_answer=True) if is_chat else prompt_text(cells)
-        ids = self._ids(text)
-        return ids if is_chat else self._missing_bos(ids) + ids
+        if cells["form"] in _CHAT_FORMS:
+            chat = _whole_chat(cells, cells.get("messages") or prompt_messages(cells))
+            return self._ids(self.template.apply(chat, cells.get("tools") or None, opens_answer=True))
+        ids = self._ids(prompt_text(cells))
+        return self._missing_bos(ids) + ids
 
     def show(self, example: Example) -> str:
         """The example as the model sees it, with what is scored between « and »."""
@@ -222,6 +219,16 @@ class Encoder:
 
     def _decode(self, ids: NDArray[np.int32]) -> str:
         return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+
+def _whole_chat(cells: Cells, turns: list[Message]) -> list[Message]:
+    """With the row's system message and its history."""
+    system = [{"role": "system", "content": cells["system"]}] if cells.get("system") else []
+    if turns[0]["role"] == "system":
+        if system and turns[0]["content"] != cells["system"]:
+            raise RowError("it has two system messages, one in its column and one among its messages")
+        system, turns = turns[:1], turns[1:]
+    return [*system, *(cells.get("history") or ()), *turns]
 
 
 def _within(ends: NDArray[np.int64], spans: Sequence[Span]) -> NDArray[np.bool_]:

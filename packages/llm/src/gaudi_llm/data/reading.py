@@ -144,11 +144,11 @@ def _cells(form: str, columns: Mapping[str, str], values: Mapping[str, Any], as_
         prompt = [each | {"is_prompt": True} for each in chats["prompt"]]
         return {"form": "messages", "messages": prompt + chats["answer"]}
     chats = chats if form == "pair" else {}
-    cells = {role: chats.get(role) or _cell(role, name, values.get(name)) for role, name in columns.items()}
+    cells = {role: chats.get(role) or read_cell(role, name, values.get(name)) for role, name in columns.items()}
     return pair_cells(cells, as_chat) if form == "pair" else cells
 
 
-def _cell(role: str, name: str, value: Any) -> Any:
+def read_cell(role: str, name: str, value: Any) -> Any:
     # NaN is how some writers mark a missing value.
     if value is None or value != value or (role in _OPTIONAL and value in ("", [])):
         if role in _OPTIONAL:

@@ -109,7 +109,7 @@ def _examine(model: Any, positions: int, decodes: bool) -> Anatomy:
     logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in _ROWS]
     scored, targets = torch.cat([each[:-1] for each in logits]), torch.tensor([i for ids in _ROWS for i in ids[1:]])
     expected = _results(model, scored, functional.cross_entropy(scored, targets, reduction="sum"))
-    expected |= {"decoding": logits[0][-1]} if decodes else {}
+    expected |= {"decoding": torch.stack([each[-1] for each in logits])} if decodes else {}
 
     plain = _read_ending(model)
     swapped = replace(plain, norms=find_rms_norms(decoder), has_usual_rope=hasattr(decoder, "rotary_emb"))
@@ -190,8 +190,10 @@ class _Trial:
         with torch.no_grad():
             # A model that looks its ids up again from the embeddings fails here.
             packed.run_blocks(inputs["ids"], inputs["positions"], self, noise=torch.ones(inputs["ids"].numel()))
-            cached, ids = CachedDecoder(packed), torch.tensor(_ROWS[0])
-            for places in torch.arange(len(ids)).split(len(ids) - 1) if self._decodes else ():
-                piece = {"ids": ids[places], "positions": places, "last": torch.tensor([0])}
-                results["decoding"] = cached(piece)["logits"]
+            if self._decodes:
+                cached, lanes = CachedDecoder(packed, len(_ROWS)), range(len(_ROWS))
+                for lane, ids in enumerate(_ROWS):
+                    cached(cached.inputs([lane], [ids[:-1]], [0], 0).inputs)
+                ends = cached.inputs(lanes, [ids[-1:] for ids in _ROWS], [len(ids) - 1 for ids in _ROWS], 0)
+                results["decoding"] = cached(ends.inputs)["logits"]
         return results

@@ -100,7 +100,7 @@ class LanguageModelling(Task):
         return isinstance(self.model, peft.PeftModel)
 
     def settings(self) -> dict[str, Any]:
-        names = "fp8", "load_in_4bit", "neftune_noise_alpha", "router_aux_loss_coef"
+        names = "fp8", "load_in_4bit", "neftune_noise_alpha", "router_aux_loss_coef", "train_on_inputs"
         own = {f"--{name}": getattr(self._args, name) for name in names}
         return own | (adapter_settings(self.model, self._args) if self._is_adapted else {})
 

@@ -14,9 +14,13 @@ _IMAGE_COLUMNS = ("image", "img", "file_name", "file", "path", "filename", "imag
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "fine_label")
 
 
+def image_column(name: str | None) -> Column:
+    return Column.named(name, _IMAGE_COLUMNS, "--image_column_name")
+
+
 def read_image_splits(args: ClassifyArguments) -> dict[Purpose, Split]:
     """Only those that the run reads. A training split that a share is held out of is still whole."""
-    image = Column.named(args.image_column_name, _IMAGE_COLUMNS, "--image_column_name")
+    image = image_column(args.image_column_name)
     label = Column.named(args.label_column_name, _LABEL_COLUMNS, "--label_column_name")
     reader = MediaReader(Layout("image", EXTENSIONS, image, label, labels=args), args.cache_dir)
     names_training = bool(args.train_dir or args.train_file or args.dataset_name)
