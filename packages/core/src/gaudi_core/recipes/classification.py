@@ -182,6 +182,8 @@ class ClassificationTask(Task):
         answer = regression_answer if self._problem == REGRESSION else partial(multi_label_answer, names=self._names)
         return map(answer, totals["rows"], chain(*totals["targets"]), chain(*totals["logits"]))
 
-    def predict(self, data: Examples, batch_size: int, runtime: Runtime) -> list[dict[str, Any]]:
+    def predict(
+        self, data: Examples, batch_size: int, runtime: Runtime, top_k: int | None = None
+    ) -> list[dict[str, Any]]:
         """For each row, in order: a label and its score, the labels that apply and all scores, or the values."""
-        return predict_rows(self, data, batch_size, runtime, label_names(self.model.config), self._problem)
+        return predict_rows(self, data, batch_size, runtime, label_names(self.model.config), self._problem, top_k)
