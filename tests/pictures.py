@@ -127,3 +127,13 @@ def write_cifar(folder, images):
         table = pyarrow.Table.from_pylist(rows, features.arrow_schema)
         pyarrow.parquet.write_table(table, folder / "plain_text" / f"{split}-00000-of-00001.parquet")
     return folder
+
+
+def write_stripes(folder, counts):
+    """Class folders of whole numbers only, so that every machine writes the same."""
+    for step, (label, count) in enumerate(counts.items(), 1):
+        (folder / label).mkdir(parents=True)
+        for number in range(count):
+            pixels = (np.arange(16 * 16 * 3) * step + 7 * number) % 256
+            Image.fromarray(pixels.astype(np.uint8).reshape(16, 16, 3)).save(folder / label / f"{number}.bmp")
+    return folder

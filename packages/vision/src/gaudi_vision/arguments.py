@@ -49,7 +49,7 @@ class ClassifyArguments(
     image_column_name: str | None = flag(None, "default: image, img, file_name, path or the like")
     label_column_name: str | None = flag(None, "default: label, class or category")
     train_val_split: float = flag(
-        0.15, "without validation data, evaluate on this random share of the training rows", minimum=0, maximum=1
+        0.15, "without validation data, evaluate on this share of the training rows", minimum=0, maximum=1
     )
     stratify: bool | None = flag(None, "take that share of each class (default: yes, unless an earlier run did not)")
     preprocessing_num_workers: int | None = flag(None, "threads that check the images (default: the cores)", minimum=1)

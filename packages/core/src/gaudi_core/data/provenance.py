@@ -37,9 +37,9 @@ def record_data(purpose: Purpose, args: Any, rows: Sequence[Row], remarks: Seque
 
     def digest(row: Row) -> str:
         labels = row.target if row.values is None else sorted(each for each in row.values if each[1])
-        return xxh3_128_hexdigest(json.dumps([row.load(), labels], sort_keys=True, default=plain))
+        return xxh3_128_hexdigest(json.dumps([row.load(), labels], sort_keys=True, default=plain).encode())
 
-    fingerprint = xxh3_128_hexdigest(" ".join([*sorted(map(digest, rows)), *remarks]))
+    fingerprint = xxh3_128_hexdigest(" ".join([*sorted(map(digest, rows)), *remarks]).encode())
     return DataRecord(", ".join([name_source(purpose, args), *remarks]), len(rows), fingerprint)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gaudi_core.common.console import notice
+from gaudi_core.common.console import notice, say
 from gaudi_core.config.arguments import DataArguments, TrainingArguments
 from gaudi_core.data.provenance import DataRecord, record_data
 from gaudi_core.data.rows import Row
@@ -31,6 +31,8 @@ class Assessment:
             "test": task.test_data if args.do_predict else None,
         }
         self.splits = {purpose: data for purpose, data in asked.items() if data is not None}
+        if args.do_predict and "test" not in self.splits:
+            notice("--do_predict has no effect, since this recipe gives its task no test_data.")
         self.folders: dict[Purpose, Path] = {}
         """On the main rank, where each split's results are."""
         mine = self.splits if current_world().is_main else {}
@@ -41,6 +43,8 @@ class Assessment:
     def score(self, purpose: Purpose, evaluator: Evaluator, extra: Mapping[str, float]) -> dict[str, float]:
         """All ranks call. Of `extra`, the keys that begin with `eval_` are renamed like the scores."""
         task = self._task
+        if purpose == "test" and (record := self._records.get(purpose)):
+            say(f"Testing on {record.rows} rows: {record.source}")
         with self._as_evaluation(purpose):
             scores, totals = evaluator.evaluate(self.splits[purpose], final=True)
             scores |= task.final_metrics(scores)

@@ -16,7 +16,7 @@ from gaudi_core.common.files import checksum, explaining_full_disk, read_json_ob
 from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.data.provenance import DataRecord
 from gaudi_core.data.rows import Fault
-from gaudi_core.data.splits import Purpose
+from gaudi_core.data.splits import SCORED, Purpose
 from gaudi_core.recipes.assessment import Assessment
 from gaudi_core.recipes.dry_run import describe_plan
 from gaudi_core.runtime.base import Runtime
@@ -165,11 +165,15 @@ def _with_model_saved(trainer: Trainer, output: Path) -> Iterator[None]:
 def _record_scoring(
     output: Path, folders: Mapping[Purpose, Path], run: Mapping[str, Any], skipped: Sequence[Fault]
 ) -> None:
-    """Beside the results of a run that has trained nothing."""
+    """Beside the results of a run that has trained nothing. A `run.json` that other results need stays."""
     for purpose, folder in (folders or {"eval": output}).items():
-        is_trained = _holds_another_record(folder / "run.json")
-        write_json(folder / (f"{purpose}_run.json" if is_trained else "run.json"), run)
-        list_skipped(folder, skipped, keeps_earlier=is_trained)
+        own, others = folder / f"{purpose}_run.json", [each for each in SCORED if folders.get(each) != folder]
+        is_needed = _holds_another_record(folder / "run.json") or any(
+            (folder / f"{each}_results.json").exists() and not (folder / f"{each}_run.json").exists() for each in others
+        )
+        own.unlink(missing_ok=True)
+        write_json(own if is_needed else folder / "run.json", run)
+        list_skipped(folder, skipped, keeps_earlier=is_needed)
 
 
 def _prepare_folder(output: Path, args: TrainingArguments, world: World, clears: bool) -> None:

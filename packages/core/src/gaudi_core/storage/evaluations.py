@@ -29,7 +29,7 @@ def choose_folder(output: Path, split: str, data: DataRecord) -> Path:
     mark = data.fingerprint[:8]
     name = "-".join([*re.findall(r"\w+", Path(data.source).name[:_LONGEST_NAME]), mark])
     folder = min(output.glob(f"{EVALUATIONS_NAME}/*{mark}"), default=output / EVALUATIONS_NAME / name)
-    notice(f"{reason}. The results for {data.source} go to {folder}.")
+    notice(f"{reason}. The new ones ({data.source}, {data.rows} rows) go to {folder}.")
     return folder
 
 

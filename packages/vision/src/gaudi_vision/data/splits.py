@@ -62,8 +62,8 @@ def hold_out_share(
 
 
 def _classes(rows: Sequence[Row]) -> list[str]:
-    """A row with several labels goes with its rarest."""
-    labels = [[row.target] if row.values is None else [name for name, value in row.values if value] for row in rows]
+    """A row with several labels goes with its rarest. As in the metrics, a label counts from a half."""
+    labels = [[row.target] if row.values is None else [name for name, at in row.values if at >= 0.5] for row in rows]
     counts = Counter(name for names in labels for name in names)
     return [min(names, key=lambda name: (counts[name], name), default="") for names in labels]
 
@@ -84,7 +84,12 @@ def _stratifies(args: ClassifyArguments, checkpoint: Path | None) -> bool:
     folder = checkpoint or Path(args.model_name_or_path)
     earlier = _earlier_choice(folder)
     if args.stratify is not None:
-        if earlier not in (None, args.stratify) and not checkpoint:  # which refuses to resume
+        if earlier not in (None, args.stratify):
+            if checkpoint:
+                raise UserError(
+                    f"Cannot resume from {checkpoint}: it held out other rows, with --stratify {earlier}. "
+                    "Remove --stratify, or start afresh in another --output_dir."
+                )
             notice(
                 f"The training of {folder} had --stratify {earlier}. "
                 "On the same data, this evaluation scores rows that it learnt."
