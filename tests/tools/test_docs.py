@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from itertools import dropwhile
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +20,7 @@ from tests import public_api
 from tests.launching import write_json
 from tests.public_api import ROOT, SOURCES
 from tests.simulation import Running
-from tests.support import write_recognizer
+from tests.support import Output, write_recognizer
 from tests.whispers import write_whisper
 
 PAGES = [str(page.relative_to(ROOT)) for each in ("*.md", "docs/*.md", "[pt]*/*/README.md") for page in ROOT.glob(each)]
@@ -29,9 +30,17 @@ OUT_OF_REACH = re.compile(r"--use_habana|--world_size|--dataset_name|gaudi-core 
 ON_THE_SIMULATOR = ("docs/simulator.md", "docs/performance.md")
 
 
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def write_config_files(page):
+    for block in blocks_of(page, "yaml"):
+        Path(block.split()[1]).write_text(block)  # its first line is a comment with its name
+
+
 def commands_of(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    lines = (line for block in blocks for line in block.replace("\\\n", " ").splitlines())
+    lines = (line for block in blocks_of(page, "sh") for line in block.replace("\\\n", " ").splitlines())
     return [words for line in lines if (words := list(dropwhile(lambda word: "=" in word, shlex.split(line, True))))]
 
 
@@ -60,7 +69,10 @@ def check(words):
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
-def test_commands_parse_and_links_lead_somewhere(page):
+def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_config_files(page)
+    write_json(tmp_path / "sweep/high/run.json", {"format_version": 1, "arguments": {"model_name_or_path": "m"}})
     text, flags = (ROOT / page).read_text(), {name for package in SOURCES for name in public_api.entries(package)}
     for words in commands_of(page):
         check(words)
@@ -110,6 +122,11 @@ def test_commands_run(
     }
     stand_ins |= {"clip.wav": sounds / "test/low/0.wav", "photo.jpg": next(images.glob("test/*/*")), "TINY": tiny_model}
     stand_ins |= {"google/vit-base-patch16-224": tiny_vit, "HuggingFaceTB/SmolLM2-135M": tiny_llama}
+    stand_ins |= dict.fromkeys(("digits/validation", "new-clips"), sounds / "test")
+    stand_ins |= {"digits/test": sounds / "train"}
+    shutil.copytree(sounds / "train", "digits/train", ignore=lambda at, names: names[2:] * at.endswith("low"))
+    write_config_files(page)
+    Path("prompts.txt").write_text("red cat\nblue dog\n")
     for name, source in stand_ins.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(source)
@@ -121,9 +138,16 @@ def test_commands_run(
     for name in ("baseline", "out") if page.startswith("tools/report") else ():
         write_json(tmp_path / name / "all_results.json", {"eval_loss": 1.0})
 
+    for name, source in {"recogniser": "facebook/wav2vec2-base-960h", "classifier": tiny_vit}.items():
+        Path(name).symlink_to(source)
+
     for program, *words in runnable(page):
         if program == "gaudi-sim":
             assert Running(tmp_path, words[words.index("--") + 1 :]).result().report["steps"]
         else:
             module = "gaudi_core.__main__" if program == "gaudi-core" else f"{program.replace('-', '_')}.cli"
             assert importlib.import_module(module).main(words) == 0, words
+    if page == "docs/experiments.md":
+        exec(*blocks_of(page, "python"), {})
+        assert {"eval_macro_f1", "test_macro_f1"} <= set(Output(Path("sweep/high")).results)
+        assert Output(Path("unweighted")).run["arguments"]["class_weights"] == "none"

@@ -44,7 +44,7 @@ def test_yaml_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
     assert "learning_rate" in args.given_names()
 
 
-@pytest.mark.parametrize("line", ["--config a.json {}", "{} --config=a.json", "a.json {}", "--config a.json {}"])
+@pytest.mark.parametrize("line", ["--config a.json {}", "{} --config=a.json", "a.json {}"])
 def test_typed_flags_win_wherever_they_stand(tmp_path, line):
     content = {"model_name_or_path": "m", "seed": 1, "bf16": True, "report_to": ["a", "b"], "max_steps": 7}
     (tmp_path / "a.json").write_text(json.dumps(content))
@@ -122,7 +122,7 @@ EXAMPLES = [(each, name) for each in (cli, vision, llm) for name, command in eac
 def test_help_is_short_and_starts_with_an_example_that_parses(program, name, capsys):
     assert program.main([name, "--help"]) == 0
     short = capsys.readouterr().out
-    example = re.search(r"For example:\n\n(.*?)\n\n", short, re.DOTALL)[1].replace("\\\n", "")
+    example = re.search(r"example:\n\n(.*?)\n\n", short, re.DOTALL)[1].replace("\\\n", "")
     parse(program.COMMANDS[name].arguments, shlex.split(example)[2:], name)
     assert len(short.splitlines()) <= 50
     assert program.main([name, "--help_all"]) == 0

@@ -23,7 +23,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["classify", "classify_images", "lora", *thorough("asr", "sft", "dpo")])
+@pytest.mark.parametrize("recipe", ["classify", "classify_images", "lora", *map(thorough, ("asr", "sft", "dpo"))])
 def test_two_calls_in_one_process_give_the_weights_of_the_command(recipe, request, tmp_path):
     command = request.getfixturevalue(recipe)("--do_train", "--do_eval", "--max_steps=3")
     keywords = {name: command.run["arguments"][name] for name in command.run["given"]}

@@ -34,7 +34,7 @@ def follow(output, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], *thorough(LORA)])
+@pytest.mark.parametrize("flags", [[], thorough(LORA)])
 @pytest.mark.parametrize("recipe", ["classify", "classify_images"])
 def test_of_a_classifier(recipe, flags, request, sounds, images, monkeypatch, capsys):
     output, is_audio = request.getfixturevalue(recipe)(*TRAIN, *flags), recipe == "classify"
@@ -48,7 +48,7 @@ def test_of_a_classifier(recipe, flags, request, sounds, images, monkeypatch, ca
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["asr", *thorough("whisper")])
+@pytest.mark.parametrize("recipe", ["asr", thorough("whisper")])
 def test_of_a_recogniser(recipe, request, speech, monkeypatch, capsys):
     output = request.getfixturevalue(recipe)(*TRAIN, *["--language=ru"] * (recipe == "whisper"))
     shutil.copy(min(speech.glob("test/*.wav")), output.path / "clip.wav")

@@ -1,6 +1,7 @@
 """`sft`, and the flags and rows that it shares with `lora`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,17 @@ import transformers
 
 from gaudi_llm.cli import main
 from tests.decoders import make_decoder
-from tests.llamas import EOS, VOCABULARY, alpaca_prompt, make_llama, make_rows, make_tokenizer, write_llama, write_rows
+from tests.llamas import (
+    EOS,
+    VOCABULARY,
+    alpaca_prompt,
+    make_llama,
+    make_rows,
+    make_tokenizer,
+    stock_scores,
+    write_llama,
+    write_rows,
+)
 from tests.llm.commands.test_commands import answers, assert_scores, load_stock
 from tests.support import Output, assert_identical, assert_same_run
 

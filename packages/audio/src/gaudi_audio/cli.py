@@ -20,7 +20,7 @@ COMMANDS = {
             "do_eval": True,
             "output_dir": "out",
         },
-        (*TRAINING_FLAGS, "max_length_seconds"),
+        (*TRAINING_FLAGS, "class_weights"),
     ),
     "asr": Command(
         "Fine-tune or evaluate a speech recogniser: Whisper or a CTC model.",
@@ -40,8 +40,8 @@ COMMANDS = {
         "Print one JSON line for each audio file, with its label or its text.",
         PredictArguments,
         deferred("gaudi_audio.commands.predict:predict"),
-        {"model_name_or_path": "out", "files": ["clip.wav"]},
-        ("per_device_eval_batch_size", "max_length_seconds", "language", "device", "bf16"),
+        {"model_name_or_path": "out", "files": ["clips"]},
+        ("top_k", "skip_bad_samples", "per_device_eval_batch_size", "max_length_seconds", "language", "device", "bf16"),
     ),
     "merge": Command(
         "Fold a LoRA adapter into its base model.",

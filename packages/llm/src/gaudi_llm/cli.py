@@ -33,11 +33,11 @@ COMMANDS = {
         ("validation_file", "do_eval", *TRAINING_FLAGS, "beta"),
     ),
     "generate": Command(
-        "Stream an answer to each prompt.",
+        "Answer each prompt.",
         GenerateArguments,
         deferred("gaudi_llm.commands.generate:generate"),
         {"model_name_or_path": "out", "prompts": ["Name three rivers."]},
-        ("max_new_tokens", "temperature", "json", "device", "bf16"),
+        ("prompt_file", "compare_base", "max_new_tokens", "temperature", "json", "device", "bf16"),
     ),
     "merge": Command(
         "Write a stock model with an adapter merged into it.",

@@ -19,14 +19,14 @@ COMMANDS = {
             "do_eval": True,
             "output_dir": "out",
         },
-        ("validation_dir", *TRAINING_FLAGS),
+        ("validation_dir", *TRAINING_FLAGS, "class_weights"),
     ),
     "predict": Command(
         "Print one JSON line for each image, with its label.",
         PredictArguments,
         deferred("gaudi_vision.commands.predict:predict"),
-        {"model_name_or_path": "out", "files": ["photo.jpg"]},
-        ("per_device_eval_batch_size", "device", "bf16"),
+        {"model_name_or_path": "out", "files": ["photos"]},
+        ("top_k", "skip_bad_samples", "per_device_eval_batch_size", "device", "bf16"),
     ),
     "merge": Command(
         "Fold a LoRA adapter into its base model.",

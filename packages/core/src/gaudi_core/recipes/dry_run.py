@@ -9,6 +9,7 @@ import numpy as np
 
 from gaudi_core.data.rows import Fault
 from gaudi_core.runtime.base import Runtime
+from gaudi_core.training.doubts import doubt_settings
 from gaudi_core.training.row_stream import RowUpdates
 from gaudi_core.training.task import Batch, Examples, Task
 from gaudi_core.training.updates import PlannedUpdates, shapes_for_training
@@ -56,6 +57,7 @@ def _training(
 ) -> Iterator[tuple[str, str]]:
     world = runtime.planned_world
     source = stream or _Sampled(data, args, runtime.max_shapes is not None, world)
+    doubt_settings(args, source.total_steps)
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world.size
     steps = f"{source.total_steps:,} of up to {rows:,} rows"
     steps += f", {source.steps_per_epoch:,} in an epoch" * bool(source.rows)

@@ -52,7 +52,7 @@ class Command:
             words.append(shlex.join([*[f"--{name}"] * (name not in operands), *map(str, values)]).replace(" ", "\0"))
         lines = textwrap.wrap(" ".join([program, *words]), 76, break_on_hyphens=False, break_long_words=False)
         example = "\n\n  " + " \\\n    ".join(lines).replace("\0", " ")
-        description = self.summary + f" For example:{example}" * bool(self.example)
+        description = self.summary + f"\n\nFor example:{example}" * bool(self.example)
         if is_whole or not self.example:
             return all_help(self.arguments, program, description)
         return short_help(self.arguments, [*self.example, *self.common], program, description)

@@ -169,7 +169,7 @@ class _Job:
 
     def _answer(self, decoder: Decoder) -> Iterator[_Answer]:
         choose = partial(_choose, args=self.args, generator=torch.Generator().manual_seed(self.args.seed))
-        begun: dict[int, _Streamer] = {}
+        begun: dict[int, Any] = {}  # of `_Streamer`, whose base has no types
         whole, turn = dict[int, _Answer](), 0
         for index, token, finished in decode(decoder, self.requests, choose):
             if index not in begun:
