@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, static_faults
-from tests.support import CLOSE, LEARNS, NO_DROPOUT, NO_RANDOMNESS, thorough, write_sounds
+from tests.simulation import MODES, SIXTY_STEPS, WHOLE, Running, simulated, start_script, static_faults
+from tests.support import CLOSE, LEARNS, NO_DROPOUT, NO_RANDOMNESS, Output, assert_identical, thorough, write_sounds
 
 pytestmark = simulated
 
@@ -259,3 +259,21 @@ def test_predict_agrees_with_the_cpu(classify, sounds, tmp_path, capsys):
     assert on_card == [
         line | {"score": pytest.approx(line["score"], abs=CLOSE[torch.float32]["atol"])} for line in on_cpu
     ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["use_lazy_mode", "torch_compile"])
+def test_the_function_trains_twice_in_a_process_that_began_with_a_dry_run(tiny_model, sounds, tmp_path, mode):
+    source = f"""
+        import gaudi_audio
+        flags = dict(model_name_or_path="{tiny_model}", train_dir="{sounds}/train", validation_dir="{sounds}/test")
+        flags |= dict(do_train=True, do_eval=True, max_steps=3, use_habana=True, {mode}=True, class_weights="balanced")
+        gaudi_audio.classify(**flags, dry_run=True)
+        for name in ("first", "second"):
+            gaudi_audio.classify(**flags, output_dir=name)
+    """
+    start_script(tmp_path, source, lazy=mode == "use_lazy_mode").result()
+    first, second = (Output(tmp_path / name) for name in ("first", "second"))
+    assert first.run["device"] == second.run["device"] == "hpu"
+    assert first.run["fallbacks"] == second.run["fallbacks"] == []
+    assert_identical(first, second)

@@ -54,7 +54,7 @@ def test_of_a_recogniser(recipe, request, speech, monkeypatch, capsys):
     shutil.copy(min(speech.glob("test/*.wav")), output.path / "clip.wav")
     printed, _ = follow(output, monkeypatch, capsys)
     ours = json.loads(call("gaudi-audio predict --model_name_or_path . --device cpu clip.wav", capsys))
-    assert printed.strip() == ours["text"]
+    assert printed.split() == ours["text"].split()
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_a_model_starts_at_random_on_blocks_of_running_text(tmp_path, tiny_llama
 def test_packing_keeps_whole_rows_and_the_default_holds_out_rows(sft, instructions):
     rows = [len(row["input_ids"]) for row in tokenised(make_rows(32, seed=0))]
     flags = ["--train_file", instructions / "train.json", "--do_train", "--do_eval", "--max_steps=1"]
-    output = sft(*flags, "--packing", "--max_seq_length=20", "--size_valid_set=3", data=False)
+    output = sft(*flags, "--packing", "--train_on_inputs", "--max_seq_length=20", "--size_valid_set=3", data=False)
     assert (output.results["train_samples"], output.results["eval_samples"]) == (
         sum(rows[3:]) // 20,
         sum(rows[:3]) // 20,

@@ -19,7 +19,8 @@ def audio_usage(model: Any, classifies: bool = False) -> str:
     if classifies:
         text = classifier_usage(model, "gaudi-audio", "audio-classification", _IMPORTS, _READING, "samples")
     else:
-        call = f'{_READING}print(pipe(samples)["text"])'
+        greedy = ', generate_kwargs={"num_beams": 1}' * model.config.is_encoder_decoder  # as it was evaluated
+        call = f'{_READING}print(pipe(samples{greedy})["text"])'
         text = pipeline_usage(model, "gaudi-audio", "automatic-speech-recognition", _IMPORTS, call)
     use, heading, labels = text.partition("\n\n## ")
     return use + _PADDING * (getattr(model.config, "feat_extract_norm", None) == "group") + heading + labels

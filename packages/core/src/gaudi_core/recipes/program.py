@@ -23,7 +23,7 @@ from gaudi_core.config.flags import Arguments
 from gaudi_core.config.parsing import all_help, parse, short_help
 from gaudi_core.recipes.launch import launch, planned_world
 from gaudi_core.recipes.supervision import end_rank, launched_words, tell_caller
-from gaudi_core.runtime.start import start_dry_runtime, start_runtime
+from gaudi_core.runtime.start import admit_gaudi, start_dry_runtime, start_runtime
 from gaudi_core.runtime.world import World, is_launched
 from gaudi_core.storage.output import check_output
 
@@ -96,6 +96,8 @@ def run_command(
     for message in notices:
         notice(message)
     arguments.announce_ignored()
+    if outcome and isinstance(arguments, TrainingArguments) and getattr(arguments, "dry_run", False):
+        admit_gaudi(arguments)  # for the caller's next run
     with telling_where() if isinstance(arguments, TrainingArguments) else nullcontext():
         return arguments, command.run(arguments)
 

@@ -78,6 +78,12 @@ def find_device(args: TrainingArguments) -> str:
     return f"cuda:{World.from_environment().local_rank}"
 
 
+def admit_gaudi(args: TrainingArguments) -> None:
+    """Load the bridge, if there is one. Autograd counts the devices once, at a process's first backward pass."""
+    if bridge_is_installed():
+        find_device(args)
+
+
 def wait_for_ranks(args: TrainingArguments) -> None:
     """A barrier that needs no open device."""
     if (world := World.from_environment()).size > 1:
