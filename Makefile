@@ -15,16 +15,17 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 
 # What optimum-habana's users serve with. The tests load our outputs in it.
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
+export SCIKIT_LEARN := $(abspath $(VENV)/scikit-learn)
 
 .PHONY: demo test test-all test-fast test-oldest test-fork test-examples test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
 
-test: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp
+test: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp $(VENV)/scikit-learn.stamp
 	$(PYTEST) -m "not thorough"
 
-test-all: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp
+test-all: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp $(VENV)/scikit-learn.stamp
 	$(PYTEST)
 
 test-fast: $(VENV)/dev.stamp
@@ -106,6 +107,13 @@ $(VENV)/transformers-4.stamp: Makefile | $(VENV)/dev.stamp
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS_4) \
 	  transformers==4.55.4 peft==0.17.1 tokenizers==0.21.4 huggingface-hub==0.36.2
+	touch $@
+
+# The scores are checked against it. Kept apart, since transformers imports SciPy in every process that can find it.
+$(VENV)/scikit-learn.stamp: Makefile | $(VENV)/dev.stamp
+	rm -rf $(SCIKIT_LEARN)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(SCIKIT_LEARN) \
+	  'scikit-learn==1.7.*' 'scipy==1.15.*' 'joblib==1.5.*' threadpoolctl
 	touch $@
 
 # PyPI's torchvision has compiled ops for a CUDA torch alone. The scripts use none, so their registrations are emptied.

@@ -118,7 +118,7 @@ def test_commands_run(
     shutil.copytree(speech / "train", tmp_path, dirs_exist_ok=True)
     for name in ("train.csv", "test.csv"):
         shutil.copy("metadata.csv", name)
-    for name in ("baseline", "out") if page.startswith("tools/report") else ():
+    for name in ("slow", "baseline", "out") if page.startswith("tools/report") else ():
         write_json(tmp_path / name / "all_results.json", {"eval_loss": 1.0})
 
     for program, *words in runnable(page):

@@ -64,7 +64,7 @@ def test_real_runs_are_drawn_and_their_text_stays_text(browser, classify, asr, t
     figures = {texts(each, "figcaption")[0]: each for each in browser.find_elements("css selector", "figure")}
     points = {title: len(texts(figure, ".scatterlayer .point")) for title, figure in figures.items()}
     expected = dict.fromkeys(["Training loss", "Learning rate", "Seconds per step"], 12)
-    expected |= {name: 2 for name in ("eval_macro_f1", "eval_balanced_accuracy") if name in first.results}
+    expected |= {"eval_macro_f1": 2, "eval_balanced_accuracy": 2}
     assert points == expected | {
         "eval_loss": 3,
         "eval_accuracy": 2,
@@ -97,7 +97,7 @@ def test_a_sweep_leads_with_quality_and_shows_its_mistakes(browser, tmp_path):
     write_json(good / "trainer_state.json", {"best_global_step": 4, "best_metric": 0.25})
     (good / "checkpoint-4").mkdir()
     write_json(good / "eval_thumbnails.json", {"0": thumbnail(), "1": "other.png", "3": thumbnail()})
-    write_classified(good, "test", [("e.png", dog, cat, 0.6)])
+    write_classified(good, "test", [("e.png", dog, cat, 0.600001)])
     runs = [str(tmp_path / name) for name in ("slow", "good", "<i>wild", "late")]
     assert main(["html", *runs, "--output", str(tmp_path / "sweep.html")]) == 0
     show(browser, tmp_path / "sweep.html")
@@ -146,6 +146,14 @@ def test_a_page_that_has_no_room_leaves_the_earlier_one(folder):
     with files_of_at_most(1000):
         assert main(["html", "run"]) == 2
     assert {path.name: path.read_text() for path in folder.parent.glob("*.html")} == {"report.html": "earlier"}
+
+
+def test_a_regression_of_images_shows_errors_and_no_confidence(folder):
+    (folder / "eval_predictions.csv").write_text("file,label,prediction,error\na.png,1,3.5,2.5")
+    write_json(folder / "eval_thumbnails.json", {"0": thumbnail()})
+    assert main(["html", "run"]) == 0
+    body = (folder.parent / "report.html").read_text().rpartition("<body>")[2]
+    assert ("The largest errors" in body, ">2.5<" in body, "confiden" in body) == (True, True, False)
 
 
 def test_fallbacks_are_named_and_many_classes_give_confusions_and_no_matrix(folder):

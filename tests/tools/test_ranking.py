@@ -148,3 +148,19 @@ def test_of_two_runs_the_better_is_named_and_an_asked_metric_decides(tmp_path, c
     assert "The run, b, is better by eval_macro_f1" in compare("a --metric macro_f1 b")
     assert re.search("^eval_macro_f1.*FAILS", compare("b a --metric macro_f1", 1), re.MULTILINE)
     assert "They are equal" in compare("a a")
+
+
+def test_a_run_that_is_better_by_its_own_metric_and_fails_by_another_is_told_the_flag(tmp_path, compare):
+    for name in "ab":
+        write_run(tmp_path / name, SWEEP[name], metric_for_best_model="macro_f1")
+    assert "It fails by another score. With --metric eval_macro_f1," in compare("a b", 1)
+    assert "It fails" not in compare("a b --metric eval_macro_f1")
+
+
+def test_the_loss_ranks_where_it_was_typed_and_what_was_typed_is_no_difference(tmp_path, compare):
+    for name, results in SWEEP.items():
+        write_json(tmp_path / name / "all_results.json", results)
+        arguments = {"metric_for_best_model": "loss", "config": f"{name}.yaml", "config_name": name}
+        write_json(tmp_path / name / "run.json", {"arguments": arguments, "given": ["metric_for_best_model", name]})
+    assert places(compare("a b c")) == "1c 2a 3b"
+    assert compare("b a").endswith('What differs:\n  arguments.config_name: "b" -> "a"\n')

@@ -60,7 +60,7 @@ def _compare(paths: Sequence[Path], args: argparse.Namespace) -> int:
     ranking = rank(dict(zip(names_of(paths), map(Run.read, paths), strict=True)), args.metric)
     speed, quality = (_MOST_LOSS | _given_limits(args)).values()
     changes = find_changes(ranking, speed, quality, is_asked=args.metric is not None)
-    _print([*describe_changes(changes), "", *describe_better(ranking), *ranking.cautions(), ""])
+    _print([*describe_changes(changes), "", *describe_better(ranking, changes), *ranking.cautions(), ""])
     _print(describe_differences(*ranking.runs.values()))
     if any(change.fails for change in changes):
         return 1

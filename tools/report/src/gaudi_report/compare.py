@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gaudi_report import metrics
-from gaudi_report.ranking import Ranking, by_data
+from gaudi_report.ranking import INCIDENTAL, Ranking, by_data
 from gaudi_report.runs import ReportError, Run, leaves
 
 _SPEEDS = ("train_samples_per_second", "eval_samples_per_second")
 _QUALITIES = ("eval_accuracy", "eval_f1", "eval_map", "eval_mse", "eval_wer", "eval_cer", "perplexity")
 COSTS = (*_SPEEDS, "train_runtime", "eval_runtime", "max_memory_allocated (GB)")
-_INCIDENTAL = ("format_version", "planned_shapes", "arguments.output_dir", "arguments.overwrite_output_dir")
+_INCIDENTAL = ("format_version", "given", "planned_shapes", *(f"arguments.{name}" for name in INCIDENTAL))
 
 
 class Change(NamedTuple):
@@ -83,7 +83,7 @@ def describe_changes(changes: list[Change]) -> Iterator[str]:
         yield f"{change.name:<27}{before:>12}{after:>12}{percent:>10}{verdict}"
 
 
-def describe_better(ranking: Ranking) -> Iterator[str]:
+def describe_better(ranking: Ranking, changes: list[Change]) -> Iterator[str]:
     criterion, (first, second) = ranking.criterion, ranking.runs
     places = next(iter(ranking.groups())).places
     if len(places) < 2 or None in places.values():
@@ -94,6 +94,8 @@ def describe_better(ranking: Ranking) -> Iterator[str]:
     else:
         side, name = ("baseline", first) if places[first] == 1 else ("run", second)
         yield f"The {side}, {name}, is better by {criterion.metric} ({criterion.origin})."
+        if side == "run" and any(each.fails and metrics.is_score(each.name) for each in changes):
+            yield f"It fails by another score. With --metric {criterion.metric}, that is the only quality that counts."
     for name, run in ranking.runs.items():
         if best := run.best_checkpoint():
             yield f"Best checkpoint of {name}: {best}"
@@ -103,10 +105,15 @@ def describe_differences(baseline: Run, run: Run) -> Iterator[str]:
     if baseline.record is None or run.record is None:
         yield "Versions and arguments are not compared, since a side has no run.json."
         return
-    old, new = dict(leaves(baseline.record)), dict(leaves(run.record))
-    differing = [
-        key for key in sorted({*old, *new}) if old.get(key) != new.get(key) and not key.startswith(_INCIDENTAL)
-    ]
+    old, new = (
+        {key: value for key, value in leaves(record) if not _is_incidental(key)}
+        for record in (baseline.record, run.record)
+    )
+    differing = [key for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
     yield "What differs:" if differing else "Versions, arguments, device and kernels are the same."
     for key in differing:  # as JSON, which keeps a terminal from acting on the text
         yield f"  {json.dumps(key)[1:-1]}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
+
+
+def _is_incidental(key: str) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in _INCIDENTAL)

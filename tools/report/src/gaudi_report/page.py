@@ -26,6 +26,7 @@ def render(ranking: Ranking, unfinished: Sequence[str]) -> str:
     scores = metrics.scores(key for each in results.values() for key in each)
     records = [dict(leaves(run.record or {})) for run in runs.values()]
     arguments = [run.arguments for run in runs.values()]
+    curves = plots.curves({name: run.history() for name, run in runs.items()}, results)
     environment = jinja2.Environment(loader=jinja2.PackageLoader("gaudi_report", "."), autoescape=True)
     environment.filters["text"] = _text
     return environment.get_template("page.html").render(
@@ -35,7 +36,7 @@ def render(ranking: Ranking, unfinished: Sequence[str]) -> str:
         groups=groups,
         notes=[*ranking.cautions(), *unfinished],
         results=_rows(list(results.values()), [*scores, "train_loss", *COSTS, *_COUNTS]),
-        curves=[_drawn(*each) for each in plots.curves({name: run.history() for name, run in runs.items()}, results)],
+        curves=[_drawn(*each) for each in sorted(curves, key=lambda each: each[0] != ranking.criterion.metric)],
         setup=_rows(records, [key for start in _SETUP for each in records for key in each if key.startswith(start)]),
         arguments=_rows(arguments, [key for each in arguments for key in each]),
         details={name: _details(run) for name, run in runs.items()},

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from gaudi_report import metrics
 from gaudi_report.runs import ReportError, Run
 
-_INCIDENTAL = ("output_dir", "overwrite_output_dir", "logging_dir", "run_name", "config")
+INCIDENTAL = ("output_dir", "overwrite_output_dir", "logging_dir", "run_name", "config")
+# A later command may add the test scores, so that only test_data.json tells what they are of.
+_OF_THE_TEST = ("do_predict", "test_dir", "test_file", "test_split_name")
 _SHAPE_A_LOSS = (
     *("beta", "block_size", "chat_template", "ctc_loss_reduction", "dataset_concatenation", "label_smoothing_factor"),
     *("max_seq_length", "packing", "tokenizer_name", "train_on_inputs"),
@@ -66,7 +68,8 @@ class Ranking:
     def arguments(self) -> dict[str, dict[str, str]]:
         """Each run's values of those that differ. One that an older run does not know is no difference."""
         given = {name: run.arguments for name, run in self.runs.items()}
-        first = {key: value for each in given.values() for key, value in each.items() if key not in _INCIDENTAL}
+        hidden = INCIDENTAL + _OF_THE_TEST
+        first = {key: value for each in given.values() for key, value in each.items() if key not in hidden}
         keys = sorted(key for key in first if any(each.get(key, first[key]) != first[key] for each in given.values()))
         return {name: {key: as_text(each[key]) for key in keys if key in each} for name, each in given.items()}
 
@@ -109,10 +112,7 @@ def rank(runs: Mapping[str, Run], asked: str | None) -> Ranking:
         if metric not in known:
             choice = f"Choose one of {', '.join(known)}." if known else "Evaluate them with --do_eval."
             raise ReportError(f"--metric {asked} is not a score of these runs. {choice}")
-    # run.json does not tell the default, which is the loss, from a choice.
-    elif (
-        len(own) == 1 and (metric := min(own)) in known and metric != "eval_loss" and metrics.split_of(metric) == "eval"
-    ):
+    elif len(own) == 1 and (metric := min(own)) in known and _is_chosen(metric, runs):
         origin = "the runs' --metric_for_best_model"
     else:
         main = [name for name in metrics.MAIN if name in known]
@@ -123,6 +123,12 @@ def rank(runs: Mapping[str, Run], asked: str | None) -> Ranking:
     if is_own and all(run.arguments.get("greater_is_better") is (not higher) for run in runs.values()):
         higher = not higher
     return Ranking(runs, Criterion(metric, higher, origin))
+
+
+def _is_chosen(metric: str, runs: Mapping[str, Run]) -> bool:
+    """The loss is the default, and so a choice only where it was typed. No test score is ever one."""
+    is_typed = all("metric_for_best_model" in run.given for run in runs.values())
+    return metrics.split_of(metric) == "eval" and (metric != "eval_loss" or is_typed)
 
 
 def by_data(runs: Mapping[str, Run], split: str) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +38,19 @@ class Run:
         """`path` is an output folder or a results file."""
         file = path / _RESULTS_NAME if path.is_dir() else path
         results, record = _numbers(read_object(file)), _beside(file, "run.json")
-        return cls(results, read_object(record) if record else None, file)
+        return cls(results, read_object(record) if record else None, file)._with_training_arguments()
+
+    def _with_training_arguments(self) -> "Run":
+        """A run's scores on other data lie in its `evaluations/NAME`, whose own record has only defaults for those."""
+        own, parent = self.arguments, self.file.resolve().parent.parent
+        model, output = (os.path.normpath(str(own.get(key))) for key in ("model_name_or_path", "output_dir"))
+        path = parent.with_name("run.json") if parent.name == "evaluations" else None
+        if not (self.record and path and path.exists() and model == output and own.get("do_train") is False):
+            return self
+        typed = {key: value for key, value in own.items() if key in self.given and key != "model_name_or_path"}
+        trained = replace(self, record=read_object(path))
+        record = {"arguments": trained.arguments | typed, "given": [*trained.given, *typed]}
+        return replace(self, record=self.record | record)
 
     def history(self) -> list[dict[str, float]]:
         """The log lines that have a step."""
@@ -52,6 +64,12 @@ class Run:
     def arguments(self) -> dict[str, Any]:
         arguments = (self.record or {}).get("arguments")
         return arguments if isinstance(arguments, dict) else {}
+
+    @property
+    def given(self) -> list[str]:
+        """The flags that were typed, if the run recorded them."""
+        given = (self.record or {}).get("given")
+        return given if isinstance(given, list) else []
 
     def data(self, split: str) -> Data | None:
         """What `eval` or `test` was scored on, if the run recorded it."""
