@@ -34,7 +34,8 @@ class Answer(NamedTuple):
 def multi_label_answer(row: int, targets: Array, logits: Array, names: Sequence[str]) -> Answer:
     """The confidence is of the label that it gets worst: the surest wrong one, or else the least sure."""
     is_true = targets >= 0.5
-    true, found = ([*dict.fromkeys(names[at] for at in np.flatnonzero(each))] for each in (is_true, logits > 0))
+    chosen = (np.flatnonzero(each).tolist() for each in (is_true, logits > 0))
+    true, found = ([*dict.fromkeys(names[at] for at in each)] for each in chosen)
     prediction = listing(found, max(_MOST_LABELS_IN_A_CELL, len(true)), _SEPARATOR)
     margin = abs(np.where(is_true, logits, -logits).min())
     return Answer(row, _SEPARATOR.join(true), prediction, round(1 / (1 + math.exp(-margin)), 6))
