@@ -47,7 +47,8 @@ def _flags(arguments):
 
 def _command_entries(command, arguments):
     flags = _flags(arguments)
-    yield command, ["*", *(names[0] for names, _, required in flags if required)]
+    needed = [(names[0], required) for names, _, required in flags if required or not names[0].startswith("-")]
+    yield command, ["*", *(name + "=" * (not required) for name, required in needed)]
     for names, choices, _ in flags:
         yield from ((f"{command} {words}", None) for words in (*names, *(f"{names[0]} {each}" for each in choices)))
 
