@@ -143,3 +143,15 @@ def test_the_others_wait_for_the_main_process_before_and_after_the_ranks_join(tm
     (tmp_path / "first.py").write_text(FIRST)
     launching.run([*launching.launcher("torchrun", 2), "first"], tmp_path)
     assert (tmp_path / "after").exists()
+
+
+def test_a_script_keeps_its_own_flags_for_a_test_set():
+    @dataclass
+    class Data:
+        test_file: str | None = None
+        max_predict_samples: int | None = None
+
+    parser = HfArgumentParser((Data, GaudiTrainingArguments))
+    data, args = parser.parse_args_into_dataclasses(["--test", "rows.csv", "--max_predict_samples=3", "--do_p"])
+    assert (data, args.do_predict) == (Data("rows.csv", 3), True)
+    assert not hasattr(args, "test_file")

@@ -27,7 +27,7 @@ def choose_folder(output: Path, split: str, data: DataRecord) -> Path:
     else:
         reason = f"The {split} results in {output} do not say which data they are of, and stay"
     mark = data.fingerprint[:8]
-    name = "-".join([*re.findall(r"\w+", Path(data.source).name[:_LONGEST_NAME]), mark])
+    name = "-".join([*re.findall(r"\w+", Path(data.source.partition(", held out")[0]).name[:_LONGEST_NAME]), mark])
     folder = min(output.glob(f"{EVALUATIONS_NAME}/*{mark}"), default=output / EVALUATIONS_NAME / name)
     notice(f"{reason}. The new ones ({data.source}, {data.rows} rows) go to {folder}.")
     return folder

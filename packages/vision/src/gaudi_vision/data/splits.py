@@ -15,7 +15,7 @@ from gaudi_core.config.labels import REGRESSION
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits
-from gaudi_core.storage.checkpoints import MANIFEST_NAME
+from gaudi_core.storage.checkpoints import saved_settings
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.data.decoding import EXTENSIONS
 
@@ -110,8 +110,8 @@ def _earlier_choice(folder: Path) -> bool | None:
     """None where no rows were held out, or nothing says so. A run that does not know the flag did not stratify."""
     choice: bool | None = None
     with suppress(UserError, KeyError, TypeError):  # not a model of ours
-        if (folder / MANIFEST_NAME).exists():
-            choice = read_json_object(folder / MANIFEST_NAME)["settings"].get("--stratify", False)
+        if settings := saved_settings(folder):
+            choice = settings.get("--stratify", False)
         else:
             run = read_json_object(folder / "run.json")["arguments"]
             if run["do_train"] and run["do_eval"] and not (run["validation_dir"] or run["validation_file"]):
