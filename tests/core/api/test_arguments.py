@@ -152,6 +152,6 @@ def test_a_script_keeps_its_own_flags_for_a_test_set():
         max_predict_samples: int | None = None
 
     parser = HfArgumentParser((Data, GaudiTrainingArguments))
-    data, args = parser.parse_args_into_dataclasses(["--test", "rows.csv", "--max_predict_samples=3", "--do_p"])
+    data, args = parser.parse_args_into_dataclasses(["--test_f", "rows.csv", "--max_predict_samples=3", "--do_p"])
     assert (data, args.do_predict) == (Data("rows.csv", 3), True)
     assert not hasattr(args, "test_file")

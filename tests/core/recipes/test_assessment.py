@@ -1,5 +1,6 @@
 """`--do_predict`, and results on other data."""
 
+import math
 import shutil
 
 import pytest
@@ -24,8 +25,12 @@ _MEASURED = ("runtime", "per_second", "(GB)", "preparation_time", "epoch", "skip
 
 
 def scores(output, split):
-    found = output.json(f"{split}_results.json")
-    return {name.removeprefix(f"{split}_"): each for name, each in found.items() if not name.endswith(_MEASURED)}
+    """A perplexity as its logarithm, which is on the scale of a loss."""
+    return {
+        name.removeprefix(f"{split}_"): math.log(each) if name.endswith("perplexity") else each
+        for name, each in output.json(f"{split}_results.json").items()
+        if not name.endswith(_MEASURED)
+    }
 
 
 def changed_files(before, folder):
@@ -34,7 +39,9 @@ def changed_files(before, folder):
 
 
 @pytest.mark.parametrize("streaming", [False, thorough(True)])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [each if each in ("asr", "classify_images", "dpo") else thorough(each) for each in RECIPES]
+)
 def test_a_test_scores_as_an_evaluation_does_and_changes_nothing_else(request, capsys, name, streaming):
     data, metric, own = RECIPES[name]
     recipe, folder = request.getfixturevalue(name), request.getfixturevalue(data)
@@ -44,7 +51,7 @@ def test_a_test_scores_as_an_evaluation_does_and_changes_nothing_else(request, c
     plain, together = recipe(*TRAIN, *own, out="plain"), recipe(*TRAIN, *own, *test, out="together")
     assert_identical(together, plain)
     assert scores(together, "eval") == scores(plain, "eval")
-    assert together.run["shapes"]["eval"] == plain.run["shapes"]["eval"]
+    assert together.run["planned_shapes"]["eval"] == plain.run["planned_shapes"]["eval"]
     assert f"| test_{metric} |" in (together.path / "README.md").read_text()
 
     own += [f"--model_name_or_path={plain.path}"]

@@ -64,7 +64,7 @@ def test_a_row_with_several_labels_goes_with_its_rarest():
 
 
 def test_a_regression_and_stratify_false_draw_as_the_first_release_did():
-    rows = labelled(a=30, b=10)
+    rows = labelled(a=9, b=31)
     expected = [rows[at] for at in np.flatnonzero(np.random.default_rng([42, 3]).permutation(40) < 6)]
     assert held_out(rows, REGRESSION) == held_out(rows, stratify=False) == expected != held_out(rows)
 
