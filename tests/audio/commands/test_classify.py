@@ -42,7 +42,7 @@ def test_it_learns_and_stock_transformers_loads_the_output(classify, sounds, cap
     assert {path.name for path in output.path.iterdir()} == {
         *("model.safetensors", "config.json", "preprocessor_config.json", "gaudi_config.json", "README.md", "run.json"),
         *("trainer_state.json", "train_results.json", "eval_results.json", "all_results.json", "checkpoint-90"),
-        *("eval_per_class.csv", "eval_confusion.csv", "eval_predictions.csv"),
+        *("eval_per_class.csv", "eval_confusion.csv", "eval_predictions.csv", "eval_data.json"),
     }
     per_class = {row["label"]: int(row["correct"]) for row in output.table("eval_per_class.csv")}
     assert sum(per_class.values()) / 9 == output.results["eval_accuracy"]

@@ -75,7 +75,9 @@ def test_the_model_goes_up_in_one_commit_without_data_or_token(request, recipe, 
     output = request.getfixturevalue(recipe)(*PUSH, "--hub_model_id=team/tuned", "--overwrite_output_dir")
     ((name, files),) = hub.commits
     written = {path.name: path.read_bytes() for path in output.path.glob("*.*") if path.suffix != ".csv"}
-    del written["private.json"]
+    del written["private.json"], written["eval_data.json"]
+    if recipe == "classify_images":
+        del written["eval_thumbnails.json"]
     assert (name, hub.private, files) == ("team/tuned", {"team/tuned": False}, written)
     assert not any(TOKEN.encode() in content for content in files.values())
 
