@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
-from gaudi_core.config.labels import REGRESSION
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits
@@ -53,7 +52,7 @@ def hold_out_share(
         )
     args.stratify = _stratifies(args, checkpoint)  # for run.json and the checkpoints
     ranks = np.random.default_rng([args.seed, 3]).permutation(total)
-    by_class = args.stratify and problem != REGRESSION
+    by_class = args.stratify and problem != "regression"
     is_held = _stratified(_classes(split.rows), ranks, count) if by_class else ranks < count
     if not (count := int(is_held.sum())):
         raise UserError("Each class has one row, so none can be held out. Give --validation_dir or --validation_file.")
