@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from transformers import set_seed
 
@@ -54,7 +55,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         feed = Feed(head, partial(_check_later, reader=reader, args=args), task.examples)
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = None if runtime.record.kernels["forward"] == "stock" else task.with_own_loss(trial("classify", config))
-    names = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
+    names: dict[str, Any] = {"package": "gaudi-audio", "pipeline_tag": "audio-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 
 

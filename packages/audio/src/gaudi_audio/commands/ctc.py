@@ -70,7 +70,7 @@ def fine_tune_ctc(args: AsrArguments, config: Any, runtime: Runtime, checkpoint:
             Feed(head, check, partial(TranscribedClips, task)), task, args, runtime, checkpoint, skipped
         )
     tiny = None if runtime.record.kernels["forward"] == "stock" else trial("asr", config)
-    names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
+    names: dict[str, Any] = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 
 

@@ -76,7 +76,7 @@ def fine_tune_whisper(args: AsrArguments, config: Any, runtime: Runtime, checkpo
         check = partial(_check_later, audio=audio, speller=own, args=args)
         feed = Feed(head, check, partial(Transcripts, audio=audio))
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
-    names = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
+    names: dict[str, Any] = {"package": "gaudi-audio", "pipeline_tag": "automatic-speech-recognition"}
     return run_task(
         task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=WHISPER_TRIAL, stream=stream, **names
     )

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from transformers import set_seed
 
@@ -63,7 +64,7 @@ def classify(args: ClassifyArguments, runtime: Runtime, checkpoint: Path | None 
         stream = RowUpdates(feed, task, args, runtime, checkpoint, skipped)
     tiny = stock_trial() if runtime.record.kernels["forward"] == "stock" else trial(STATIC_KINDS[type(model)])
     tiny = task.with_own_loss(tiny)
-    names = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
+    names: dict[str, Any] = {"package": "gaudi-vision", "pipeline_tag": "image-classification"}
     return run_task(task, args, runtime, checkpoint=checkpoint, skipped=skipped, trial=tiny, stream=stream, **names)
 
 
