@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
 from gaudi_core.common.files import read_json_object
-from gaudi_core.config.labels import REGRESSION
 from gaudi_core.data.media import MediaReader
 from gaudi_core.data.rows import Column, Layout, Row, Split
 from gaudi_core.data.splits import Purpose, has_evaluation_data, hold_out, read_splits
-from gaudi_core.storage.checkpoints import MANIFEST_NAME
+from gaudi_core.storage.checkpoints import saved_settings
 from gaudi_vision.arguments import ClassifyArguments
 from gaudi_vision.data.decoding import EXTENSIONS
 
@@ -53,7 +52,7 @@ def hold_out_share(
         )
     args.stratify = _stratifies(args, checkpoint)  # for run.json and the checkpoints
     ranks = np.random.default_rng([args.seed, 3]).permutation(total)
-    by_class = args.stratify and problem != REGRESSION
+    by_class = args.stratify and problem != "regression"
     is_held = _stratified(_classes(split.rows), ranks, count) if by_class else ranks < count
     if not (count := int(is_held.sum())):
         raise UserError("Each class has one row, so none can be held out. Give --validation_dir or --validation_file.")
@@ -110,8 +109,8 @@ def _earlier_choice(folder: Path) -> bool | None:
     """None where no rows were held out, or nothing says so. A run that does not know the flag did not stratify."""
     choice: bool | None = None
     with suppress(UserError, KeyError, TypeError):  # not a model of ours
-        if (folder / MANIFEST_NAME).exists():
-            choice = read_json_object(folder / MANIFEST_NAME)["settings"].get("--stratify", False)
+        if settings := saved_settings(folder):
+            choice = settings.get("--stratify", False)
         else:
             run = read_json_object(folder / "run.json")["arguments"]
             if run["do_train"] and run["do_eval"] and not (run["validation_dir"] or run["validation_file"]):
