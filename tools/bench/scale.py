@@ -45,7 +45,8 @@ def one_step(kind: str, model: str, data: list[str], output: Path) -> tuple[floa
     words += ["--model_name_or_path", model, "--max_steps=1", "--save_strategy=no", "--report_to=none"]
     words += ["--ignore_mismatched_sizes"] * (kind != "llm") + ["--device=cpu", f"--output_dir={output}"]
     started = time.perf_counter()
-    process = os.posix_spawn(sys.executable, words, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+    variables = os.environ | {"XDG_CACHE_HOME": str(output.with_name("cache"))}
+    process = os.posix_spawn(sys.executable, words, variables, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
     _, status, usage = os.wait4(process, 0)
     if status:
         sys.exit(f"gaudi-{kind} failed; its messages are above.")
@@ -62,8 +63,12 @@ def main() -> None:
         for rows in args.rows:
             with tempfile.TemporaryDirectory() as scratch:
                 data = write_data(kind, Path(scratch, "data"), rows)
-                seconds, peak = one_step(kind, getattr(args, kind), data, Path(scratch, "out"))
-            print(f"{kind:<8}{rows:>9} rows{seconds:>8.1f} s{peak:>7.2f} GB", flush=True)
+                (seconds, peak), (again, _) = (
+                    one_step(kind, getattr(args, kind), data, Path(scratch, name)) for name in ("first", "second")
+                )
+            print(
+                f"{kind:<8}{rows:>9} rows{seconds:>8.1f} s{peak:>7.2f} GB, and a second run{again:>6.1f} s", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -102,9 +102,9 @@ def test_mistakes_are_refused(words, said):
         ("hybrid_shard", 16, "at least 4.0 GB .* With --fsdp full_shard it would need 1.0 GB"),
     ],
 )
-def test_the_memory_check_counts_shards(monkeypatch, options, ranks, said):
-    monkeypatch.setattr(memory, "current_world", lambda: World(size=ranks, local_size=min(ranks, 4)))
+def test_the_memory_check_counts_shards(options, ranks, said):
     runtime = SimpleNamespace(record=RunRecord(fsdp=read(options)), dtype=torch.float32, has_bf16=lambda: True)
     vars(runtime).update(device=torch.device("meta"), memory=lambda: Memory(0, 0, 3 * 2**30))
+    vars(runtime).update(planned_world=World(size=ranks, local_size=min(ranks, 4)), shares_host_memory=False)
     with pytest.raises(UserError, match=said):
         memory.check_fit(lambda setup: setup.trained_bytes(2**30), TrainingArguments(do_train=True), runtime)
