@@ -82,7 +82,7 @@ def test_a_weighted_run_is_a_plain_loop_whatever_its_accumulation(classify_image
     assert "Training rows by class: red (2), green (6), blue (8)\n" in said
     assert "Evaluation rows by class: green (0), blue (7), red (10)\n" in said
     assert "Class weights range from 0.667 (blue) to 2.67 (red)" in said
-    assert "No evaluation row has the class 'green'" in said
+    assert "No scored row has the class 'green'" in said
 
     files = sorted(tmp_path.glob("train/*/*"))
     model = AutoModelForImageClassification.from_pretrained(tmp_path / "start")
@@ -191,7 +191,7 @@ def test_a_class_that_is_never_predicted_is_named_with_the_cure(classify_images,
     for file in sorted(tmp_path.glob("train/red/*")):  # nothing tells it from the common class
         shutil.copy(tmp_path / "train" / "blue" / file.name, file)
     output = classify_images(*uneven, "--validation_dir", tmp_path / "train", "--max_steps=10", data=False)
-    assert "never predicts the class 'red' in this evaluation. --class_weights balanced" in capsys.readouterr().err
+    assert "never predicts the class 'red' on these rows. --class_weights balanced" in capsys.readouterr().err
     scores = [output.results[f"eval_{name}"] for name in ("accuracy", "macro_f1", "balanced_accuracy")]
     assert scores == pytest.approx([14 / 16, (16 / 18 + 1 + 0) / 3, 2 / 3])
 
@@ -203,6 +203,6 @@ def test_long_lists_are_cut_and_a_class_without_rows_weighs_nothing(capsys):
     assert counts.startswith("Rows by class: c999 (1,001), c998 (1,002)")
     assert counts.endswith("The largest class has 2,000")
     assert ("never predicts the classes 'c1', 'c3'" in missed, "--class_weights" in missed) == (True, False)
-    assert "No evaluation row has the classes 'c0', 'c2'" in absent
+    assert "No scored row has the classes 'c0', 'c2'" in absent
     assert max(map(len, (counts, missed, absent))) < 400
     assert balanced_weights({"a": 3, "b": 0, "c": 1}, "abca").tolist() == pytest.approx([2 / 3, 0, 2, 2 / 3])

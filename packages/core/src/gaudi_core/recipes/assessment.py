@@ -12,8 +12,7 @@ from gaudi_core.data.splits import Purpose
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.world import current_world
 from gaudi_core.storage import results
-from gaudi_core.storage.evaluations import choose_folder, saving_tables
-from gaudi_core.storage.output import named_for
+from gaudi_core.storage.evaluations import choose_folder, named_for, saving_tables
 from gaudi_core.training.evaluation import Evaluator
 from gaudi_core.training.meter import memory_metrics
 from gaudi_core.training.task import Examples, Task

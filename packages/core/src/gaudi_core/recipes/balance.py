@@ -61,9 +61,9 @@ def note_unseen(classes: Mapping[str, Mapping[str, float]], suggests_weights: bo
     """`classes` has the `rows` and the `predicted` rows of each name."""
     if missed := [name for name, each in classes.items() if each["rows"] and not each["predicted"]]:
         cure = " --class_weights balanced gives a rare class more weight in training." * suggests_weights
-        notice(f"The model never predicts {_named(missed)} in this evaluation.{cure}")
+        notice(f"The model never predicts {_named(missed)} on these rows.{cure}")
     if absent := [name for name, each in classes.items() if not each["rows"]]:
-        notice(f"No evaluation row has {_named(absent)}, so the scores do not show whether the model finds any.")
+        notice(f"No scored row has {_named(absent)}, so the scores do not show whether the model finds any.")
 
 
 def _named(names: Sequence[str]) -> str:

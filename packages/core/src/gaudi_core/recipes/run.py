@@ -25,9 +25,9 @@ from gaudi_core.storage import results
 from gaudi_core.storage.advice import way_afresh, way_on
 from gaudi_core.storage.card import save_model_card
 from gaudi_core.storage.checkpoints import STATE_NAME, list_checkpoints, tensor_checksums
-from gaudi_core.storage.evaluations import list_skipped
+from gaudi_core.storage.evaluations import clear_earlier_run, clear_scores, list_skipped
 from gaudi_core.storage.model_files import replacing_model
-from gaudi_core.storage.output import SCRATCH_NAME, clear_earlier_run, clear_scores, locked
+from gaudi_core.storage.output import SCRATCH_NAME, locked
 from gaudi_core.storage.upload import HubRepository
 from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder

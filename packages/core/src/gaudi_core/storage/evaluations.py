@@ -1,18 +1,22 @@
-"""Which folder gets the files of an evaluation or a test, so that no score on other data is replaced."""
+"""The files of evaluations and tests. They never replace a score on other data, and go when their weights do."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.files import append_to_table, replacing_files, write_json, write_table
+from gaudi_core.common.errors import UserError
+from gaudi_core.common.files import append_to_table, read_json_object, replacing_files, write_json, write_table
 from gaudi_core.data.provenance import DataRecord
 from gaudi_core.data.rows import Fault
-from gaudi_core.storage.output import EVALUATIONS_NAME, TABLE_NAMES, named_for, read_data_record
+from gaudi_core.storage.checkpoints import remove_checkpoints
+from gaudi_core.storage.output import EVALUATIONS_NAME, TABLE_NAMES
 
 _LONGEST_NAME = 40
+_RESULT_NAMES = ("train_results.json", "all_results.json", "skipped.csv")
 
 
 def choose_folder(output: Path, split: str, data: DataRecord) -> Path:
@@ -54,3 +58,46 @@ def list_skipped(folder: Path, skipped: Sequence[Fault], keeps_earlier: bool = F
         append_to_table(path, Fault._fields, (each for each in skipped if each.row.removeprefix("'") not in listed))
     elif skipped:
         write_table(path, Fault._fields, skipped)
+
+
+def clear_earlier_run(output_dir: Path) -> None:
+    """Remove an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
+    remove_checkpoints(output_dir)
+    clear_scores(output_dir)
+    _remove(output_dir, _RESULT_NAMES)
+
+
+def named_for(split: str, name: str) -> str:
+    """An evaluation's file or metric, as another split has it."""
+    return f"{split}_{name.removeprefix('eval_')}"
+
+
+def read_data_record(folder: Path, split: str) -> DataRecord | None:
+    """None also for a file of that name which holds something else, such as a user's rows."""
+    try:
+        return DataRecord(**read_json_object(folder / f"{split}_data.json"))
+    except (UserError, TypeError):
+        return None
+
+
+def clear_scores(output_dir: Path) -> list[str]:
+    """Remove the results of every evaluation and test. Returns the names of their main files."""
+    others = sorted({path.parent for path in output_dir.glob(f"{EVALUATIONS_NAME}/*/*_data.json")})
+    others = [folder for folder in others if read_data_record(folder, "eval") or read_data_record(folder, "test")]
+    removed = []
+    for folder, split in product([output_dir, *others], ("eval", "test")):
+        results, is_recorded = folder / f"{split}_results.json", bool(read_data_record(folder, split))
+        removed += [str(results.relative_to(output_dir))] * results.exists()
+        names = ["results.json", "run.json", *TABLE_NAMES, *["data.json"] * is_recorded]
+        _remove(folder, (named_for(split, name) for name in names))
+    for folder in others:
+        _remove(folder, (*_RESULT_NAMES, "run.json"))
+        with suppress(OSError):  # a user's own files stay
+            folder.rmdir()
+            folder.parent.rmdir()
+    return removed
+
+
+def _remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)

@@ -2,23 +2,20 @@
 
 import fcntl
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import product
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gaudi_core.common.console import is_main_process, notice
 from gaudi_core.common.errors import UserError
-from gaudi_core.common.files import PARTIAL_PREFIX, finish_replacing, read_json_object
+from gaudi_core.common.files import PARTIAL_PREFIX, finish_replacing
 from gaudi_core.config.arguments import ModelArguments, TrainingArguments
 from gaudi_core.config.lora import LoraArguments
-from gaudi_core.data.provenance import DataRecord
 from gaudi_core.storage.checkpoints import (
     STATE_NAME,
     find_damage,
     list_checkpoints,
     newest_whole_checkpoint,
-    remove_checkpoints,
 )
 
 __all__ = ["ADAPTER_CONFIG_NAME", "PREDICTIONS_NAME", "SCRATCH_NAME", "check_output", "check_writable"]
@@ -43,7 +40,6 @@ CARD_NAMES = ("README.md", "model_card.md")
 WEIGHTS_PREFIX = "weights-"
 """Of a folder with the model of a step whose checkpoint had no room."""
 
-_RESULT_NAMES = ("train_results.json", "all_results.json", "skipped.csv")
 # What a run leaves before its first checkpoint, and so no reason to refuse the next one.
 _LEFTOVERS = (SCRATCH_NAME, "runs", "profile", "skipped.csv", ".DS_Store")
 
@@ -140,46 +136,3 @@ def check_output(args: TrainingArguments) -> Path | None:
             f"--overwrite_output_dir would delete {model}, which is the starting model. Choose another --output_dir."
         )
     return None
-
-
-def clear_earlier_run(output_dir: Path) -> None:
-    """Remove an earlier run's checkpoints and results. Its model stays until the new one replaces it."""
-    remove_checkpoints(output_dir)
-    clear_scores(output_dir)
-    _remove(output_dir, _RESULT_NAMES)
-
-
-def named_for(split: str, name: str) -> str:
-    """An evaluation's file or metric, as another split has it."""
-    return f"{split}_{name.removeprefix('eval_')}"
-
-
-def read_data_record(folder: Path, split: str) -> DataRecord | None:
-    """None also for a file of that name which holds something else, such as a user's rows."""
-    try:
-        return DataRecord(**read_json_object(folder / f"{split}_data.json"))
-    except (UserError, TypeError):
-        return None
-
-
-def clear_scores(output_dir: Path) -> list[str]:
-    """Remove the results of every evaluation and test. Returns the names of their main files."""
-    others = sorted({path.parent for path in output_dir.glob(f"{EVALUATIONS_NAME}/*/*_data.json")})
-    others = [folder for folder in others if read_data_record(folder, "eval") or read_data_record(folder, "test")]
-    removed = []
-    for folder, split in product([output_dir, *others], ("eval", "test")):
-        results, is_recorded = folder / f"{split}_results.json", bool(read_data_record(folder, split))
-        removed += [str(results.relative_to(output_dir))] * results.exists()
-        names = ["results.json", "run.json", *TABLE_NAMES, *["data.json"] * is_recorded]
-        _remove(folder, (named_for(split, name) for name in names))
-    for folder in others:
-        _remove(folder, (*_RESULT_NAMES, "run.json"))
-        with suppress(OSError):  # a user's own files stay
-            folder.rmdir()
-            folder.parent.rmdir()
-    return removed
-
-
-def _remove(folder: Path, names: Iterable[str]) -> None:
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
