@@ -149,7 +149,7 @@ class Zero(Replicated):
 
     @contextmanager
     def gathered_weights(self, changes: bool = False) -> Iterator[None]:
-        whole = [safe_get_full_fp32_param(weight).cpu() for weight in self._parameters]
+        whole = list(map(_get_exact, self._parameters))
         frozen = {}
         for weight in self._saved_frozen():
             with deepspeed.zero.GatheredParameters([weight]):
@@ -205,6 +205,14 @@ class Zero(Replicated):
         # Its own copy of the weights goes by the blocks' inner names, which differ between our releases.
         for weight in self._parameters if not self.shards_weights else ():
             weight.detach().copy_(safe_get_full_fp32_param(weight))
+
+
+def _get_exact(weight: Any) -> Tensor:
+    """The optimizer's fp32 copy, on the host. ZeRO-3 gives none for a weight that a callback has just frozen."""
+    trains = weight.requires_grad
+    exact: Tensor = safe_get_full_fp32_param(weight.requires_grad_()).cpu()
+    weight.requires_grad_(trains)
+    return exact
 
 
 def _set_exact(weight: Any, value: Tensor) -> None:
