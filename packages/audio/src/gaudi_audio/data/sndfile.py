@@ -1,5 +1,6 @@
 """Decoding with libsndfile. A checkpoint knows a clip by its samples, so these reads and seeks must keep each bit."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -76,12 +77,19 @@ class SndfileRecording:
         return max(min(first, self.frames) - run_up, 0)
 
 
+def _source(file: BinaryIO) -> BinaryIO | int:
+    """A descriptor, which libsndfile reads without Python's lock and then closes, unless we need its place."""
+    if isinstance(file, io.BufferedReader) and file.peek(4)[:4] in (b"RIFF", b"fLaC"):
+        return os.open(file.name, os.O_RDONLY)
+    return file
+
+
 @contextmanager
 def open_recording(file: BinaryIO) -> Iterator[SndfileRecording | None]:
     """None for a file that libsndfile does not know."""
     sound = None
     with suppress(soundfile.LibsndfileError, TypeError, ValueError):
-        sound = soundfile.SoundFile(file)
+        sound = soundfile.SoundFile(_source(file))
     if sound is None:
         yield None
         return

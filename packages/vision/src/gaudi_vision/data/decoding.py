@@ -2,6 +2,7 @@
 
 import io
 import math
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,9 +60,9 @@ def read_bytes(media: Media) -> bytes:
     if not isinstance(media, Path):
         raise ImageError("it holds neither a path nor an image file's bytes")
     try:
-        if "\0" in str(media) or (media.exists() and not media.is_file()):  # reading a pipe would never end
+        if "\0" in str(media) or not stat.S_ISREG((status := media.stat()).st_mode):  # reading a pipe would never end
             raise ImageError("it is not a file")
-        if media.stat().st_size > _MOST_FILE_BYTES:
+        if status.st_size > _MOST_FILE_BYTES:
             raise ImageError(f"it is larger than {_MOST_FILE_BYTES >> 30} GB")
         return media.read_bytes()
     except OSError as error:
