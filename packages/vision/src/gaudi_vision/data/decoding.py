@@ -64,7 +64,8 @@ def read_bytes(media: Media) -> bytes:
             raise ImageError("it is not a file")
         if status.st_size > _MOST_FILE_BYTES:
             raise ImageError(f"it is larger than {_MOST_FILE_BYTES >> 30} GB")
-        return media.read_bytes()
+        with media.open("rb", buffering=0) as file:  # half the system calls, each of which hands on Python's lock
+            return file.read()
     except OSError as error:
         raise ImageError(f"it cannot be read ({error.strerror})") from error
 
@@ -89,6 +90,12 @@ class Encoded:
         """Width and height, once upright."""
         self.has_12_bits = False
         """Whether `decode` found 12-bit values in a file that declares 16 bits, as cameras and scanners write them."""
+
+    def check(self) -> None:
+        """Raises what `decode` would. A JPEG's damage shows without its colours, and at an eighth of its size."""
+        with _explaining():
+            self._image.draft("L", (1, 1))
+        self.decode()
 
     def decode(self, scale: float = 1.0) -> Image.Image:
         """At no less than `scale` times its size. A JPEG decodes much faster at a half, a quarter or an eighth."""

@@ -29,7 +29,6 @@ from gaudi_vision.data.mixing import mix
 from gaudi_vision.data.randaugment import rand_augment
 
 _FINDINGS = struct.Struct("32s?")  # of a `Picture`
-_SMALLEST_SCALE = 1 / 8
 _THUMBNAIL_SIDE = 128
 _MOST_DEFAULT_THREADS = 8
 _TOKENS_APART = 8  # the plan gives one shape to batches whose tokens are closer
@@ -67,7 +66,7 @@ def announce_12_bits(pictures: Sequence[Picture]) -> None:
 
 def _measure(media: Media) -> bytes:
     image = Encoded(content := read_bytes(media))
-    image.decode(_SMALLEST_SCALE)
+    image.check()
     return _FINDINGS.pack(hashlib.sha256(content).digest(), image.has_12_bits)
 
 
