@@ -81,7 +81,7 @@ class Verdicts:
         key = xxh3_128_digest(self._settings + repr(identity).encode())
         if (result := self._find(key)) is None:
             result = check(media)
-            if self._writes:  # a file that changed meanwhile never has this key again
+            if self._writes and _identity(media) == identity:
                 self._new.append((key, _sealed(key, result)))
         return result
 
