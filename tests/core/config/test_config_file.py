@@ -16,12 +16,13 @@ learning_rate: 5e-5
 bf16: yes
 save_strategy: no
 max-steps: 1_000
-class_names: [no, 01, 1.10, --x, café]
+class_names: [no, 01, 1.10, --x, café, ~]
 train_dir: ~
 output_dir: 1e-4
 lr_scheduler_type: cosine_with_min_lr
 lr_scheduler_kwargs:
   min_lr: 1e-6
+---
 """
 
 
@@ -39,7 +40,11 @@ def test_yaml_values_mean_what_they_do_on_the_command_line(tmp_path, encoding):
     (tmp_path / "a.yaml").write_text(YAML, encoding, newline="\r\n")
     args = flags("--config a.yaml")
     assert (args.learning_rate, args.bf16, args.save_strategy, args.max_steps) == (5e-5, True, "no", 1000)
-    assert (args.class_names, args.train_dir, args.output_dir) == (["no", "01", "1.10", "--x", "café"], None, "1e-4")
+    assert (args.class_names, args.train_dir, args.output_dir) == (
+        ["no", "01", "1.10", "--x", "café", "~"],
+        None,
+        "1e-4",
+    )
     assert args.lr_scheduler_kwargs == {"min_lr": 1e-6}
     assert "learning_rate" in args.given_names()
 
@@ -71,6 +76,7 @@ def test_a_later_file_wins_and_operands_stay_operands(tmp_path):
         ("seed: 1\nseed: 2", "line 2: seed is given twice"),
         ("eval_strategy: no\nevaluation_strategy: epoch", "sets eval_strategy a second time"),
         ("seed: 1\n\tbf16: true", "line 2 is not valid YAML"),
+        ("seed: 1\n---\nseed: 2", "a.yaml holds 2 documents"),
         ("--seed 1", "must have a line for each flag"),
         ("", "must have a line for each flag"),
         ("a: &a [1]\nb: [*a, *a]", "an alias repeats"),
@@ -86,6 +92,43 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, capsys, content, message):
         (tmp_path / "a.yaml").write_text(content, errors="surrogateescape")
     assert cli.main(["classify", "--config", "a.yaml"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_key_with_no_value_takes_an_earlier_one_back(tmp_path):
+    (tmp_path / "a.yaml").write_text("max_train_samples: 8\nseed: 1")
+    args = flags("""--config a.yaml --config '{"max_train_samples": null}'""")
+    assert (args.max_train_samples, args.seed) == (None, 1)
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_has_made_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    (tmp_path / "a.yaml").write_text("output_dir: ~/out")
+    assert flags("--config a.yaml").output_dir == "/home/me/out"
+    (tmp_path / "~" / "out").mkdir(parents=True)
+    assert flags("--config a.yaml").output_dir == "~/out"
+
+
+def test_json_that_the_first_release_took_is_taken_with_notes(tmp_path, capsys):
+    twice = '"seed": 1, "seed": 2, "evaluation_strategy": "no", "eval_strategy": "epoch"'
+    (tmp_path / "args.json").write_text(f'{{{twice}, "tpu_num_cores": null, "debug": []}}', "utf-8-sig")
+    assert flags("args.json") == flags("--seed 2 --eval_strategy epoch")
+    said = capsys.readouterr().err
+    for note in "seed is given twice", "sets eval_strategy a second time", "tpu_num_cores has no value":
+        assert note in said
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "a" * 300 + ".yaml", "~no-such-user/a.yaml"], ids=len)
+def test_a_name_that_no_file_can_have_is_a_mistake(name):
+    assert cli.main(["classify", "--config", name]) == 2
+
+
+def test_a_record_names_its_tokens_and_its_launcher(tmp_path, capsys):
+    arguments = flags("--seed 1").to_dict() | {"token": "a secret"}
+    record = {"format_version": 1, "arguments": arguments, "given": ["hub_token"], "world_size": 8}
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert flags("--config run.json") == flags("--seed 1")
+    said = capsys.readouterr().err
+    assert all(note in said for note in ("--token", "--hub_token", "A launcher started the 8 processes"))
 
 
 def test_config_is_still_short_for_config_name(tmp_path, capsys):

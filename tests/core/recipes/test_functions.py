@@ -10,6 +10,10 @@ import gaudi_audio
 import gaudi_llm
 import gaudi_vision
 from gaudi_core import UserError
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.recipes.function import as_function
+from gaudi_core.recipes.program import Command
+from gaudi_core.runtime.world import World, is_launched
 from tests.support import Output, assert_identical, thorough
 
 FUNCTIONS = {
@@ -54,6 +58,18 @@ def config(tiny_model, sounds, tmp_path):
 def test_a_mistake_raises(config, keywords, message):
     with pytest.raises(UserError, match=message):
         gaudi_audio.classify(config, **keywords)
+
+
+def test_settings_in_place_of_a_file_are_a_mistake():
+    with pytest.raises(UserError, match="Give settings as keywords"):
+        gaudi_audio.classify({"seed": 1})
+
+
+def test_a_call_does_not_leave_the_process_a_rank(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    command = Command("As under DeepSpeed.", TrainingArguments, lambda _: World().export(1))
+    as_function("gaudi-core", "train", {"train": command}, TrainingArguments)()
+    assert not is_launched()
 
 
 def test_a_dry_run_leaves_the_process_as_it_was(config):

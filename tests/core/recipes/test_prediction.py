@@ -1,7 +1,10 @@
 """`predict` on folders and tables, with each kind of model."""
 
 import json
+import os
 import shutil
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
 import soundfile
@@ -10,6 +13,7 @@ from transformers import AutoModelForAudioClassification
 
 from gaudi_audio.cli import main as audio
 from gaudi_core.recipes.prediction import _prediction
+from gaudi_llm.cli import main as llm
 from gaudi_vision.cli import main as vision
 from tests.pictures import stock_logits
 from tests.support import tiny_config, write_recognizer
@@ -76,6 +80,24 @@ def test_top_k_adds_stocks_likeliest_labels(predict, tiny_vit, images):
     assert found == plain
 
 
+def test_a_tables_flag_without_a_table_is_named(predict, tiny_vit, images):
+    predict(vision, tiny_vit, min(images.glob("test/*/*")), "--image_column_name=photo")
+    assert "No input is a table" in predict.said
+
+
+def test_results_that_nobody_takes_end_the_command(tiny_vit, tiny_llama, images, capsys):
+    labelling = vision, ["predict", f"--model_name_or_path={tiny_vit}", str(images / "test")]
+    answering = llm, ["generate", f"--model_name_or_path={tiny_llama}", "red"]
+    for main, words in labelling, answering:
+        reader, writer = os.pipe()
+        os.close(reader)
+        with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe):
+            assert main([*words, "--device=cpu"]) == 141
+    with Path("/dev/full").open("w") as full, redirect_stdout(full):
+        assert vision([*labelling[1], "--device=cpu"]) == 2
+    assert "Cannot write the results: No space left" in capsys.readouterr().err
+
+
 def test_top_k_keeps_every_label_that_applies():
     logits, names = torch.tensor([0.6, 0.9, 0.1, 0.8, 0.7]).logit(), ["a", "b", "c", "b", "d"]
     found = _prediction(logits, names, "multi_label_classification", 2)
@@ -91,6 +113,7 @@ def test_top_k_keeps_every_label_that_applies():
         ("header.csv", "header.csv holds no image"),
         ("other.csv", "Name the right one with --image_column_name"),
         ("gone.png", "The files cannot be used"),
+        pytest.param("a" * 300, "The files cannot be used", id="long"),
     ],
 )
 def test_nothing_to_predict_is_an_error_also_when_skipping(predict, tiny_vit, tmp_path, name, message):

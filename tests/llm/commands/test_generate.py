@@ -88,6 +88,12 @@ def test_standard_input_holds_lines_or_json(generate, tiny_llama, monkeypatch, p
     assert found == [(each, stock_text(load_stock(tiny_llama), each)) for each in ("red", "blue")]
 
 
+def test_rows_that_do_not_take_the_input_flag_are_named(generate, tmp_path):
+    file = write_rows(tmp_path / "rows.jsonl", [{"instruction": "a"}, ALPACA])
+    generate("--prompt_file", file, "--prompt_form=alpaca", "--input=c")
+    assert f"have their own: {file}, line 2.\n" in generate.said
+
+
 def test_faulty_rows_are_named_together_or_left_out(generate, tmp_path):
     rows = [{"prompt": " cat" * 600}, {"prompt": "red"}, {"prompt": None}, {"prompt": "a", "input": "b"}]
     words = ["--prompt_form=text", "--prompt_file", write_rows(tmp_path / "rows.jsonl", rows)]
@@ -101,6 +107,7 @@ def test_faulty_rows_are_named_together_or_left_out(generate, tmp_path):
     ("words", "message"),
     [
         (["--prompt_file=gone.txt"], "gone.txt does not exist"),
+        (["--prompt_file=" + "a" * 300], "a does not exist"),
         (["gone.jsonl"], "'gone.jsonl' looks like the name of a file"),
         (["red", "my prompts.txt"], "'my prompts.txt' is the name of a file"),
         (["--prompt_file=my prompts.txt"], "my prompts.txt holds no prompt"),

@@ -14,7 +14,7 @@ from gaudi_audio.models.classification import Classification
 from gaudi_audio.models.loading import CLASSIFIER, RECOGNIZER, load_extractor
 from gaudi_audio.models.task import make_reader
 from gaudi_audio.models.whisper_loading import WHISPER, is_whisper
-from gaudi_core.common.console import notice
+from gaudi_core.common.console import notice, show
 from gaudi_core.common.errors import listing
 from gaudi_core.data.inputs import NO_TARGET, read_media_inputs
 from gaudi_core.data.rows import Layout, Row
@@ -36,7 +36,7 @@ def predict(args: PredictArguments, runtime: Runtime) -> None:
         args.announce_idle(["language", "task", "top_k" if has_ctc_head(config) else "target_language"], "this model")
         results = (transcribe if has_ctc_head(config) else _predict_labels)(args, rows, config, runtime)
     for row, result in results:
-        print(json.dumps({"file": row.file, **result}), flush=True)
+        show(json.dumps({"file": row.file, **result}))
 
 
 def _predict_labels(

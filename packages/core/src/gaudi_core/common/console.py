@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TextIO
 
-__all__ = ["notice", "say"]
+from gaudi_core.common.errors import Stopped, UserError
+
+__all__ = ["notice", "say", "show"]
 
 # Terminal escapes, and the marks that reorder text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -44,9 +47,24 @@ def write(text: str, stream: TextIO) -> None:
     try:
         print(text, file=stream, flush=True)
     except OSError:
-        # Later writes would fail too, also a library's and Python's last flush.
-        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        _discard(stream)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A command's result, on standard output. The command ends with its reader, such as `head`."""
+    try:
+        print(text, end=end, flush=True)
+    except OSError as error:
+        _discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise Stopped(signal.SIGPIPE) from None
+        raise UserError(f"Cannot write the results: {error.strerror}. Send them elsewhere.") from error
+
+
+def _discard(stream: TextIO) -> None:
+    """Later writes would fail too, also a library's and Python's last flush."""
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def notice(message: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +37,8 @@ def parse(kind: type[ArgumentsT], words: Sequence[str], program: str, descriptio
     if words and words[0].lower().endswith(SUFFIXES) and words[0][0] != "-" and (len(words) == 1 or not has_operands):
         words = ["--config", *words]
     spelled, sources = _spell_out(words, flags, program)
-    from_files = [word for source in sources for word in _spell_file(source, flags, program)]
+    settings = {name: word for source in sources for name, word in _spell_file(source, flags, program).items()}
+    from_files = filter(None, settings.values())
     # Of a flag that stands twice, the later value counts.
     typed = vars(_build_parser(flags, program, description).parse_intermixed_args([*from_files, *spelled]))
     arguments = kind(**typed)
@@ -44,34 +46,46 @@ def parse(kind: type[ArgumentsT], words: Sequence[str], program: str, descriptio
     return arguments
 
 
-def _spell_file(source: str, flags: list[Flag], program: str) -> list[str]:
+def _spell_file(source: str, flags: list[Flag], program: str) -> dict[str, str]:
     origin = "--config" if source.startswith("{") else source
     return spell_settings(read_settings(source, flags), flags, program, origin)
 
 
-def spell_settings(settings: Mapping[str, Any], flags: list[Flag], program: str, origin: str) -> list[str]:
-    """As `_spell_out` would give them. A mistake is told with its `origin`."""
+def spell_settings(settings: Mapping[str, Any], flags: list[Flag], program: str, origin: str) -> dict[str, str]:
+    """Each flag's word, as `_spell_out` would give it, or "" for its default. A mistake is told with its `origin`."""
     names = _names(flags)
     parser = _build_parser([replace(entry, default=None) for entry in flags if not entry.info.positional], program, "")
+    is_lenient = origin.lower().endswith(".json")  # such files have always run with these flaws
     words: dict[str, str] = {}
     for key, value in settings.items():
-        name = key.removeprefix("--").replace("-", "_")
+        name, is_empty = key.removeprefix("--").replace("-", "_"), value is None or value == []
+        if name not in names and is_empty and is_lenient:
+            notice(f"{origin}: {key} has no value and is no flag, so it has no effect.")
+            continue
         if not any(each.startswith(name) for each in names):
             raise UserError(f"{origin} has the unknown key {key}.{suggestion(name, names) or _see_all(program)}")
-        if value is None or value == []:
-            continue
         try:
-            entry = names[name := _full_name(name, names, program)]
+            entry = names[_full_name(name, names, program)]
+            if is_empty:
+                words.setdefault(entry.name, "")
+                continue
             values = [_as_word(each) for each in (value if isinstance(value, list) else [value])]
             if len(values) > 1 and not entry.is_list:
                 raise UserError(f"{key} takes one value, and has {len(values)}. To try several, run once for each.")
-            if entry.name in words:
-                raise UserError(f"{key} sets {entry.name} a second time. Keep one.")
-            words[entry.name] = f"--{entry.name}={json.dumps(values) if entry.is_list else values[0]}"
+            if words.get(entry.name):
+                if not is_lenient:
+                    raise UserError(f"{key} sets {entry.name} a second time. Keep one.")
+                notice(f"{origin}: {key} sets {entry.name} a second time, and this later value counts.")
+            words[entry.name] = f"--{entry.name}={json.dumps(values) if entry.is_list else _at_home(values[0])}"
             parser.parse_args([words[entry.name]])
         except UserError as error:
             raise UserError(f"{origin}: {error}") from error
-    return list(words.values())
+    return words
+
+
+def _at_home(word: str) -> str:
+    """What a shell does to a flag's value. A run that has made a folder named ~ goes on in it."""
+    return os.path.expanduser(word) if word.startswith("~/") and not os.path.exists(word) else word  # noqa: PTH110, PTH111
 
 
 def _as_word(value: Any) -> str:

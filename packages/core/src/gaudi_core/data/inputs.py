@@ -1,6 +1,7 @@
 """The rows that a trained model is applied to: files, folders, tables and standard input. They need no targets."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def read_media_inputs(paths: Sequence[str], layout: Layout, cache_dir: str | Non
     """In the order given: each file, all media below each folder, and the rows of each table."""
     sheets, rows = Sheets(_Unlabelled(layout), cache_dir, encoding=encoding), []
     for path in paths:
-        if path and Path(path).is_dir():
+        if os.path.isdir(path):  # noqa: PTH112 (a Path raises for a long name)
             found = [Row.of_file(Path(file), name=file) for file in _media_below(path, layout)]
         elif has_table_name(path):
             found = open_file(Path(path), sheets).read().rows
@@ -42,6 +43,8 @@ def read_media_inputs(paths: Sequence[str], layout: Layout, cache_dir: str | Non
         if not found:
             raise UserError(f"{path} holds no {layout.noun}. Give files, a folder of them, or a table that lists them.")
         rows += found
+    if (encoding or layout.media.is_given) and not any(map(has_table_name, paths)):
+        notice("No input is a table, so --encoding and a column's name have no effect. A folder's tables are not read.")
     return rows
 
 
@@ -62,7 +65,7 @@ def _media_below(folder: str, layout: Layout) -> list[str]:
 def read_text_inputs(path: str, reader: Reader, cache_dir: str | None, encoding: str | None) -> list[Row]:
     """A table, or a text file. A pipe has no extension, so it holds lines of text unless it starts as JSON objects."""
     sheets, file = Sheets(reader, cache_dir, encoding=encoding), Path(path)
-    if path != STANDARD_INPUT and not file.is_fifo():
+    if path != STANDARD_INPUT and not (os.path.exists(path) and file.is_fifo()):  # noqa: PTH110
         return open_file(file, sheets).read().rows
     name = "stdin" if path == STANDARD_INPUT else path
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else sheets.files.open(path) as pipe:

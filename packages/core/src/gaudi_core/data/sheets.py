@@ -1,5 +1,6 @@
 """Tables of every format as sheets: whole, or in parts for a stream."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -152,7 +153,7 @@ class Sheets:
 
 def open_file(path: Path, sheets: Sheets) -> Source:
     """`--train_file`."""
-    if path.is_dir() and sheets.reader.layout:
+    if sheets.reader.layout and os.path.isdir(path):  # noqa: PTH112 (a Path raises for a long name)
         raise UserError(f"{path} is a folder. Give it as --train_dir, --validation_dir or --test_dir.")
     tables.require_file(path, EXTENSIONS if sheets.reader.layout else (*EXTENSIONS, ".text"))
     return Source(lambda: map(sheets.reader.read_sheet, sheets.of_file(str(path))))

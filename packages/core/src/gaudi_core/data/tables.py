@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -79,8 +80,8 @@ class TextFile:
 
 
 def require_file(path: Path, extensions: Sequence[str]) -> None:
-    if not path.is_file():
-        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    if not ((exists := os.path.exists(path)) and path.is_file()):  # noqa: PTH110 (a Path raises for a long name)
+        raise UserError(f"{path} {'is not a file' if exists else 'does not exist'}. Check the path.")
     if extension(str(path)) not in extensions:
         raise UserError(f"Cannot read {path}. Save it as one of {', '.join(extensions)}.")
 

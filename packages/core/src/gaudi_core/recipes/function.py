@@ -19,6 +19,7 @@ from gaudi_core.config.arguments import TrainingArguments
 from gaudi_core.config.flags import REQUIRED
 from gaudi_core.config.parsing import spell_settings
 from gaudi_core.recipes.program import Command, run_command
+from gaudi_core.runtime.world import PLACE_VARIABLES
 
 __all__ = ["Result", "as_function"]
 
@@ -48,12 +49,17 @@ def as_function(
     flags = command.arguments.flags()
 
     def function(config: str | os.PathLike[str] | None = None, **keywords: Any) -> Result:
+        if not isinstance(config, str | os.PathLike | None):
+            raise UserError(f"config is a file's path, and no {type(config).__name__}. Give settings as keywords.")
         settings = json.dumps(keywords, default=_plain)
         spell_settings(json.loads(settings), flags, f"{program} {name}", f"{module}.{name}()")  # to name it in an error
         words = [*([] if config is None else [f"--config={os.fspath(config)}"]), f"--config={settings}"]
+        unset = [each for each in (*PLACE_VARIABLES, "MASTER_ADDR", "MASTER_PORT") if each not in os.environ]
         try:
             return _call(program, name, command, words)
         finally:
+            for each in unset:  # DeepSpeed needs them, and the next call would take this process for a rank
+                os.environ.pop(each, None)
             _release()
 
     hints, active = get_type_hints(keywords_of), [entry for entry in flags if entry.info.kind == "active"]

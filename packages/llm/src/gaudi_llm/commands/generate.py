@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer, TopPLogitsWarper
 
-from gaudi_core.common.console import notice
-from gaudi_core.common.errors import UserError, first_line, is_out_of_memory
+from gaudi_core.common.console import notice, show
+from gaudi_core.common.errors import UserError, first_line, is_out_of_memory, listing
 from gaudi_core.common.progress import track
 from gaudi_core.data.rows import Fault, Row
 from gaudi_core.data.scanning import report_faulty_inputs
@@ -65,7 +65,7 @@ def generate(args: GenerateArguments, runtime: Runtime) -> None:
                 _print_json(prompt.cells, *found)
                 continue
             if not job.streams:
-                print(found[0].text if is_bare else _labelled(prompt.cells, found), flush=True)
+                show(found[0].text if is_bare else _labelled(prompt.cells, found))
             _announce_cuts(prompt, found, args, is_bare)
     except RuntimeError as error:
         if not (is_out_of_memory(error) and lanes > 1):
@@ -87,7 +87,7 @@ def _encode_prompts(rows: Sequence[Row], args: GenerateArguments, source: Source
     encoder, form = Encoder(source.tokenizer, source.generation_config()), _choose_form(args, source)
     if args.input and form in ("text", "completion"):
         raise UserError(f"The {form} form has no place for --input. Put it in the prompt.")
-    prompts, faults = [], []
+    prompts, faults, own_inputs = [], [], []
     for row in rows:
         cells: Any = row.load()
         try:
@@ -101,9 +101,13 @@ def _encode_prompts(rows: Sequence[Row], args: GenerateArguments, source: Source
             faults.append(Fault(row.name, str(error)))
             continue
         source.check_ids(max(ids))
+        if args.input and args.input not in (formed["input"], formed.get("system")):
+            own_inputs.append(row.name)
         most = min(args.max_new_tokens, positions - len(ids))
         prompts.append(_Prompt(row.name, cells, Request(ids, most, encoder.stops(formed["form"]))))
     report_faulty_inputs(faults, len(prompts), args.skip_bad_samples, "prompts")
+    if own_inputs:
+        notice(f"--input has no effect on rows that have their own: {listing(own_inputs, 3, '; ')}.")
     if form not in ("chat", "messages") and any("messages" in each.cells for each in prompts):
         notice(f"Rows of messages go in the chat template, and not in the {form} form.")
     return prompts
@@ -195,7 +199,7 @@ def _choose(logits: Tensor, args: GenerateArguments, generator: torch.Generator)
 def _print_json(cells: Cells, answer: _Answer, base: _Answer | None = None) -> None:
     line = {"prompt": cells["prompt"], **answer._asdict()}
     line |= {"base_text": base.text, "base_finished": base.finished} if base else {}
-    print(json.dumps(line | {name: cells[name] for name in ("input", "reference") if cells.get(name)}), flush=True)
+    show(json.dumps(line | {name: cells[name] for name in ("input", "reference") if cells.get(name)}))
 
 
 def _labelled(cells: Cells, answers: Sequence[_Answer]) -> str:
@@ -228,4 +232,4 @@ class _Streamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
         if self._prints:
-            super().on_finalized_text(text, stream_end)
+            show(text, "\n" * stream_end)

@@ -2,6 +2,7 @@
 
 import json
 
+from gaudi_core.common.console import show
 from gaudi_core.data.inputs import NO_TARGET, read_media_inputs
 from gaudi_core.data.rows import Layout
 from gaudi_core.data.scanning import scan_files
@@ -24,4 +25,4 @@ def predict(args: PredictArguments, runtime: Runtime) -> None:
     task = ImageClassification(load_model(args, config, CLASSIFIER, trains=False), framing, runtime)
     results = task.predict(task.examples(pictures, batch_size), batch_size, runtime, args.top_k)
     for picture, result in zip(pictures, results, strict=True):
-        print(json.dumps({"file": picture.row.file, **result}), flush=True)
+        show(json.dumps({"file": picture.row.file, **result}))
