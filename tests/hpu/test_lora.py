@@ -88,7 +88,7 @@ def test_fp8_is_refused_on_a_first_gaudi_and_with_a_wrong_product(lora_on_hpu):
 @pytest.mark.thorough
 @pytest.mark.parametrize("flags", [["--use_hpu_graphs_for_inference"], [], ["--use_regional_compilation"]])
 def test_batched_answers_beside_the_base_models_are_static_and_the_cpus(lora, tmp_path, capsys, flags):
-    adapter = lora("--do_train", "--max_steps=4").path
+    adapter = lora("--do_train", "--max_steps=4", "--learning_rate=0.1", "--lora_target_modules=all-linear").path
     (tmp_path / "prompts.txt").write_text("".join(f"Say{' cat' * count}\n" for count in (1, 150, 7, 30, 2, 90, 11)))
     words = ["generate", "--model_name_or_path", adapter, "--json", "--max_new_tokens=20", "--compare_base"]
     words += ["--prompt_file", tmp_path / "prompts.txt"]
