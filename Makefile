@@ -17,7 +17,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 export SCIKIT_LEARN := $(abspath $(VENV)/scikit-learn)
 
-.PHONY: demo test test-all test-fast test-oldest test-fork test-examples test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
+.PHONY: demo test test-all test-fast test-environments test-oldest test-fork test-examples test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -30,6 +30,9 @@ test-all: $(VENV)/dev.stamp $(VENV)/transformers-4.stamp $(VENV)/scikit-learn.st
 
 test-fast: $(VENV)/dev.stamp
 	$(PYTEST) -m "not slow and not thorough"
+
+# What `test` and `test-oldest` would install, so that CI can do that while it lints.
+test-environments: $(OLDEST).stamp $(VENV)/transformers-4.stamp $(VENV)/scikit-learn.stamp
 
 # Only the files that have such tests, since the others import tools that this environment lacks.
 test-oldest: $(OLDEST).stamp $(VENV)/transformers-4.stamp

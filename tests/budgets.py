@@ -13,6 +13,7 @@ from tests.simulation import DRIVER, Running
 FILE = Path(__file__).with_suffix(".json")
 DEEP = [f"{name}, real depth, {mode}" for mode in ("compile", "lazy") for name in sim.TITLES]
 _FLAGS = "--use_habana --use_lazy_mode --bf16 --do_train --max_steps=8 --save_strategy=no --report_to=none"
+_FLAGS += " --logging_steps=500"  # the steps of a long run: a short one would log after each
 _FLAGS += " --skip_step_check"  # which a machine pays for once
 
 

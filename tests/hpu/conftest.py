@@ -10,6 +10,7 @@ def _start(package, words, folder, patch, **variables):
     """Starts a run, and returns the function that waits for its simulation and output."""
     driver = [sys.executable, "-c", DRIVER.format(package=package, patch=patch)]
     command, *flags = words
+    flags = ["--logging_steps=500", *flags]  # as in a long run: a short one would log, and so wait, after each step
     words = [command, "--use_habana", "--output_dir=out", "--report_to=none", "--learning_rate=1e-3", *flags]
     running = Running(folder, [*(driver if patch else [f"gaudi-{package}"]), *words], **variables)
     return lambda code=0: (running.result(code), Output(folder / "out"))
