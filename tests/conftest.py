@@ -1,10 +1,15 @@
+import atexit
 import gc
 import importlib
 import importlib.util
 import os
+import shutil
+import tempfile
 
 # The tests make their own models and data.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# `datasets` reads this as it is imported, before any fixture runs.
+os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="datasets-cache-")
 # It would be most of a tiny run, and has tests of its own.
 os.environ["GAUDI_SKIP_STEP_CHECK"] = "1"
 
@@ -17,6 +22,7 @@ from tests import llamas, pictures, support
 _HAS_BRIDGE = "PT_HPU_LAZY_MODE" in os.environ and importlib.util.find_spec("habana_frameworks")
 collect_ignore = ["on_card"] * (not _HAS_BRIDGE) + ["sim/inside"] * ("GAUDI_SIM_CARD" not in os.environ)
 
+atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
 gc.set_threshold(20_000)  # as the console scripts do
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -32,7 +38,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets-cache"))
 
 
 @pytest.fixture(scope="session")

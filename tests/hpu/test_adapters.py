@@ -44,6 +44,7 @@ def after_start():
         *(thorough(kind, "lazy") for kind in list(KINDS)[1:]),
     ],
 )
+@pytest.mark.thorough
 def test_it_is_static(lora_on_hpu, kind, mode):
     simulation, output = lora_on_hpu(kind, *SIXTY_STEPS, "--bf16", *KINDS[kind], *MODES[mode])()
     assert static_faults(simulation) == output.run["fallbacks"] == []

@@ -33,6 +33,7 @@ def start(on_hpu, sounds, speech, tmp_path):
         for command in commands(family)
     ],
 )
+@pytest.mark.thorough
 def test_it_is_static_and_one_graph(start, family, command):
     simulation, output = start(family, command, *SIXTY_STEPS, "--bf16", "--max_shapes=1")
     assert static_faults(simulation) == output.run["fallbacks"] == []

@@ -39,7 +39,7 @@ def jobs(tmp_path_factory):
 
 
 # A compiled model of real depth takes long to trace.
-USUAL = {"vit, real depth, compile", "classify, real depth, compile", "lora, real depth, compile"}
+USUAL = {"classify, real depth, compile", "lora, real depth, compile"}
 
 
 def test_the_budgets_meet_the_targets(jobs):

@@ -9,7 +9,7 @@ from tests.support import thorough
 
 pytestmark = simulated
 
-USUAL = {("gemma3", "lazy"), ("qwen3_moe", "compile")}
+USUAL = {("gemma3", "lazy"), ("qwen3_moe", "lazy")}
 CASES = [
     pytest.param(family, mode, marks=[] if (family, mode) in USUAL else pytest.mark.thorough)
     for family in [*FAMILIES, "lfm2"]
@@ -42,7 +42,7 @@ def test_a_mixture_with_its_routers_loss_follows_the_cpu(lora_on_hpu, lora, tiny
 
 @pytest.mark.parametrize(
     ("command", "mode"),
-    [("dpo", "compile"), thorough("dpo", "graphs"), ("sft", "lazy"), thorough("sft", "compile")],
+    [thorough("dpo", "compile"), thorough("dpo", "graphs"), ("sft", "lazy"), thorough("sft", "compile")],
 )
 def test_sft_and_dpo_are_static_and_follow_the_cpu(request, lora_on_hpu, instructions, pairs, command, mode):
     flags = [*SIXTY_STEPS, "--adam_epsilon=1e-12", "--learning_rate=1e-4", "--max_shapes=2"]

@@ -61,6 +61,7 @@ def test_they_learn_under_default_and_custom_op_lists(kind, lazy, tmp_path):
         assert result["eval_accuracy"] > 0.9 if kind == "bert" else result["eval_loss"] < 0.5
 
 
+@pytest.mark.thorough
 def test_a_script_that_imported_torch_first_keeps_the_live_mode_and_says_so(tmp_path):
     result, simulation, output = start(tmp_path, False, cold=True, kind="bert", max_steps=2, max_shapes=1, **GRAPHS)()
     assert "gaudi_core.configure(lazy=True)" in simulation.stderr

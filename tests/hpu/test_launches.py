@@ -15,6 +15,7 @@ pytestmark = simulated
 TAIL = [*SIXTY_STEPS, "--use_lazy_mode", "--per_device_train_batch_size=16", "--save_strategy=no", "--max_steps=30"]
 
 
+@pytest.mark.thorough
 def test_a_long_tail_of_text_costs_little_more_than_even_rows(lora_on_hpu, tmp_path):
     """The default window cuts the long rows to 512 tokens. Uncut, their own scores would be more than the limit."""
     rng, runs = np.random.default_rng(0), []

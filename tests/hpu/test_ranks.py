@@ -26,6 +26,7 @@ PUBLISHED = """gaudi-llm lora --use_deepspeed --world_size 2
 
 
 @pytest.mark.parametrize("device", ["hpu", pytest.param("cpu", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_the_published_70b_command_learns(tiny_llama, tmp_path, device):
     write_rows(tmp_path / "alpaca" / "train.json", make_rows(250, seed=0))
     words = PUBLISHED.format(tiny_llama, write_json(tmp_path / "L3.json", zero_file("L3")), tmp_path / "alpaca").split()
@@ -66,6 +67,7 @@ def test_zero_2_leaves_fp8_weights_as_they_are(lora_on_hpu):
     assert sharded.logged("loss") == pytest.approx(plain.logged("loss"), rel=0.02)
 
 
+@pytest.mark.thorough
 def test_under_zero_3_a_compiled_block_recomputes_with_the_same_masks(tiny_llama, instructions, tmp_path):
     words = listed(tmp_path, with_and_without(tiny_llama, instructions))
     assert_same_adapters(tmp_path, Running(tmp_path, [sys.executable, "-m", *words]).result())
@@ -84,6 +86,7 @@ def test_our_timers_wait_for_the_device_less_often(lora_on_hpu, tmp_path):
     assert set(ours.each_step("host_syncs")[2:]) == {1}  # DeepSpeed's own look at the norm
 
 
+@pytest.mark.thorough
 def test_two_ranks_with_graphs_are_static(on_hpu):
     flags = [*SIXTY_STEPS, *MODES["graphs"], "--world_size=2", "--per_device_train_batch_size=2"]
     flags += ["--max_length_seconds=0.4", "--attention_mask", "False", "--gaudi_config_name=Habana/wav2vec2"]

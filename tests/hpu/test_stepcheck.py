@@ -74,7 +74,7 @@ SLOW = pytest.mark.thorough
 @pytest.mark.parametrize(
     ("plant", "recipe", "flags", "cause"),
     [
-        pytest.param(RECOMPUTE_OUTSIDE, "lora (Llama)", [], MASKS, id="recompute-lora"),
+        pytest.param(RECOMPUTE_OUTSIDE, "lora (Llama)", [], MASKS, id="recompute-lora", marks=SLOW),
         pytest.param(RECOMPUTE_OUTSIDE, "asr", [], MASKS, id="recompute-asr", marks=SLOW),
         pytest.param(RECOMPUTE_OUTSIDE, "classify (Swin)", [], MASKS, id="recompute-swin", marks=SLOW),
         pytest.param(ATTENTION_RECOMPUTED, "lora (Llama)", [], MASKS, id="attention", marks=SLOW),
@@ -152,6 +152,7 @@ with runtime.autocast():
 """
 
 
+@pytest.mark.thorough
 def test_a_healthy_step_passes_with_accumulation_and_a_recipes_flags_and_leaves_no_trace(tmp_path):
     printed = Running(tmp_path, [sys.executable, "-c", HEALTHY]).result().stdout
     assert printed == "[None, None, None] torch.bfloat16\ntorch.bfloat16\n"
@@ -196,6 +197,7 @@ def test_a_run_records_the_cards_counts_and_says_when_they_keep_growing(lora_on_
     assert 6 <= counts["compilations_after_warmup"] < counts["compilations"] == restless.report["graphs"]
 
 
+@pytest.mark.thorough
 def test_a_block_that_does_not_compile_whole_is_announced(lora_on_hpu):
     broken = """
 def after_start():

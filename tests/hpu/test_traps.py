@@ -53,6 +53,7 @@ def test_compiled_dropout_is_the_same_when_recomputed_and_when_resumed(
     assert_identical(resumed, plain)
 
 
+@pytest.mark.thorough
 def test_recompute_in_gaudi_trainer_keeps_the_masks(tmp_path):
     def start(name, **options):
         options |= {"kind": "bert", "dropout": 0.3, "use_habana": True, "max_steps": 3, "max_shapes": 1}
@@ -67,6 +68,7 @@ def test_recompute_in_gaudi_trainer_keeps_the_masks(tmp_path):
     assert distance(*(Output(tmp_path / name / "out").weights for name in runs)) <= 0.02
 
 
+@pytest.mark.thorough
 def test_the_compiled_graphs_do_not_grow_with_the_layers_that_layerdrop_gates(on_hpu, tmp_path):
     """With a weighted sum, dropped layers are gated also where the blocks are compiled apart."""
     models = [
@@ -112,6 +114,7 @@ ATTENTIONS = {"": "PyTorch attention", "eager": "plain attention", "gaudi_fused_
 
 
 @pytest.mark.parametrize("kinds", [["gaudi_fused_sdpa"], thorough(list(ATTENTIONS))])
+@pytest.mark.thorough
 def test_a_stock_decoder_is_compiled_and_static_and_gets_the_attention_that_is_asked_for(
     lora_on_hpu, lora, tmp_path, kinds
 ):

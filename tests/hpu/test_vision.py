@@ -35,6 +35,7 @@ OTHER_FAMILIES = [each if each == "resnet" else thorough(each) for each in SIZES
 
 
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
+@pytest.mark.thorough
 def test_each_family_is_static_and_compiled_whole_by_default(vision_on_hpu, images, tmp_path, family):
     model = write_classifier(tmp_path / "start", make_classifier(family))
     flags = [*SIXTY_STEPS, *AUGMENTED, "--per_device_train_batch_size=5", "--model_name_or_path", model]
@@ -109,6 +110,7 @@ def test_weights_are_the_cpus_the_position_bias_included(vision_on_hpu, classify
         assert (output.weights[name] - on_cpu.weights[name]).norm() < 0.01 * learnt.norm()
 
 
+@pytest.mark.thorough
 def test_the_published_swin_command_runs(tiny_swin, tmp_path):
     write_images(tmp_path / "images" / "train", per_class=90, seed=0)
     write_images(tmp_path / "images" / "test", per_class=1, seed=1)

@@ -123,6 +123,7 @@ def test_a_resume_is_bit_identical_and_the_best_weights_come_back(recipes, strat
         )
 
 
+@pytest.mark.thorough
 def test_fp16_adapters_and_dropped_layers_train_under_zero(recipes, strategies, tiny_model, tmp_path):
     commands = {}
     resnet = make_classifier("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
@@ -182,6 +183,7 @@ def test_stored_deepspeed_checkpoints_of_format_1_resume(tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "rows"), [pytest.param(3, 22, marks=pytest.mark.thorough), (2, 1)])
+@pytest.mark.thorough
 def test_evaluation_does_not_depend_on_the_ranks(
     recipes, strategies, speech, images, instructions, tmp_path, ranks, rows
 ):
@@ -205,6 +207,7 @@ def test_evaluation_does_not_depend_on_the_ranks(
             assert shared.table(table.name) == alone.table(table.name)
 
 
+@pytest.mark.thorough
 def test_a_zero2_checkpoint_resumes_whatever_names_its_blocks_had(recipes, tmp_path):
     command = [*recipes["lora"], "--deepspeed=zero2", "--save_steps=2"]
     run_ranks(tmp_path, {"whole": command})

@@ -76,6 +76,7 @@ def test_two_ranks_match_one_and_resume_exactly(recipes, tmp_path, names):  # no
 
 
 @pytest.mark.model
+@pytest.mark.thorough
 def test_a_tied_model_that_was_sharded_as_it_loaded_trains_every_weight(tmp_path):
     for size in (1, 2):
         places = [World(rank, size, rank, size) for rank in range(size)]

@@ -48,6 +48,7 @@ def two_machines(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_machines_train_one_job(job, two_machines, tmp_path):
     flag, variables = two_machines
     run([*job, flag, "--max_steps=4", "--per_device_train_batch_size=2", "--output_dir=a b;c"], tmp_path, **variables)
@@ -172,7 +173,7 @@ def test_gloo_listens_where_the_other_machines_are(monkeypatch, capsys, variable
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["worker", "launcher", thorough("launcher of mpirun")])
+@pytest.mark.parametrize("victim", ["worker", thorough("launcher"), thorough("launcher of mpirun")])
 def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, victim):
     if "mpirun" in victim and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
@@ -199,6 +200,7 @@ def test_a_kill_ends_the_job_and_leaves_no_process(job, two_machines, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["ssh", thorough("mpirun")])
+@pytest.mark.thorough
 def test_a_signal_to_the_launcher_saves_on_every_rank(job, two_machines, tmp_path, way):
     if way == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
@@ -223,6 +225,7 @@ atexit.register(lambda: print("threads at exit:", *names()))
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_no_thread_of_gloo_outlives_a_rank(job, tmp_path):
     """Now and then such a thread would abort a rank that had finished its work."""
     (tmp_path / "sitecustomize.py").write_text(LAST_THREADS)
@@ -269,6 +272,7 @@ trainer.save_model()
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_gaudi_trainer_runs_under_torchrun(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(SCRIPT)
     run([*launcher("torchrun", 2), "script", "shared"], tmp_path)

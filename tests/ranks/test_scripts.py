@@ -22,7 +22,8 @@ CASES = {
     "plain": {"changes": ["plain", "stream"]},
     "listener": {"changes": ["listener"], "eval_strategy": "epoch"},
 }
-SHARDING = [{"fsdp": "full_shard"}, {"deepspeed": "zero3"}, thorough({"deepspeed": "zero2"}), thorough({})]
+SHARDS_WEIGHTS = [{"fsdp": "full_shard"}, {"deepspeed": "zero3"}]
+SHARDING = [thorough(SHARDS_WEIGHTS[0]), SHARDS_WEIGHTS[1], thorough({"deepspeed": "zero2"}), thorough({})]
 
 
 @pytest.mark.parametrize("sharding", SHARDING, ids=str)
@@ -47,5 +48,5 @@ def test_they_follow_one_process_and_resume(tmp_path, sharding):
             weights = (Output(tmp_path / folder).weights for folder in (each, f"{name} alone"))
             torch.testing.assert_close(*weights, **CLOSE[torch.float32])
     assert not sharding or "cannot be frozen" in results["freezes"]["refused"]
-    shards_weights = sharding in SHARDING[:2]
+    shards_weights = sharding in SHARDS_WEIGHTS
     assert ("eval_on_start" in results["late"].get("refused", "")) == shards_weights

@@ -70,6 +70,7 @@ CELLS = list(product(("W2", "W3"), FAMILIES, ("fp32", "fp16")))
 
 
 @pytest.mark.parametrize(("ranks", "cells"), [(2, [CELLS[0], CELLS[-1]]), thorough(2, CELLS), thorough(1, CELLS)])
+@pytest.mark.thorough
 def test_the_loss_falls_and_stock_reproduces_it_in_every_cell(inputs, tmp_path, ranks, cells):
     commands = {"-".join(cell): command(inputs, *cell) for cell in cells}
     result = run([*launcher("deepspeed", ranks), *listed(tmp_path, commands)], tmp_path)

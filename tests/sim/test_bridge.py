@@ -75,6 +75,7 @@ def test_mode_and_lists_are_read_once_and_only_eager_mode_autoloads(tmp_path):
     assert eager.result().stdout == "True\nFalse 4 2 2\n"
 
 
+@pytest.mark.thorough
 def test_ddp_over_hccl_averages_gradients_and_reports_rank_0(tmp_path):
     (tmp_path / "script.py").write_text("""
 import pytest, torch, torch.distributed as dist

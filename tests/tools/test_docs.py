@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from functools import cache
 from itertools import dropwhile
 from pathlib import Path
 
@@ -28,6 +29,11 @@ COMMANDS = {name: each for package in SOURCES for name, each in public_api.comma
 # What the tests do not have: a card, a Hub data set, or a Hub account.
 OUT_OF_REACH = re.compile(r"--use_habana|--world_size|--dataset_name|gaudi-core push|check/")
 ON_THE_SIMULATOR = ("docs/simulator.md", "docs/performance.md")
+
+
+@cache
+def public_names():
+    return {name for package in SOURCES for name in public_api.entries(package)}
 
 
 def blocks_of(page, language):
@@ -73,7 +79,7 @@ def test_commands_parse_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_config_files(page)
     write_json(tmp_path / "sweep/high/run.json", {"format_version": 1, "arguments": {"model_name_or_path": "m"}})
-    text, flags = (ROOT / page).read_text(), {name for package in SOURCES for name in public_api.entries(package)}
+    text, flags = (ROOT / page).read_text(), public_names()
     for words in commands_of(page):
         check(words)
     for command, rest in re.findall(r"`(gaudi-\w+ [a-z]+)\b([^`]*)`", text):

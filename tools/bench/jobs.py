@@ -43,6 +43,7 @@ class Job:
             "learning_rate": self.learning_rate,
             "warmup_steps": self.warmup_ratio,  # a share, as it is below 1
             "adam_epsilon": self.adam_epsilon,
+            "logging_steps": 500,  # transformers' default, which our commands lower in a short run
             "save_strategy": "no",
             "report_to": "none",
         }

@@ -139,6 +139,7 @@ for name in ("before", "after"):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_others_wait_for_the_main_process_before_and_after_the_ranks_join(tmp_path):
     (tmp_path / "first.py").write_text(FIRST)
     launching.run([*launching.launcher("torchrun", 2), "first"], tmp_path)

@@ -70,6 +70,7 @@ def test_from_pretrained_takes_the_name_of_gaudis_attention(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_paths_load_no_torch_and_the_name_is_known_once_transformers_comes():
     script = """
 import sys

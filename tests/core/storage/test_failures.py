@@ -26,8 +26,6 @@ from tests.accidents import (
 from tests.launching import environment
 from tests.support import Output, assert_identical, assert_same_run, thorough
 
-pytestmark = pytest.mark.model
-
 TRAIN = ["--do_train", "--max_steps=7", "--per_device_train_batch_size=5"]
 OPTIMIZER_WRITER = "gaudi_core.storage.nested.save_file"
 

@@ -15,8 +15,6 @@ from tests.accidents import small_bert, small_trainer
 from tests.llamas import make_llama, make_tokenizer, write_llama
 from tests.support import Output, snapshot, thorough
 
-pytestmark = pytest.mark.model
-
 TRAIN = ["--do_train", "--max_steps=2"]
 
 

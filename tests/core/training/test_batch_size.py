@@ -17,8 +17,6 @@ from tests.llamas import write_llama
 from tests.support import CLOSE, assert_identical, assert_same_run
 from tests.text_models import job
 
-pytestmark = pytest.mark.model
-
 AUTO = "--auto_find_batch_size"
 
 
