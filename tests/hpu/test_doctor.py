@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from gaudi_core.recipes.doctor import find_conflicts
 from tests.simulation import Running, simulated
 
@@ -29,6 +31,7 @@ sys.exit(main(["doctor", "--use_lazy_mode=False"]))
 """
 
 
+@pytest.mark.thorough
 def test_the_report_of_a_healthy_and_of_a_faulty_machine(tmp_path):
     healthy = Running(
         tmp_path / "a", ["gaudi-core", "doctor", "--bf16"], "gaudi3", cold=True, PT_HPU_LAZY_MODE="1", HABANA_TOKEN="s3"

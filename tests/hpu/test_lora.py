@@ -104,6 +104,7 @@ def test_batched_answers_beside_the_base_models_are_static_and_the_cpus(lora, tm
     assert max(site["count"] for site in sites) <= 2 * 8  # for each model, as many as without batches
 
 
+@pytest.mark.thorough
 def test_answers_are_the_cpus_and_their_length_makes_no_graph(lora, tmp_path, capsys):
     adapter = lora("--do_train", "--max_steps=2").path
     words = ["generate", "--model_name_or_path", adapter, "--json", "--max_new_tokens=40", "red", " cat" * 150, "dog"]

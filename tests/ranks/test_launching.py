@@ -236,6 +236,7 @@ def test_no_thread_of_gloo_outlives_a_rank(job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_one_ranks_mistake_gives_its_message_and_exit_code(job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nif os.environ.get('RANK') == '1': os.chdir('/')")
     (tmp_path / "rows.txt").write_text("red\ndog\n")

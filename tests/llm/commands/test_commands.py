@@ -236,6 +236,7 @@ def test_a_gated_model_is_named_as_such(instructions, tmp_path):
     assert "hf_secret" not in result.stderr
 
 
+@pytest.mark.thorough
 def test_the_demo_learns_and_answers(tmp_path, capsys):
     assert main(["demo", "--device=cpu", f"--output_dir={tmp_path}"]) == 0
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
