@@ -17,7 +17,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 export SCIKIT_LEARN := $(abspath $(VENV)/scikit-learn)
 
-.PHONY: demo test test-all test-fast test-environments test-oldest test-fork test-examples test-card hardware-check lint budgets api bench bench-gpu bench-sim bench-images release
+.PHONY: demo test test-all test-fast test-environments test-oldest test-fork test-examples test-card hardware-check lint budgets api docs bench bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -68,6 +68,9 @@ budgets: $(VENV)/dev.stamp
 
 api: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.public_api
+
+docs: $(VENV)/dev.stamp
+	$(BIN)/python tools/flag_reference.py
 
 release: $(VENV)/dev.stamp
 	PYTHONPATH=tools $(BIN)/python -m release $(ARGS)
