@@ -26,9 +26,6 @@ from gaudi_core.training.task import Batch, Shape, StepSeed
 # Each use of a row's randomness has a stream of its own, so that none shifts another.
 CROP, TIME_MASK, FEATURE_MASK = range(3)
 
-SCORES_PER_CALL = 8192
-"""On a CPU, starting an attention costs about as much as this many scores in each head."""
-
 
 class PackedInputs:
     """A shape is (tokens, examples, width, slots, *narrower_widths). Slots measure the audio that is not cached."""
@@ -51,7 +48,7 @@ class PackedInputs:
         self._skips_layers = skips_layers
         self._varlen = varlen
         # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
-        self._in_pieces = on_cpu and not static
+        self._on_cpu, self._in_pieces = on_cpu, on_cpu and not static
         self._conv = ConvStack.of(config)
         self.lengths = [self._conv.frames(reader.samples(clip)) for clip in clips]
 
@@ -63,13 +60,11 @@ class PackedInputs:
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         tokens, examples, width, slots = shape[:4]
         lengths = tuple(self.lengths[row] for row in rows)
-        layout = GridLayout(lengths, ((examples, width),) if self._in_pieces else cut_grids(examples, width, shape[4:]))
+        layout = GridLayout(lengths, cut_grids(examples, width, shape[4:]))
         inputs, (needed, computed) = pack_frames(lengths, tokens, examples, layout), layout.scores
-        if self._in_pieces:
-            attends_apart = computed - needed >= SCORES_PER_CALL * (len(rows) - 1)
-            inputs |= {"lengths": lengths, "attends_apart": attends_apart}
-            computed = needed if attends_apart else computed
-        elif self._varlen:
+        if self._on_cpu:
+            inputs["is_spectral"] = True
+        if self._varlen:
             runs, (needed, computed) = run_inputs(lengths, tokens, examples, width)
             inputs |= runs
         if slots:
@@ -98,7 +93,7 @@ class PackedInputs:
             packed, starts = pack_waveforms([clips[index] for index in piece], piece_slots, self._conv)
             waveforms.append(as_tensors(packed))
             start_of |= {fresh[index]: frames_before + start for index, start in zip(piece, starts, strict=True)}
-            frames_before += self._conv.frames(len(packed["waveform"]))
+            frames_before += self._conv.frames_in(piece_slots)
         frames = [np.arange(self.lengths[row]) * (row in start_of) + start_of.get(row, 0) for row in rows]
         arrays = {"token_frame": pad_rows(frames, tokens)}
         if self.cache is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from gaudi_audio.data.recording import Waveform
@@ -28,10 +29,12 @@ class ConvStack:
 
     kernels: tuple[int, ...]
     strides: tuple[int, ...]
+    has_group_norm: bool = False
 
     @classmethod
     def of(cls, config: Any) -> "ConvStack":
-        return cls(tuple(config.conv_kernel), tuple(config.conv_stride))
+        has_group_norm = getattr(config, "feat_extract_norm", None) == "group"
+        return cls(tuple(config.conv_kernel), tuple(config.conv_stride), has_group_norm)
 
     @property
     def hop(self) -> int:
@@ -49,37 +52,34 @@ class ConvStack:
             frames = (frames - 1) * stride + kernel
         return frames
 
+    def frames_in(self, slots: int) -> int:
+        """Of a packed waveform."""
+        return self.frames((slots * self.hop // self.strides[0] - 1) * self.strides[0] + self.kernels[0])
+
     def slots(self, samples: int) -> int:
         """The hops that a clip takes up in a packed waveform."""
         return -(-samples // self.hop)
 
 
 def pack_waveforms(waveforms: Sequence[Waveform], slots: int, conv: ConvStack) -> tuple[Arrays, list[int]]:
-    """One waveform of `slots` hops, and the frame at which each clip's output starts.
+    """The first convolution's windows over `slots` hops, and the frame at which each clip's output starts.
 
-    Each clip starts on a hop, so its frames are the ones that it would get alone.
+    Each clip starts on a hop, so its frames are the ones that it would get alone. For a group norm, each clip's mean
+    window is taken off. That centres the convolution's outputs, which are 50 times as many values.
     """
     kernel, stride = conv.kernels[0], conv.strides[0]
-    per_slot = conv.hop // stride  # outputs of the first convolution
-    waveform = np.zeros(slots * conv.hop + max(0, kernel - stride), np.float32)
-    inside = np.zeros(slots * per_slot, bool)
+    per_slot = conv.hop // stride
+    windows = np.zeros((slots * per_slot, kernel), np.float32)
     owner = np.arange(slots)
     counts = np.ones(slots, np.float32)
     starts, start = [], 0
     for clip in waveforms:
-        end, outputs = start + conv.slots(len(clip)), (len(clip) - kernel) // stride + 1
-        waveform[start * conv.hop :][: len(clip)] = clip
-        inside[start * per_slot :][:outputs] = True
-        owner[start:end], counts[start:end] = start, outputs
+        end, own = start + conv.slots(len(clip)), sliding_window_view(clip, kernel)[::stride]
+        windows[start * per_slot :][: len(own)] = own - own.mean(0, np.float64) if conv.has_group_norm else own
+        owner[start:end], counts[start:end] = start, len(own)
         starts.append(start)
         start = end
-    arrays: Arrays = {
-        "waveform": waveform,
-        "slot_inside": inside.reshape(slots, per_slot),
-        "slot_owner": owner,
-        "slot_counts": counts,
-    }
-    return arrays, starts
+    return {"windows": windows, "slot_owner": owner, "slot_counts": counts}, starts
 
 
 def fill_bins(sizes: Sequence[int], capacity: int) -> Iterator[list[int]]:

@@ -15,22 +15,24 @@ _REACH_STEP = 16  # so that few transforms are built and kept
 _TAPS_AT_ONCE = 16
 
 
-def spectral_positions(stock: Any, packed: Tensor, lengths: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """What `stock` gives each clip of `[tokens, channels]` alone.
+def spectral_positions(
+    stock: Any, packed: Tensor, token_first: Tensor, sizes: Sequence[tuple[int, int]], dtype: torch.dtype
+) -> Tensor:
+    """What `stock` gives each clip of `[tokens, channels]` alone. `sizes` are those of the grids.
 
     The kernel is 128 frames long, so products of spectra over overlapping blocks need far less arithmetic.
     """
     conv = stock.conv
     weight, gap, groups = conv.weight, conv.padding[0], conv.groups
-    if (reach := -(-max(lengths) // _REACH_STEP) * _REACH_STEP) < gap:  # the outer taps would meet only zeros
+    if (reach := -(-sizes[0][1] // _REACH_STEP) * _REACH_STEP) < gap:  # the outer taps would meet only zeros
         weight, gap = weight[..., gap - reach : gap + reach], reach
     taps = weight.shape[-1]
     block, hop, size = 2 * taps, taps + 1, conv.in_channels // groups
 
     # With `gap` zeros before each clip, the output for a frame lies `gap` places before that frame.
-    clip_of_token = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths), output_size=len(packed))
-    outputs = torch.arange(len(packed)) + gap * clip_of_token
-    blocks = -(-(len(packed) + gap * (len(lengths) - 1)) // hop)
+    tokens, clips = torch.arange(len(packed)), sum(rows for rows, _ in sizes)
+    outputs = tokens + gap * ((token_first == tokens).cumsum(0) - 1).clamp(max=clips)  # spare tokens are one more clip
+    blocks = -(-(len(packed) + gap * clips) // hop)
     signal = packed.new_zeros(blocks * hop + taps - 1, packed.shape[1], dtype=dtype)
     signal = signal.index_copy(0, outputs + gap, packed.to(dtype))
     places = torch.arange(block)[:, None] + hop * torch.arange(blocks)

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from gaudi_core.kernels.rows import sum_rows, take_rows
-
-_PROBE = 1024.0
+from gaudi_core.kernels.skipping import passing_over
 
 
 class PackedEncoder(nn.Module):
-    """Gives each clip of a packed waveform the features that the stock encoder gives that clip alone."""
+    """Gives each clip of a packed waveform the features that the stock encoder gives that clip alone.
+
+    Its states are `[frames, channels]`, which is the layout that matrix units and the norms want.
+    """
 
     def __init__(self, stock: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -20,38 +23,32 @@ class PackedEncoder(nn.Module):
         self.dtype = dtype
 
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """`features` is `[frames, channels]`, in the cache's dtype whether or not there is a cache."""
-        hidden = inputs["waveform"][None, None]
-        for layer in self.layers:
-            norm = getattr(layer, "layer_norm", None)
-            if isinstance(norm, nn.GroupNorm):
-                hidden = layer.activation(_group_norm_per_clip(layer.conv(hidden), norm, inputs))
+        """`features` is in the cache's dtype whether or not there is a cache. See `pack_waveforms` for the inputs."""
+        hidden = inputs["windows"].to(self.layers[0].conv.weight.dtype)
+        for index, layer in enumerate(self.layers):
+            conv, norm = layer.conv, getattr(layer, "layer_norm", None)
+            # A window's samples are the first layer's channels.
+            weight, stride = (conv.weight, conv.stride[0]) if index else (conv.weight.mT, 1)
+            if isinstance(norm, nn.GroupNorm):  # which takes the bias off again
+                centred = passing_over(_convolve(hidden, weight, None, stride), [conv.bias] * (conv.bias is not None))
+                hidden = _scale_per_clip(centred, norm, inputs["slot_owner"], inputs["slot_counts"])
             else:
-                hidden = layer(hidden)
-        return {"features": hidden[0].t().to(self.dtype).contiguous()}
+                hidden = _convolve(hidden, weight, conv.bias, stride)
+                hidden = hidden if norm is None else norm(hidden)
+            hidden = layer.activation(hidden)
+        return {"features": hidden.to(self.dtype).contiguous()}
 
 
-def _group_norm_per_clip(hidden: Tensor, norm: nn.GroupNorm, inputs: Mapping[str, Tensor]) -> Tensor:
-    """Normalise each channel over each clip's own length. Only the first layer has a group norm."""
-    inside, owner, counts = inputs["slot_inside"], inputs["slot_owner"], inputs["slot_counts"]
-
-    def mean_per_clip(values: Tensor) -> Tensor:
-        totals = sum_rows(values.sum(dim=-1).t(), owner, len(owner))
-        return (take_rows(totals, owner).t() / counts).unsqueeze(-1)
-
-    with torch.autocast(hidden.device.type, enabled=False):
-        slots = hidden.view(-1, *inside.shape).float()
-        centred = torch.where(inside, slots - mean_per_clip(torch.where(inside, slots, 0)), 0)
-        weight, bias = _affine_terms(norm, hidden)
-        scale = weight * (mean_per_clip(centred * centred) + norm.eps).rsqrt()
-        return torch.addcmul(bias, centred, scale).view(hidden.shape).to(hidden.dtype)
+def _convolve(hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    """In two dimensions, as `conv1d` would copy its input to put the channels first."""
+    image = hidden[None, None].permute(0, 3, 1, 2)
+    return functional.conv2d(image, weight.unsqueeze(2), bias, (1, stride)).permute(0, 2, 3, 1).flatten(0, 2)
 
 
-def _affine_terms(norm: nn.GroupNorm, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The norm's weight and bias as `[channels, 1, 1]`.
-
-    They come from calling it on values that normalise to -1 and 1, as sharded weights exist only during a call.
-    """
-    probe = torch.arange(-_PROBE, 2 * _PROBE, 2 * _PROBE, device=like.device, dtype=norm.weight.dtype)
-    low, high = norm(probe.repeat(1, norm.num_channels, 1)).float().view(-1, 1, 1, 2).unbind(-1)
-    return (high - low) / 2, (high + low) / 2
+def _scale_per_clip(centred: Tensor, norm: nn.GroupNorm, owner: Tensor, counts: Tensor) -> Tensor:
+    """The rest of a group norm over each clip's own length, for channels whose means are zero already."""
+    with torch.autocast(centred.device.type, enabled=False):
+        slots = centred.unflatten(0, (len(owner), -1))
+        squares = take_rows(sum_rows((slots * slots).sum(dim=1, dtype=torch.float32), owner, len(owner)), owner)
+        scale = norm.weight * (squares / counts.unsqueeze(-1) + norm.eps).rsqrt()
+        return torch.addcmul(norm.bias.to(slots.dtype), slots, scale.to(slots.dtype).unsqueeze(1)).flatten(0, 1)

@@ -16,23 +16,31 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     """As in training mode."""
     if rate == 0:
         return hidden
-    if hidden.device.type != "cpu" or rate > 0.99 or torch.compiler.is_compiling():
+    if hidden.device.type != "cpu" or rate > 0.99:
         return functional.dropout(hidden, rate)
-    kept = torch.from_numpy(_draw_kept(hidden.numel(), rate)).view(hidden.shape)
+    # Seeded from torch's generator, so that a resume or a recomputed block draws the same mask.
+    seed = torch.randint(2**62, ())
+    if torch.compiler.is_compiling():
+        return torch.where(_draw_in_graph(seed, hidden.numel(), rate).view(hidden.shape) != 0, hidden / (1 - rate), 0)
+    kept = _draw_kept(seed, hidden.numel(), rate).view(hidden.shape)
     return cast(Tensor, _Masked.apply(hidden, kept, 1 / (1 - rate)))  # type: ignore[no-untyped-call]
 
 
-def _draw_kept(count: int, rate: float) -> NDArray[np.uint8]:
+def _draw_kept(seed: Tensor, count: int, rate: float) -> Tensor:
     """Independent bytes that are 0 at this rate, and else 1."""
-    # Seeded from torch's generator, so that a resume or a recomputed block draws the same mask.
-    bits = np.random.SFC64(torch.randint(2**62, ()).numpy().item())
+    bits = np.random.SFC64(seed.numpy().item())
     threshold = math.floor(rate * 256)
     kept: NDArray[np.uint8] = (bits.random_raw(-(-count // 8)).view(np.uint8)[:count] >= threshold).view(np.uint8)
     # A byte gives the rate in 256ths. A Poisson number of uniform hits drops the rest, each place on its own.
     generator = np.random.Generator(bits)
     hits = generator.poisson(count * math.log((1 - threshold / 256) / (1 - rate)))
     kept[generator.integers(count, size=hits)] = 0
-    return kept
+    return torch.from_numpy(kept)
+
+
+# Inductor's own generator would take a quarter of a Wav2Vec2 step.
+_draw_in_graph = torch.library.custom_op("gaudi_core::draw_kept", _draw_kept, mutates_args=())
+_draw_in_graph.register_fake(lambda seed, count, rate: seed.new_empty(count, dtype=torch.uint8))
 
 
 def dropout_like(stock: nn.Module, hidden: Tensor) -> Tensor:

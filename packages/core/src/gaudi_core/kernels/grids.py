@@ -23,6 +23,7 @@ Sizes = tuple[tuple[int, int], ...]
 _RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_GRIDS = 3
 _SCORES_PER_CALL = 2**14  # an estimate of what an accelerator computes for each head in the time that a call costs
+_SCORES_PER_CELL = 256  # the same for a cell's gathers, and for Wav2Vec2's positional convolution on it
 
 
 def narrower_widths(lengths: Sequence[int]) -> tuple[int, ...]:
@@ -43,7 +44,11 @@ def cut_grids(examples: int, width: int, narrower: tuple[int, ...]) -> Sizes:
         for count in range(_MOST_GRIDS)
         for cuts in combinations(list(widths)[1:], count)
     ]
-    return min(choices, key=lambda sizes: sum(rows * each**2 + _SCORES_PER_CALL for rows, each in sizes))
+    return min(choices, key=_cost)
+
+
+def _cost(sizes: Sizes) -> int:
+    return sum(rows * width * (width + _SCORES_PER_CELL) + _SCORES_PER_CALL for rows, width in sizes)
 
 
 class GridLayout:

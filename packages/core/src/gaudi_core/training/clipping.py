@@ -78,8 +78,14 @@ def _clip_fused(
     return norm, is_bad
 
 
+def _norm_together(gradients: list[Tensor]) -> Tensor:
+    if all(each.is_cpu and each.dtype == torch.float32 for each in gradients):  # where a norm runs on one core
+        return sum((each.flatten().dot(each.flatten()) for each in gradients), torch.zeros(())).sqrt()
+    return torch.nn.utils.get_total_norm(gradients, foreach=True)
+
+
 def _clip_together(max_norm: float, gradients: list[Tensor], loss: Tensor) -> tuple[Tensor, Tensor]:
-    norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+    norm = _norm_together(gradients)
     if math.isfinite(max_norm):
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return _discard_if_bad(gradients, loss, norm.float())
@@ -89,7 +95,7 @@ def clip_in_optimizer(
     optimizer: Optimizer, max_norm: float, gradients: list[Tensor], loss: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For torch's fused AdamW alone. It divides each gradient as it reads it, which saves a pass over all of them."""
-    norm = torch.nn.utils.get_total_norm(gradients, foreach=True).float()
+    norm = _norm_together(gradients).float()
     vars(optimizer)["grad_scale"] = ((norm + 1e-6) / max_norm).nan_to_num().clamp(min=1.0)
     return _discard_if_bad(gradients, loss, norm)
 

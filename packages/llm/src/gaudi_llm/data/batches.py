@@ -15,9 +15,6 @@ from gaudi_llm.data.encoding import Example
 
 Indices = NDArray[np.int64]
 
-SCORES_PER_CALL = 8192
-"""On a CPU, starting an attention costs about as much as this many scores in each head."""
-
 
 class PaddedExamples(Examples):
     """Each example in a row of its own, padded on the right. A shape is (tokens, examples, width, scored tokens)."""
@@ -101,14 +98,11 @@ class PackedExamples(PaddedExamples):
         examples: Sequence[Example],
         scored_multiple: int,
         share_prefixes: bool,
-        ragged: bool,
         varlen: bool = False,
         details: bool = False,
     ) -> None:
-        """`ragged` suits a device where small ops are cheap and shapes are free: it takes as many grids as pay."""
         super().__init__(examples, scored_multiple, details)
         self._share_prefixes = share_prefixes
-        self._ragged = ragged
         self._varlen = varlen
 
     def needs(self, rows: Sequence[int]) -> Shape:
@@ -119,7 +113,7 @@ class PackedExamples(PaddedExamples):
         places, used = self._lay_out(rows)
         arrays = self._arrays(rows, places, tokens, scored)
         lengths = [len(place) for place in places]
-        layout = GridLayout(lengths, _ragged_grids(lengths) if self._ragged else cut_grids(examples, width, shape[4:]))
+        layout = GridLayout(lengths, cut_grids(examples, width, shape[4:]))
         runs, scores = dict[str, Any](), layout.scores
         if self._varlen:  # the gather stays, to give each row its own copy of a shared beginning
             runs, scores = run_inputs(lengths, layout.cell_count, examples, width)
@@ -144,16 +138,6 @@ class PackedExamples(PaddedExamples):
             places[index] = np.concatenate([shared, used + np.arange(own)])
             used, previous = used + own, index
         return [places[index] for index in range(len(rows))], used
-
-
-def _ragged_grids(lengths: Sequence[int]) -> tuple[tuple[int, int], ...]:
-    """The rows and width of each grid. A row joins a wider grid where that is cheaper."""
-    grids: list[list[int]] = []
-    for length in sorted(lengths, reverse=True):
-        if not grids or grids[-1][1] ** 2 - length**2 > SCORES_PER_CALL:
-            grids.append([0, length])
-        grids[-1][0] += 1
-    return tuple((rows, width) for rows, width in grids)
 
 
 def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

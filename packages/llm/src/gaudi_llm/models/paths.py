@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from gaudi_core.kernels.loss import LEAST_ROWS_PER_CHUNK, rows_per_chunk
+from gaudi_core.kernels.loss import rows_per_chunk
 from gaudi_core.kernels.recompute import enable_recompute, recompute_inside_hooks
 from gaudi_core.kernels.varlen import choose_varlen
 from gaudi_core.runtime.base import Runtime
@@ -19,6 +19,8 @@ from gaudi_llm.models.balancing import choose_balancing
 from gaudi_llm.models.packed import Anatomy
 from gaudi_llm.models.scoring import PackedScores, Scores, StockScores
 from gaudi_llm.models.selfcheck import build_packed
+
+_SCORED_MULTIPLE = 64
 
 
 class ForwardPath(NamedTuple):
@@ -42,14 +44,13 @@ def choose_path(stock: Any, longest: int, args: TuningArguments, runtime: Runtim
 
     is_static = runtime.max_shapes is not None
     options: dict[str, Any] = {
-        "scored_multiple": LEAST_ROWS_PER_CHUNK if is_static else 1,  # whole chunks share their compiled ops
+        "scored_multiple": _SCORED_MULTIPLE if is_static else 1,
         "details": bool(module.neftune_alpha or module.balancing),
     }
     if not packed or packed.anatomy.mixes_tokens or args.dataset_concatenation:
         return ForwardPath(module, blocks, partial(PaddedExamples, **options))
     options |= {
         "share_prefixes": args.share_prefixes and not module.neftune_alpha,  # each row has noise of its own
-        "ragged": runtime.device.type == "cpu" and not is_static,
         "varlen": _attends_plainly(packed.anatomy, config, longest)
         and choose_varlen(runtime, packed.anatomy.head_size, causal=True),
     }

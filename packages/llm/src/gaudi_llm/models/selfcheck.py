@@ -168,7 +168,7 @@ class _Trial:
         self.anatomy, self._model, self._decodes = anatomy, model, decodes
         rows = [np.array(ids, np.int32) for ids in _ROWS]
         examples = [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
-        data = PaddedExamples(examples) if anatomy.mixes_tokens else PackedExamples(examples, 1, True, ragged=False)
+        data = PaddedExamples(examples) if anatomy.mixes_tokens else PackedExamples(examples, 1, True)
         self._batch = data.collate(range(len(rows)), tuple(size + 2 for size in data.needs(range(len(rows)))), None)
 
     def attend(self, layer: nn.Module, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ def check_loss(stock: Any, anatomy: Anatomy) -> bool:
         labels = labels.where(mask.cumsum(dim=1) * mask > 2, -100)
         inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
         rows = unpadded_rows(inputs)
-        data, every = PackedRows(rows, scored_multiple=1, share_prefixes=False, ragged=False), range(len(rows))
+        data, every = PackedRows(rows, scored_multiple=1, share_prefixes=False), range(len(rows))
         batch = data.collate(every, data.needs(every), None)
         found = packed(batch.inputs)["loss"] / batch.count
         return bool(found.isclose(small(**inputs, use_cache=False).loss, rtol=_LOSS_TOLERANCE))
