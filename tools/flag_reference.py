@@ -29,7 +29,6 @@ _FAMILIES = {
 }
 # Groups of `--help_all` whose titles would mislead on a page about all commands.
 _TITLES = {
-    "Everything that the trainer reads": "Device and precision",
     "Training a language model": "Language model",
     "Audio classification": "Classification",
     "Labels": "Classification",

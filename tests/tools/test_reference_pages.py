@@ -4,6 +4,8 @@ import ast
 import re
 
 import flag_reference
+from gaudi_core.config.arguments import TrainingArguments
+from gaudi_core.training.direction import _LOWER_IS_BETTER
 from tests import public_api
 from tests.public_api import ROOT, SOURCES
 
@@ -26,6 +28,23 @@ def test_the_flag_reference_has_every_flag_and_one_row_for_each():
     assert len(rows) == len(set(rows))
     assert "| `--learning_rate` | `5e-05` | peak learning rate. |" in page
     assert re.search(r"`--eval_split_name` \| `validation` .*In `gaudi-audio asr`: Default `test`", page)
+
+
+def test_no_help_leans_on_its_neighbour_or_gives_only_a_default():
+    leaning = re.compile(r"(the same|and|its|their|of|on|in a|default:) |the same,|.*\blikewise")
+    flags = [each for arguments in flag_reference.COMMANDS.values() for each in arguments.flags()]
+    assert {each.name for each in flags if each.info.kind == "active" and leaning.match(each.info.help)} == set()
+
+
+def test_the_help_names_each_metric_of_which_less_is_better():
+    (entry,) = (each for each in TrainingArguments.flags() if each.name == "greater_is_better")
+    assert set(_LOWER_IS_BETTER) <= set(re.findall(r"\w+", entry.info.help))
+
+
+def test_no_message_advises_installing_our_packages_by_name():
+    """They are not on PyPI."""
+    files = ROOT.glob("packages/*/src/**/*.py")
+    assert [file for file in files if re.search(r"pip install.*gaudi[-_]", file.read_text(encoding="utf-8"))] == []
 
 
 def _spellings(entry):

@@ -210,3 +210,16 @@ def test_folders_are_classes_unless_a_flag_says_otherwise(tmp_path):
 @pytest.mark.parametrize("empty", ["()", "{}", "set()"])
 def test_an_empty_tuple_or_set_is_no_label(table, empty):
     assert table(f"('sea',)/('sea', 'sky')/{{'sky'}}/{empty}") == TAGS
+
+
+@pytest.mark.parametrize(
+    ("flag", "header", "cells"), [("class_names", "label", "cat/dog"), ("label_columns", "cat\tdog", "1\t0/1\t1/0\t1")]
+)
+def test_an_order_that_the_checkpoint_overrules_is_announced(table, capsys, flag, header, cells):
+    def order(given, config=None):
+        names = table(cells, header, config=config, **{flag: given})[1]
+        return names, f"The order of --{flag} has no effect" in capsys.readouterr().err
+
+    assert order(["dog", "cat"]) == (["dog", "cat"], False)
+    assert order(["cat", "dog"], PretrainedConfig(id2label={0: "cat", 1: "dog"})) == (["cat", "dog"], False)
+    assert order(["dog", "cat"], PretrainedConfig(id2label={0: "cat", 1: "dog"})) == (["cat", "dog"], True)

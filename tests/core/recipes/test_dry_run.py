@@ -42,6 +42,7 @@ def test_it_says_what_the_run_then_does_without_weights_and_writes_nothing(
     assert re.search(SHOWN[recipe], said, re.S)
     lines, results = plan(said), real.results
     assert lines["Device"] == "Gaudi 2, in bf16"
+    assert lines["Forward pass"] == real.run["kernels"]["forward"]
     assert (
         lines["Rows"] == f"{results['train_samples']} to train on, {results['eval_samples']} to evaluate on, 0 left out"
     )

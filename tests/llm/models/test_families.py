@@ -7,13 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gaudi_core import UserError
 from gaudi_core.config.gaudi_config import GaudiConfig
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_llm.arguments import LoraArguments
 from gaudi_llm.kernels.experts import assign_slots
 from gaudi_llm.models.decoding import CachedDecoder, StaticDecoder
+from gaudi_llm.models.obstacles import Unpackable
 from gaudi_llm.models.paths import choose_path
-from gaudi_llm.models.selfcheck import Unpackable, build_packed, examine
+from gaudi_llm.models.selfcheck import build_packed, examine
 from tests.decoders import FAMILIES, LEAKY, make_decoder
 from tests.llamas import VOCABULARY
 from tests.llm.models.test_forward import make_examples, stock_results, with_gradients
@@ -87,6 +89,30 @@ def test_it_is_the_trial_and_not_the_name_that_decides():
     assert examine(make_decoder("lfm2", layer_types=["full_attention"] * 2), 40).mixes_tokens is False
     with pytest.raises(Unpackable, match="at 257 tokens its RoPE depends on a batch's length"):
         examine(make_decoder("phi3"), 257)
+
+
+@pytest.mark.parametrize("family", ["bert", "roformer"])
+def test_a_model_that_sees_its_targets_is_refused_unless_it_only_decodes(family):
+    encoder = make_decoder(family, is_decoder=False)
+    with pytest.raises(
+        UserError, match=f"This {family} model sees the tokens that it must predict.*set is_decoder to true"
+    ):
+        build_packed(encoder, 40, *start())
+    assert build_packed(encoder, 40, *start(), decodes=True) is None
+
+
+def test_a_bert_that_is_a_decoder_is_taken():
+    args, runtime = start()
+    build_packed(make_decoder("bert", is_decoder=True), 40, args, runtime)
+    assert "later" not in str(runtime.record.fallbacks)
+
+
+@pytest.mark.parametrize("family", ["falcon", "stablelm"])
+def test_a_known_obstacle_is_a_plain_reason(family):
+    args, runtime = start()
+    assert build_packed(make_decoder(family), 40, args, runtime) is None
+    (fallback,) = runtime.record.fallbacks
+    assert fallback["reason"] == "the model's layers cannot tell its attention where each example ends"
 
 
 @pytest.mark.parametrize(

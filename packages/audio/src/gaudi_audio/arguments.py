@@ -22,15 +22,17 @@ ctc_zero_infinity final_dropout feat_proj_dropout ignore_mismatched_sizes""".spl
 class RegularizationArguments(Arguments):
     """Regularisation (without a default: the checkpoint's value)."""
 
-    attention_dropout: float | None = flag(None, "on attention weights", minimum=0, maximum=1)
-    activation_dropout: float | None = flag(None, "inside the feed-forward layers", minimum=0, maximum=1)
-    feat_proj_dropout: float | None = flag(None, "after the feature projection", minimum=0, maximum=1)
-    hidden_dropout: float | None = flag(None, "on each sublayer's output", minimum=0, maximum=1)
+    attention_dropout: float | None = flag(None, "dropout rate of the attention weights", minimum=0, maximum=1)
+    activation_dropout: float | None = flag(None, "dropout rate inside the feed-forward layers", minimum=0, maximum=1)
+    feat_proj_dropout: float | None = flag(None, "dropout rate after the feature projection", minimum=0, maximum=1)
+    hidden_dropout: float | None = flag(None, "dropout rate of each sublayer's output", minimum=0, maximum=1)
     layerdrop: float | None = flag(None, "chance that an update skips a layer", minimum=0, maximum=1)
     mask_time_prob: float | None = flag(None, "share of frames that SpecAugment masks", minimum=0, maximum=1)
-    mask_time_length: int | None = flag(None, "frames in a masked span; fewer in short clips", minimum=1)
+    mask_time_length: int | None = flag(
+        None, "frames in each span that SpecAugment masks; fewer in short clips", minimum=1
+    )
     mask_feature_prob: float | None = flag(None, "share of channels that SpecAugment masks", minimum=0, maximum=1)
-    mask_feature_length: int | None = flag(None, "channels in a masked span", minimum=1)
+    mask_feature_length: int | None = flag(None, "channels in each span that SpecAugment masks", minimum=1)
 
     def config_overrides(self) -> dict[str, Any]:
         values = {entry.name: getattr(self, entry.name) for entry in fields(RegularizationArguments)}
@@ -41,17 +43,21 @@ class RegularizationArguments(Arguments):
 class RecipeArguments(AdaptedModelArguments, DataArguments, RegularizationArguments, LoraArguments, TrainingArguments):
     """Audio."""
 
-    feature_extractor_name: str | None = flag(None, "another preprocessor than the model's own")
-    ignore_mismatched_sizes: bool = flag(False, "replace a head of another size")
+    feature_extractor_name: str | None = flag(None, "Hub id or folder of a preprocessor to use in place of the model's")
+    ignore_mismatched_sizes: bool = flag(False, "replace the checkpoint's head if it has another size")
     audio_column_name: str | None = flag(
-        None, "default: audio, file_name, file, path or the like", aliases=("speech_file_column",)
+        None,
+        "the column with the audio (default: audio, file_name, file, path or the like)",
+        aliases=("speech_file_column",),
     )
     segments: bool = flag(True, "let columns such as start and end select part of a recording")
     freeze_feature_encoder: bool = flag(
         True, "do not train the convolutional encoder", aliases=("freeze_feature_extractor",)
     )
     encoder_cache: bool = flag(True, "run the frozen encoder once for each clip, and keep its output on disk")
-    max_encoder_cache_gb: float = flag(200.0, "do without the cache if it would be larger", minimum=0)
+    max_encoder_cache_gb: float = flag(
+        200.0, "largest size of the encoder's cache, in GB; a run that needs more does without it", minimum=0
+    )
     preprocessing_num_workers: int | None = flag(None, "threads that check the clips (default: the cores)", minimum=1)
 
 
@@ -60,9 +66,11 @@ class ClassifyArguments(LabelArguments, RecipeArguments):
     """Audio classification."""
 
     model_name_or_path: str = with_default(ModelArguments, "model_name_or_path", "facebook/wav2vec2-base")
-    label_column_name: str | None = flag(None, "default: label, class or category")
+    label_column_name: str | None = flag(None, "the column with the labels (default: label, class or category)")
     max_length_seconds: float = flag(
-        DEFAULT_MAX_SECONDS, "longer clips are cut: at random in training, else from the start", minimum=0
+        DEFAULT_MAX_SECONDS,
+        "cut longer clips to this length: at a random place in training, else from the start",
+        minimum=0,
     )
 
     attention_mask: bool | None = ignored("each clip's true length is always used")
@@ -72,8 +80,12 @@ class ClassifyArguments(LabelArguments, RecipeArguments):
 class PromptArguments(Arguments):
     """Whisper."""
 
-    language: str | None = flag(None, "what is spoken, as a name or a code (default: the checkpoint's, or detected)")
-    task: Literal["transcribe", "translate"] | None = flag(None, "translate gives English (default: the checkpoint's)")
+    language: str | None = flag(
+        None, "the spoken language, as a name or a code (default: the checkpoint's, or detected)"
+    )
+    task: Literal["transcribe", "translate"] | None = flag(
+        None, "whether Whisper transcribes, or translates into English (default: the checkpoint's)"
+    )
 
     def announce_idle(self, names: Iterable[str], model: str) -> None:
         if idle := sorted(self.given_names().intersection(names)):
@@ -102,36 +114,58 @@ class WhisperArguments(PromptArguments):
 class AsrArguments(WhisperArguments, RecipeArguments):
     """Speech recognition."""
 
-    do_train: bool = flag(None, "train; also if training data is named and no --do_ flag is typed")
+    do_train: bool = flag(None, "train the model; this is implied if training data is named and no --do_ flag is given")
     do_eval: bool = with_default(TrainingArguments, "do_eval", None)
-    train_split_name: str = flag("train+validation", "split to train on; a+b and slices work. For Whisper: train")
-    eval_split_name: str = with_default(DataArguments, "eval_split_name", "test")
-    max_train_samples: int | None = flag(None, "train on the first this many rows", minimum=1)
-    text_column_name: str | None = flag(
-        None, "default: text, sentence or transcription", aliases=("target_text_column",)
+    train_split_name: str = flag(
+        "train+validation", "split to train on, such as train+validation or train[:100]. Whisper's default is train"
     )
-    chars_to_ignore: list[str] | None = flag(None, "characters to delete from the transcripts; no regular expression")
-    orthography: Literal["librispeech", "timit", "buckwalter"] | None = flag(None, "a corpus's rules of spelling")
-    min_duration_in_seconds: float = flag(0.0, "shorter clips are left out, and listed in skipped.csv", minimum=0)
-    max_duration_in_seconds: float = flag(DEFAULT_MAX_SECONDS, "and so are longer ones. For Whisper: 30", minimum=0)
+    eval_split_name: str = with_default(DataArguments, "eval_split_name", "test")
+    max_train_samples: int | None = flag(None, "train on only this many rows, taken from the start", minimum=1)
+    text_column_name: str | None = flag(
+        None,
+        "the column with the transcripts (default: text, sentence or transcription)",
+        aliases=("target_text_column",),
+    )
+    chars_to_ignore: list[str] | None = flag(
+        None, "characters to delete from the transcripts; they are not read as a regular expression"
+    )
+    orthography: Literal["librispeech", "timit", "buckwalter"] | None = flag(
+        None, "rewrite the transcripts by the spelling rules of this corpus"
+    )
+    min_duration_in_seconds: float = flag(
+        0.0, "leave out clips shorter than this, and list them in skipped.csv", minimum=0
+    )
+    max_duration_in_seconds: float = flag(
+        DEFAULT_MAX_SECONDS,
+        "leave out clips longer than this, and list them in skipped.csv. Whisper's default is 30",
+        minimum=0,
+    )
     preprocessing_only: bool = flag(False, "check the data and stop")
     verbose_logging: bool = flag(False, "print each transcript that is changed")
-    eval_metrics: list[str] | None = flag(None, "more names or paths for evaluate; wer and cer are always reported")
+    eval_metrics: list[str] | None = flag(
+        None, "more metrics, as names or paths for the evaluate library; wer and cer are always reported"
+    )
 
-    tokenizer_name_or_path: str | None = flag(None, "another vocabulary than the checkpoint's")
-    target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")
-    new_vocabulary: bool = flag(False, "build the vocabulary from the training text, though the checkpoint has one")
-    unk_token: str = flag("[UNK]", "in a new vocabulary")
-    pad_token: str = flag("[PAD]", "in a new vocabulary; it is the CTC blank")
-    word_delimiter_token: str = flag("|", "in a new vocabulary")
+    tokenizer_name_or_path: str | None = flag(
+        None, "Hub id or folder of a vocabulary to use in place of the checkpoint's"
+    )
+    target_language: str | None = flag(None, "the language whose adapter and vocabulary an MMS checkpoint uses")
+    new_vocabulary: bool = flag(False, "build the vocabulary from the training text, even if the checkpoint has one")
+    unk_token: str = flag("[UNK]", "the token for unknown characters in a new vocabulary")
+    pad_token: str = flag("[PAD]", "the padding token in a new vocabulary, which is also the CTC blank")
+    word_delimiter_token: str = flag("|", "the token between words in a new vocabulary")
 
     ctc_loss_reduction: Literal["mean", "sum"] = flag(
-        "mean", "mean divides each clip's loss by its transcript's length"
+        "mean", "how the CTC loss is reduced; mean divides each clip's loss by its transcript's length"
     )
-    ctc_zero_infinity: bool = flag(False, "a transcript too long for its clip gets no loss, and is no fault")
+    ctc_zero_infinity: bool = flag(
+        False, "give no loss to a clip whose transcript is too long for it, and do not count it as faulty"
+    )
     add_adapter: bool | None = flag(None, "add convolutional adapter layers; the stock forward pass then runs")
-    apply_spec_augment: bool | None = flag(None, "SpecAugment (default: off for Whisper, else the checkpoint's)")
-    final_dropout: float = flag(0.0, "before the CTC head", minimum=0, maximum=1)
+    apply_spec_augment: bool | None = flag(
+        None, "mask parts of each training clip with SpecAugment (default: off for Whisper, else the checkpoint's)"
+    )
+    final_dropout: float = flag(0.0, "dropout rate before the CTC head", minimum=0, maximum=1)
     attention_dropout: float = with_default(RegularizationArguments, "attention_dropout", 0.0)
     activation_dropout: float = with_default(RegularizationArguments, "activation_dropout", 0.0)
     feat_proj_dropout: float = with_default(RegularizationArguments, "feat_proj_dropout", 0.0)
@@ -197,12 +231,14 @@ class PredictArguments(AdaptedModelArguments, PredictionArguments, PromptArgumen
     """Prediction."""
 
     files: list[str] = flag(REQUIRED, "audio files, folders of them, or tables that list them", positional=True)
-    audio_column_name: str | None = flag(None, "of a table (default: audio, file_name, file, path or the like)")
+    audio_column_name: str | None = flag(
+        None, "the column with the audio (default: audio, file_name, file, path or the like)"
+    )
     segments: bool = with_default(RecipeArguments, "segments", True)
     max_length_seconds: float | None = flag(
         None,
-        "how much of a file a classifier scores (default: as in training), or a recogniser's window (20, Whisper 30)",
+        "seconds that a classifier scores (default: as in training), or of a recogniser's window (20, Whisper 30)",
         minimum=0,
     )
-    target_language: str | None = flag(None, "of an MMS checkpoint: the language whose adapter and vocabulary are used")
+    target_language: str | None = flag(None, "the language whose adapter and vocabulary an MMS checkpoint uses")
     per_device_eval_batch_size: int = flag(8, "files or windows in a batch", minimum=1)

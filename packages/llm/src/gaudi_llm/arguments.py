@@ -49,19 +49,19 @@ class SourceArguments(ModelArguments):
 
     model_name_or_path: str = flag(REQUIRED, "Hub id or folder of a model, or the folder of an adapter")
     base_model: str | None = flag(None, "where an adapter's base model is, if not where the adapter says")
-    tokenizer_name: str | None = flag(None, "another tokenizer than the model's own")
-    chat_template: str | None = flag(None, "a Jinja file, or another model whose chat template to take")
+    tokenizer_name: str | None = flag(None, "Hub id or folder of a tokenizer to use in place of the model's")
+    chat_template: str | None = flag(None, "the chat template to use: a Jinja file, or a model that has one")
 
 
 @dataclass(kw_only=True)
 class KernelArguments(DeviceArguments):
     """Language model."""
 
-    bf16: bool = flag(False, "frozen weights and activations in bf16; adapters stay in fp32")
+    bf16: bool = flag(False, "keep frozen weights and activations in bf16; adapters stay in fp32")
     fp8: bool = flag(False, "store the blocks' frozen linear weights in fp8; a Gaudi also multiplies in fp8")
     load_in_4bit: bool = flag(False, "store the blocks' frozen linear weights in NF4, and widen them for each product")
-    flash_attention_fast_softmax: bool = flag(False, "FusedSDPA's faster, less exact softmax", hpu_only=True)
-    use_fused_rope: bool = flag(True, "Gaudi's fused rotary embedding", hpu_only=True)
+    flash_attention_fast_softmax: bool = flag(False, "use FusedSDPA's faster, less exact softmax", hpu_only=True)
+    use_fused_rope: bool = flag(True, "use Gaudi's fused rotary embedding", hpu_only=True)
 
     attn_softmax_bf16: bool | None = ignored("fused attention sets the softmax's precision itself")
     minimize_memory: bool | None = ignored("--fp8 keeps no second copy of the weights")
@@ -76,23 +76,34 @@ class KernelArguments(DeviceArguments):
 class TextArguments(DataArguments):
     """Text."""
 
-    train_file: str | None = flag(None, "JSON, JSON Lines, CSV, TSV, Parquet, or text with an example on each line")
-    max_train_samples: int | None = flag(None, "train on the first this many rows, or blocks", minimum=1)
-    max_eval_samples: int | None = flag(None, "evaluate on the first this many rows, or blocks", minimum=1)
+    train_file: str | None = flag(
+        None, "file to train on: JSON, JSON Lines, CSV, TSV, Parquet, or text with an example on each line"
+    )
+    max_train_samples: int | None = flag(
+        None, "train on only this many rows or blocks, taken from the start", minimum=1
+    )
+    max_eval_samples: int | None = flag(
+        None, "evaluate on only this many rows or blocks, taken from the start", minimum=1
+    )
     shuffle_buffer: int = with_default(DataArguments, "shuffle_buffer", 5000)
     validation_split_percentage: int = flag(
-        0, "without validation data, evaluate on this first part of the training rows", minimum=0, maximum=99
+        0,
+        "without validation data, evaluate on this percentage of the training rows, taken from the start",
+        minimum=0,
+        maximum=99,
     )
-    max_seq_length: int = flag(512, "tokens to which a row is cut, and in a block", minimum=2)
+    max_seq_length: int = flag(512, "most tokens in a row or a block; a longer row is cut", minimum=2)
     dataset_concatenation: bool = flag(False, "join the rows and cut them into blocks, in which they see each other")
     train_on_inputs: bool = flag(True, "score the prompts too; if false, only the answers")
     share_prefixes: bool = flag(True, "compute once what several rows of a batch begin with, such as a preamble")
-    instruction_column_name: str | None = flag(None, "default: instruction")
-    input_column_name: str | None = flag(None, "default: input or context, if there is one")
-    output_column_name: str | None = flag(None, "default: output or response")
+    instruction_column_name: str | None = flag(None, "the column with the instructions (default: instruction)")
+    input_column_name: str | None = flag(
+        None, "the column with each instruction's input (default: input or context, if there is one)"
+    )
+    output_column_name: str | None = flag(None, "the column with the answers (default: output or response)")
     text_column_name: str | None = flag(None, "train on this column as plain text")
     chat_prompt: bool = flag(False, "put instruction and input in the tokenizer's chat template")
-    sql_prompt: bool = flag(False, "the text-to-SQL prompt, over question, context and answer")
+    sql_prompt: bool = flag(False, "use the text-to-SQL prompt, with the columns question, context and answer")
     keep_linebreaks: bool = flag(True, "keep the line break after each line of a text file")
 
     train_dir: str | None = refused(None, _NO_FOLDERS)
@@ -109,14 +120,14 @@ class TextArguments(DataArguments):
 class AdapterArguments(Arguments):
     """Adapter."""
 
-    peft_type: Method = flag("lora", "the method")
+    peft_type: Method = flag("lora", "the kind of adapter")
     modules_to_save: list[str] | None = flag(None, "modules to train whole and save with the adapter, such as lm_head")
     lora_rank: int = flag(8, "rank of each adapter", minimum=1, aliases=("lora_r",))
-    lora_alpha: float = flag(16, "an adapter's output is scaled by alpha / rank", minimum=0)
-    lora_dropout: float = flag(0.05, "on each adapter's input", minimum=0, maximum=1)
+    lora_alpha: float = flag(16, "LoRA's alpha; an adapter's output is scaled by alpha / rank", minimum=0)
+    lora_dropout: float = flag(0.05, "dropout rate of each adapter's input", minimum=0, maximum=1)
     lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: queries and values)")
     use_dora: bool = flag(False, "DoRA: also train the length of each row of an adapted weight")
-    use_rslora: bool = flag(False, "scale by alpha / sqrt(rank)")
+    use_rslora: bool = flag(False, "scale an adapter's output by alpha / sqrt(rank), not by alpha / rank")
     adalora_init_r: int = flag(12, "AdaLoRA's rank of each layer at the start", minimum=1)
     adalora_target_r: int = flag(4, "AdaLoRA's mean rank at the end", minimum=1)
     adalora_tinit: int = flag(50, "first steps, in which AdaLoRA prunes nothing", minimum=0)
@@ -124,7 +135,7 @@ class AdapterArguments(Arguments):
     adalora_delta_t: int = flag(10, "steps between two of AdaLoRA's allocations", minimum=1)
     adalora_orth_reg_weight: float = flag(0.5, "weight of AdaLoRA's orthogonality penalty", minimum=0)
     ia3_target_modules: list[str] | None = flag(None, "layers that IA3 scales")
-    feedforward_modules: list[str] | None = flag(None, "those of IA3's layers whose input is scaled, not their output")
+    feedforward_modules: list[str] | None = flag(None, "the layers in which IA3 scales the input, and not the output")
     vera_target_modules: list[str] | None = flag(None, "layers that VeRA adapts")
     ln_target_modules: list[str] | None = flag(None, "norms that LN tuning trains")
 
@@ -149,7 +160,9 @@ class AdapterArguments(Arguments):
 class TuningArguments(SourceArguments, AdapterArguments, TextArguments, KernelArguments, TrainingArguments):
     """Training a language model."""
 
-    neftune_noise_alpha: float = flag(0, "noise on the embeddings in training; 5 to 15 is usual", minimum=0)
+    neftune_noise_alpha: float = flag(
+        0, "strength of NEFTune's noise on the embeddings in training; 5 to 15 is usual", minimum=0
+    )
     router_aux_loss_coef: float | None = flag(
         None,
         "weight of the loss that balances experts (default: the config's, if the routers train)",
@@ -203,8 +216,12 @@ class GenerateArguments(SourceArguments, InputArguments, KernelArguments):
     """Generation."""
 
     prompts: list[str] | None = flag(None, "instructions, questions or messages, each answered alone", positional=True)
-    prompt_file: str | None = flag(None, "a prompt on each line, or a table (default: standard input)")
-    instruction_column_name: str | None = flag(None, "default: instruction, prompt, question, messages or text")
+    prompt_file: str | None = flag(
+        None, "a file with a prompt on each line, or a table of prompts (default: standard input)"
+    )
+    instruction_column_name: str | None = flag(
+        None, "the column with the prompts (default: instruction, prompt, question, messages or text)"
+    )
     input_column_name: str | None = with_default(TextArguments, "input_column_name", None)
     per_device_eval_batch_size: int | None = flag(
         None, "prompts answered at a time (default: 8, or 1 from the command line)", minimum=1, aliases=("batch_size",)
@@ -212,10 +229,14 @@ class GenerateArguments(SourceArguments, InputArguments, KernelArguments):
     compare_base: bool = flag(False, "show the base model's answer too")
     base_model: str | None = flag(None, "where the base model is, if not where the adapter or run.json says")
     input: str = flag("", "the Alpaca input, the SQL context, or a chat's system message")
-    prompt_form: FormName | None = flag(None, "default: the form that the model was trained on")
-    max_new_tokens: int = flag(256, "the longest answer", minimum=1)
-    temperature: float = flag(0.0, "0 always takes the likeliest token", minimum=0)
-    top_p: float = flag(1.0, "sample among the likeliest tokens that hold this share", minimum=0, maximum=1)
+    prompt_form: FormName | None = flag(
+        None, "how prompts are laid out for the model (default: the form that it was trained on)"
+    )
+    max_new_tokens: int = flag(256, "most tokens in an answer", minimum=1)
+    temperature: float = flag(0.0, "how random the sampling is; 0 always takes the likeliest token", minimum=0)
+    top_p: float = flag(
+        1.0, "sample only among the likeliest tokens that together have this probability", minimum=0, maximum=1
+    )
     seed: int = flag(42, "seed of the sampling", minimum=0, maximum=2**32 - 1)
     json: bool = flag(False, "print a JSON line for each prompt, with prompt, text and finished")
 
@@ -236,4 +257,6 @@ class MergeArguments(SourceArguments):
 
     model_name_or_path: str = flag(REQUIRED, "the folder of an adapter")
     output_dir: str = flag(REQUIRED, "a new or empty folder for the merged model")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "auto keeps the base model's")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
+        "auto", "the type of the merged weights; auto keeps the base model's"
+    )

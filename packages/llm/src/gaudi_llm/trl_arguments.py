@@ -18,12 +18,16 @@ class _TrlArguments(TuningArguments):
     """Method."""
 
     use_peft: bool | None = None
-    max_seq_length: int = flag(1024, "tokens to which a row is cut", minimum=2, aliases=("max_length",))
-    tokenizer_name: str | None = flag(None, "another tokenizer than the model's", aliases=("tokenizer_name_or_path",))
+    max_seq_length: int = flag(1024, "most tokens in a row; a longer row is cut", minimum=2, aliases=("max_length",))
+    tokenizer_name: str | None = flag(
+        None, "Hub id or folder of a tokenizer to use in place of the model's", aliases=("tokenizer_name_or_path",)
+    )
     dataset_dir: str | None = flag(None, "a folder within the data set", aliases=("subset",))
-    train_split_name: str = flag("train", "split to train on; a+b and slices work", aliases=("split",))
+    train_split_name: str = flag(
+        "train", "split to train on, such as train+validation or train[:100]", aliases=("split",)
+    )
     optim: OptimizerName = flag(
-        "adamw_torch", "the optimizer; each kind of AdamW means the device's own", aliases=("optimizer_type",)
+        "adamw_torch", "the optimizer; every kind of AdamW runs as the device's own AdamW", aliases=("optimizer_type",)
     )
 
     num_workers: int | None = ignored(_ONE_PROCESS, aliases=("preprocessing_num_workers", "dataset_num_proc"))
@@ -39,15 +43,19 @@ class SftArguments(_TrlArguments):
     """Supervised fine-tuning."""
 
     use_peft: bool | None = flag(None, "train an adapter, not all weights (default: if an adapter's flag is given)")
-    model_name_or_path: str = flag("", "Hub id or folder; without it, the weights start at random")
-    model_type: str | None = flag(None, "without a model or --config_name, the default config of this family")
-    config_overrides: str | None = flag(None, "changes to the config of a random start, as in n_layer=2,n_embd=64")
+    model_name_or_path: str = flag("", "Hub id or folder of the model; without it, the weights start at random")
+    model_type: str | None = flag(None, "the family whose default config to use, if there is no model or --config_name")
+    config_overrides: str | None = flag(
+        None, "changes to the config of a model that starts at random, such as n_layer=2,n_embd=64"
+    )
     train_on_inputs: bool = flag(None, "score the prompts too (default: only the answers, or all of a plain text)")
     block_size: int | None = flag(None, "join whole rows into blocks of this size; plain text gets no EOS", minimum=2)
     packing: bool = flag(False, "join whole rows, each with its EOS, into blocks of --max_seq_length")
     text_column_name: str | None = flag(None, "train on this column as plain text", aliases=("dataset_text_field",))
     validation_split_percentage: int = with_default(TuningArguments, "validation_split_percentage", 5)
-    size_valid_set: int | None = flag(None, "hold out this many first rows, in place of a percentage", minimum=1)
+    size_valid_set: int | None = flag(
+        None, "evaluate on this many first training rows, in place of --validation_split_percentage", minimum=1
+    )
 
     torch_dtype: str | None = ignored("trained weights are fp32, and --bf16 computes in bf16")
     num_buckets: int | None = ignored("--max_shapes says how many shapes are planned")
@@ -89,9 +97,13 @@ class DpoArguments(_TrlArguments):
     """Preference tuning."""
 
     use_peft: bool | None = flag(True, "train an adapter; if false, all weights")
-    beta: float = flag(0.1, "the higher, the closer the model stays to the one that it began as", minimum=0)
-    max_prompt_length: int | None = flag(None, "a longer prompt loses its beginning", minimum=1)
-    disable_dropout: bool = flag(True, "turn off the model's own dropout, which the reference does not have")
+    beta: float = flag(
+        0.1, "DPO's beta; the higher it is, the closer the model stays to the one that it began as", minimum=0
+    )
+    max_prompt_length: int | None = flag(
+        None, "most tokens in a prompt; a longer prompt loses its beginning", minimum=1
+    )
+    disable_dropout: bool = flag(True, "turn off the model's own dropout, which the reference model does not have")
     lora_dropout: float = with_default(TuningArguments, "lora_dropout", 0.0)
     chat_prompt: bool = flag(False, "put a prompt and answers that are text in the tokenizer's chat template")
     instruction_column_name: str | None = flag(None, "the prompt's column (default: prompt, question or instruction)")

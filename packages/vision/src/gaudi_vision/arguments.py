@@ -15,13 +15,19 @@ from gaudi_core.config.lora import AdaptedModelArguments, LoraArguments
 class AugmentationArguments(Arguments):
     """Augmentation, in training."""
 
-    augmentation: Literal["crop_flip", "none"] = flag("crop_flip", "a random resized crop and a flip, in training")
-    randaugment_ops: int = flag(0, "RandAugment ops drawn for each image (Swin and DeiT: 2)", minimum=0)
-    randaugment_magnitude: float = flag(9.0, "their strength", minimum=0, maximum=10)
-    mixup_alpha: float = flag(
-        0.0, "blend two images, in shares from Beta(alpha, alpha) (Swin and DeiT: 0.8)", minimum=0
+    augmentation: Literal["crop_flip", "none"] = flag(
+        "crop_flip", "how training images are varied; crop_flip is a random resized crop and a flip"
     )
-    cutmix_alpha: float = flag(0.0, "paste a box of another image, likewise (Swin and DeiT: 1)", minimum=0)
+    randaugment_ops: int = flag(0, "RandAugment ops drawn for each image (Swin and DeiT: 2)", minimum=0)
+    randaugment_magnitude: float = flag(9.0, "strength of the RandAugment ops", minimum=0, maximum=10)
+    mixup_alpha: float = flag(
+        0.0, "mixup: blend two images, in shares drawn from Beta(alpha, alpha) (Swin and DeiT: 0.8)", minimum=0
+    )
+    cutmix_alpha: float = flag(
+        0.0,
+        "CutMix: paste in a box of another image, its share drawn from Beta(alpha, alpha) (Swin and DeiT: 1)",
+        minimum=0,
+    )
     mixup_prob: float = flag(1.0, "the share of images that get mixup or CutMix", minimum=0, maximum=1)
 
     def __post_init__(self) -> None:
@@ -43,15 +49,21 @@ class ClassifyArguments(
     """Image classification."""
 
     model_name_or_path: str = with_default(ModelArguments, "model_name_or_path", "google/vit-base-patch16-224-in21k")
-    image_processor_name: str | None = flag(None, "another preprocessor than the model's own")
+    image_processor_name: str | None = flag(None, "Hub id or folder of a preprocessor to use in place of the model's")
     image_size: int | None = flag(None, "train on squares of this side (default: the preprocessor's size)", minimum=1)
-    ignore_mismatched_sizes: bool = flag(False, "replace any weights of another size; a head always is")
-    image_column_name: str | None = flag(None, "default: image, img, file_name, path or the like")
-    label_column_name: str | None = flag(None, "default: label, class or category")
+    ignore_mismatched_sizes: bool = flag(
+        False, "replace any weights that have another size; a head is replaced even without this"
+    )
+    image_column_name: str | None = flag(
+        None, "the column with the images (default: image, img, file_name, path or the like)"
+    )
+    label_column_name: str | None = flag(None, "the column with the labels (default: label, class or category)")
     train_val_split: float = flag(
         0.15, "without validation data, evaluate on this share of the training rows", minimum=0, maximum=1
     )
-    stratify: bool | None = flag(None, "take that share of each class (default: yes, unless an earlier run did not)")
+    stratify: bool | None = flag(
+        None, "take --train_val_split from each class alike (default: yes, unless an earlier run did not)"
+    )
     preprocessing_num_workers: int | None = flag(None, "threads that check the images (default: the cores)", minimum=1)
     dataloader_num_workers: int = flag(0, "threads that decode images (default: up to 8, or 1 on a CPU)", minimum=0)
 
@@ -68,5 +80,7 @@ class PredictArguments(AdaptedModelArguments, PredictionArguments, DeviceArgumen
     """Prediction."""
 
     files: list[str] = flag(REQUIRED, "image files, folders of them, or tables that list them", positional=True)
-    image_column_name: str | None = flag(None, "of a table (default: image, img, file_name, path or the like)")
+    image_column_name: str | None = flag(
+        None, "the column with the images (default: image, img, file_name, path or the like)"
+    )
     per_device_eval_batch_size: int = flag(8, "files in a batch", minimum=1)

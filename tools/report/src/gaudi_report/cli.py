@@ -12,7 +12,7 @@ from gaudi_report.runs import ReportError, Run, names_of, read_finished
 from gaudi_report.terminal import describe_ranking, printable
 
 _A_RUN = "an output folder, or its all_results.json"
-_METRIC = "rank by this, such as macro_f1 or test_wer (default: the runs' --metric_for_best_model, else the main one)"
+_METRIC = "metric to rank by, such as test_wer (default: the runs' --metric_for_best_model, else the main one)"
 _MOST_LOSS = {"speed": 5.0, "quality": 1.0}
 
 
@@ -29,15 +29,25 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "Rank runs by quality. Of two, print what changed, and exit with 1 if the second is slower or worse."
     compare = commands.add_parser("compare", help=summary, description=summary)
     compare.add_argument("baseline", type=Path, metavar="RUN", help=f"{_A_RUN}; of two runs, the baseline")
-    compare.add_argument("run", type=Path, nargs="*", default=[], metavar="RUN", help="any number of others")
+    compare.add_argument(
+        "run", type=Path, nargs="*", default=[], metavar="RUN", help="more runs to compare with the first"
+    )
     for name, default in _MOST_LOSS.items():
         flags = f"--max_{name}_loss", f"--max-{name}-loss"
-        compare.add_argument(*flags, type=percentage, metavar="PERCENT", help=f"for two runs (default: {default})")
+        meaning = f"how much {name} the second of two runs may lose before the command fails (default: {default})"
+        compare.add_argument(*flags, type=percentage, metavar="PERCENT", help=meaning)
 
     summary = "Draw one or more runs on a page that needs no network."
     html = commands.add_parser("html", help=summary, description=summary)
     html.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=_A_RUN)
-    html.add_argument("--output", "-o", type=Path, default="report.html", metavar="FILE", help="default: report.html")
+    html.add_argument(
+        "--output",
+        "-o",
+        type=Path,
+        default="report.html",
+        metavar="FILE",
+        help="the page to write (default: report.html)",
+    )
     for command in (compare, html):
         command.add_argument("--metric", metavar="NAME", help=_METRIC)
     return parser

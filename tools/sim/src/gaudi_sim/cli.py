@@ -32,9 +32,13 @@ def build_parser() -> argparse.ArgumentParser:
         description="Run a Python command and its child processes on a simulated Gaudi. It counts graphs and host "
         "syncs, and says nothing about a card's speed.",
     )
-    parser.add_argument("--card", choices=("gaudi2", "gaudi3"), default="gaudi2", help="default: gaudi2")
+    parser.add_argument(
+        "--card", choices=("gaudi2", "gaudi3"), default="gaudi2", help="the card to simulate (default: gaudi2)"
+    )
     parser.add_argument("--report", type=Path, metavar="FILE", help="write the counts of each optimizer step as JSON")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the command to run, such as `python train.py`"
+    )
     return parser
 
 

@@ -33,23 +33,29 @@ class GaudiTrainingArguments(StockMembers, IdleArguments, TrainingArguments):
     label_names: list[str] | None = flag(None, "the inputs that are labels (default: found from the model)")
     label_smoothing_factor: float = flag(0.0, "the share of each label spread over all classes", minimum=0, maximum=1)
     use_packed_path: bool = flag(True, "leave padding out of training where that gives the same results")
-    do_predict: bool = flag(False, "for the script's own use")
+    do_predict: bool = flag(False, "a switch for the script to read; the trainer does not act on it")
     prediction_loss_only: bool = flag(False, "evaluation keeps the loss, and no predictions")
     eval_do_concat_batches: bool = flag(True, "join the batches' predictions; if false, they come as lists")
     include_for_metrics: list[str] | None = flag(None, "inputs, loss or both: what else compute_metrics gets")
     include_inputs_for_metrics: bool = flag(False, "means --include_for_metrics inputs")
     restore_callback_states_from_checkpoint: bool = flag(False, "a resume also restores the callbacks' states")
     activation_checkpointing: bool | None = flag(None, "means --gradient_checkpointing")
-    train_sampling_strategy: Literal["random", "group_by_length"] = flag("random", "see --group_by_length")
+    train_sampling_strategy: Literal["random", "group_by_length"] = flag(
+        "random", "the order of the training rows; group_by_length means --group_by_length"
+    )
     deepspeed: dict[str, Any] | str | None = flag(  # type: ignore[assignment]
         None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3"
     )
     fsdp_config: dict[str, Any] | str | None = flag(  # type: ignore[assignment]
         None, "FSDP's settings, as a JSON file or as JSON"
     )
-    local_rank: int = flag(-1, "added by some launchers; the environment decides")
-    log_level: _Level = flag("passive", "what get_process_log_level gives the first process")
-    log_level_replica: _Level = flag("warning", "what it gives the others")
+    local_rank: int = flag(
+        -1, "the process's number, which some launchers add; the run reads it from the environment instead"
+    )
+    log_level: _Level = flag("passive", "the level that get_process_log_level returns in the first process")
+    log_level_replica: _Level = flag(
+        "warning", "the level that get_process_log_level returns in all processes but the first"
+    )
     project: str = flag("huggingface", "Trackio's project")
     trackio_space_id: str | None = flag(None, "the Space that Trackio logs to")
     trackio_bucket_id: str | None = flag(None, "the bucket that Trackio logs to")

@@ -21,7 +21,9 @@ class GaudiSeq2SeqTrainingArguments(GaudiTrainingArguments):
     predict_with_generate: bool = flag(False, "predictions are generated tokens, not logits")
     generation_max_length: int | None = flag(None, "generate's max_length (default: the config's)", minimum=1)
     generation_num_beams: int | None = flag(None, "generate's num_beams (default: the config's)", minimum=1)
-    generation_config: object | str | None = flag(None, "in place of the model's: a file, a folder or a Hub name")
+    generation_config: object | str | None = flag(
+        None, "a generation config to use in place of the model's: a file, a folder or a Hub name"
+    )
     sortish_sampler: bool | None = ignored("--group_by_length puts rows of like length together")
 
     def _value(self, name: str) -> Any:

@@ -23,9 +23,9 @@ _FUSED_ATTENTION = "fused attention always recomputes, and gets the mask that th
 class ModelArguments(Arguments):
     """Model."""
 
-    model_name_or_path: str = flag(REQUIRED, "Hub id or folder")
-    config_name: str | None = flag(None, "another config than the model's own")
-    model_revision: str = flag("main", "branch, tag or commit on the Hub")
+    model_name_or_path: str = flag(REQUIRED, "Hub id or folder of the model")
+    config_name: str | None = flag(None, "Hub id or folder of a config to use in place of the model's")
+    model_revision: str = flag("main", "the model's branch, tag or commit on the Hub")
     cache_dir: str | None = flag(None, "where downloaded models and data sets are kept")
     token: str | None = flag(None, "Hub access token; `hf auth login` also works", secret=True)
     trust_remote_code: bool = flag(False, "run code that comes with the model")
@@ -37,25 +37,37 @@ class DataArguments(Arguments):
 
     dataset_name: str | None = flag(None, "Hub id or local folder of a data set with splits")
     dataset_config_name: str | None = flag(None, "the data set's configuration")
-    dataset_dir: str | None = flag(None, "a folder within the data set, or that imagefolder or audiofolder reads")
-    train_split_name: str = flag("train", "split to train on; a+b and slices work")
+    dataset_dir: str | None = flag(
+        None, "a folder within the data set, or the folder that imagefolder or audiofolder reads"
+    )
+    train_split_name: str = flag("train", "split to train on, such as train+validation or train[:100]")
     eval_split_name: str = flag("validation", "split to evaluate on", aliases=("validation_split_name",))
     test_split_name: str = flag("test", "split that --do_predict scores")
-    train_dir: str | None = flag(None, "a folder per class, or a folder with a metadata file")
-    validation_dir: str | None = flag(None, "the same, to evaluate on")
-    test_dir: str | None = flag(None, "the same, for --do_predict")
-    train_file: str | None = flag(None, "CSV, TSV, JSON, JSON Lines or Parquet; media paths are relative to it")
-    validation_file: str | None = flag(None, "the same, to evaluate on", aliases=("eval_file",))
-    test_file: str | None = flag(None, "the same, for --do_predict")
-    encoding: str | None = flag(None, "of the tables and text files, such as cp1250 (default: UTF-8, else detected)")
+    train_dir: str | None = flag(None, "folder to train on, with a subfolder for each class or with a metadata file")
+    validation_dir: str | None = flag(
+        None, "folder to evaluate on, with a subfolder for each class or with a metadata file"
+    )
+    test_dir: str | None = flag(
+        None, "folder that --do_predict scores, with a subfolder for each class or with a metadata file"
+    )
+    train_file: str | None = flag(
+        None, "table to train on: CSV, TSV, JSON, JSON Lines or Parquet; media paths are relative to it"
+    )
+    validation_file: str | None = flag(
+        None, "file to evaluate on, in any format that --train_file takes", aliases=("eval_file",)
+    )
+    test_file: str | None = flag(None, "file that --do_predict scores, in any format that --train_file takes")
+    encoding: str | None = flag(
+        None, "the encoding of tables and text files, such as cp1250 (default: UTF-8, else detected)"
+    )
     max_train_samples: int | None = flag(None, "train on at most this many rows, drawn with --seed", minimum=1)
     max_eval_samples: int | None = flag(None, "evaluate on at most this many rows", minimum=1)
-    max_predict_samples: int | None = flag(None, "the same, of the test set", minimum=1)
+    max_predict_samples: int | None = flag(None, "score at most this many rows of the test set", minimum=1)
     skip_bad_samples: bool = flag(False, "go on without faulty rows, and list them in skipped.csv")
     streaming: bool = flag(False, "read the training rows as they are needed, and not all before the first step")
-    shuffle_buffer: int = flag(1000, "with --streaming, rows that are checked and shuffled together", minimum=1)
+    shuffle_buffer: int = flag(1000, "how many rows --streaming checks and shuffles together", minimum=1)
     dry_run: bool = flag(False, "say what the run would do. It needs no card, reads no weights and saves nothing")
-    card: str | None = flag(None, "what --dry_run plans for: gaudi2 (default), gaudi3, or a size such as 80GB")
+    card: str | None = flag(None, "the card that --dry_run plans for: gaudi2 (default), gaudi3, or a size such as 80GB")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,26 +86,40 @@ class DataArguments(Arguments):
 class DeviceArguments(Arguments):
     """Device and precision."""
 
-    device: Literal["auto", "hpu", "cuda", "cpu"] = flag("auto", "auto takes a Gaudi, else a GPU, else the CPU")
+    device: Literal["auto", "hpu", "cuda", "cpu"] = flag(
+        "auto", "the device to run on; auto takes a Gaudi, else a GPU, else the CPU"
+    )
     use_habana: bool = flag(False, "means --device hpu; an explicit --device wins")
     use_cpu: bool = flag(False, "means --device cpu", aliases=("no_cuda",))
-    gaudi_config_name: str | None = flag(None, "a gaudi_config.json, its folder, a preset or a Hub id")
-    bf16: bool = flag(False, "bf16 autocast over fp32 weights")
-    use_lazy_mode: bool | None = flag(None, "true: lazy mode; false: eager mode, unless compiling", hpu_only=True)
-    use_hpu_graphs_for_training: bool = flag(False, "record and replay forward and backward", hpu_only=True)
-    use_hpu_graphs_for_inference: bool = flag(False, "record and replay evaluation", hpu_only=True)
-    max_hpu_graphs: int | None = flag(None, "most inference graphs to keep", minimum=1, hpu_only=True)
-    disable_tensor_cache_hpu_graphs: bool = flag(False, "inference graphs free their tensors", hpu_only=True)
-    pipelining_fwd_bwd: bool = flag(False, "in lazy mode, launch forward before building backward", hpu_only=True)
+    gaudi_config_name: str | None = flag(
+        None, "the Gaudi settings: a gaudi_config.json, its folder, a preset or a Hub id"
+    )
+    bf16: bool = flag(False, "compute in bf16 with autocast, and keep the weights in fp32")
+    use_lazy_mode: bool | None = flag(
+        None, "run in lazy mode; if false, in eager mode, unless compiling", hpu_only=True
+    )
+    use_hpu_graphs_for_training: bool = flag(
+        False, "record the forward and backward passes as HPU graphs, and replay them", hpu_only=True
+    )
+    use_hpu_graphs_for_inference: bool = flag(False, "record evaluation as HPU graphs, and replay them", hpu_only=True)
+    max_hpu_graphs: int | None = flag(None, "most HPU graphs to keep for inference", minimum=1, hpu_only=True)
+    disable_tensor_cache_hpu_graphs: bool = flag(
+        False, "save memory by letting the HPU graphs of inference free their tensors", hpu_only=True
+    )
+    pipelining_fwd_bwd: bool = flag(
+        False, "in lazy mode, launch the forward pass before building the backward pass", hpu_only=True
+    )
     torch_compile: bool | None = flag(None, "compile the model; the default on a Gaudi outside lazy mode")
-    torch_compile_backend: str | None = flag(None, "hpu_backend on a Gaudi, and by default inductor elsewhere")
+    torch_compile_backend: str | None = flag(
+        None, "the backend of torch.compile: hpu_backend on a Gaudi, and by default inductor elsewhere"
+    )
     use_regional_compilation: bool | None = flag(
         None, "compile block by block (default: only a deep model, or on several cards)", hpu_only=True
     )
     compile_dynamic: bool = flag(False, "compile for symbolic shapes")
-    cache_size_limit: int | None = flag(None, "most compilations of one function", minimum=1)
-    allow_unspec_int_on_nn_module: bool | None = flag(None, "handed to torch._dynamo")
-    inline_inbuilt_nn_modules: bool | None = flag(None, "handed to torch._dynamo")
+    cache_size_limit: int | None = flag(None, "most times that torch.compile may compile one function", minimum=1)
+    allow_unspec_int_on_nn_module: bool | None = flag(None, "set the option of this name in torch._dynamo.config")
+    inline_inbuilt_nn_modules: bool | None = flag(None, "set the option of this name in torch._dynamo.config")
     max_shapes: int | None = flag(
         None, "pad batches to this many planned shapes (default: 4 on a Gaudi or when compiling, else none)", minimum=1
     )
@@ -146,15 +172,17 @@ class DeviceArguments(Arguments):
 class RunArguments(Arguments):
     """What to run."""
 
-    do_train: bool = flag(False, "train")
-    do_eval: bool = flag(False, "evaluate at the end")
-    do_predict: bool = flag(False, "score the final model on a test set, as test_ metrics")
+    do_train: bool = flag(False, "train the model")
+    do_eval: bool = flag(False, "evaluate the model at the end")
+    do_predict: bool = flag(False, "score the final model on a test set; the metrics' names begin with test_")
     output_dir: str = flag("trainer_output", "where the model, results and checkpoints go")
-    overwrite_output_dir: bool = flag(False, "start afresh; without it, the newest checkpoint there is resumed")
+    overwrite_output_dir: bool = flag(
+        False, "start afresh; without this flag, the run resumes from the newest checkpoint in --output_dir"
+    )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint folder to go on from")
     seed: int = flag(42, "seed of everything random", minimum=0, maximum=2**32 - 1)
-    data_seed: int | None = flag(None, "another seed for the order of the rows", minimum=0)
-    skip_memory_check: bool = flag(False, "start a job that by the estimate cannot fit")
+    data_seed: int | None = flag(None, "a separate seed for the order of the rows (default: --seed)", minimum=0)
+    skip_memory_check: bool = flag(False, "start even if the memory estimate says that the job cannot fit")
     skip_step_check: bool = flag(False, "train without first checking two updates of a tiny model against the CPU")
     push_to_hub: bool = flag(False, "upload the model and its results when the run ends")
 
@@ -164,10 +192,10 @@ class HubArguments(Arguments):
     """Uploading."""
 
     hub_model_id: str | None = flag(
-        None, "the repository (default: the output folder's name)", aliases=("push_to_hub_model_id",)
+        None, "the Hub repository to upload to (default: the output folder's name)", aliases=("push_to_hub_model_id",)
     )
-    hub_private_repo: bool = flag(False, "make the repository private")
-    hub_token: str | None = flag(None, "a token that may write; `hf auth login` also works", secret=True)
+    hub_private_repo: bool = flag(False, "make the Hub repository private")
+    hub_token: str | None = flag(None, "a Hub token that may write; `hf auth login` also works", secret=True)
 
     hub_strategy: str | None = ignored("the model is uploaded once, at the end")
 
@@ -177,19 +205,25 @@ class LaunchArguments(Arguments):
     """Several devices."""
 
     world_size: int = flag(1, "start this many processes, one for each device", minimum=1)
-    hostfile: str | None = flag(None, "start them on several machines, from lines of the form `HOST slots=8`")
-    master_port: int | None = flag(None, "where the processes meet (default: a free one)", minimum=1, maximum=65535)
-    use_mpi: bool = flag(False, "start them with mpirun, each bound to its share of the cores")
-    use_deepspeed: bool = flag(False, "goes with --deepspeed, and adds nothing to it")
+    hostfile: str | None = flag(
+        None, "start processes on several machines, which this file lists in lines such as `HOST slots=8`"
+    )
+    master_port: int | None = flag(
+        None, "the port on which the processes meet (default: a free one)", minimum=1, maximum=65535
+    )
+    use_mpi: bool = flag(False, "start the processes with mpirun, each bound to its share of the cores")
+    use_deepspeed: bool = flag(False, "accepted beside --deepspeed, which alone turns DeepSpeed on")
     deepspeed: str | None = flag(None, "shard with DeepSpeed: its JSON file, or zero1, zero2 or zero3")
     fsdp: list[str] | None = flag(
         None, "shard with torch's FSDP: full_shard or auto_wrap, shard_grad_op, hybrid_shard or hybrid_shard_zero2"
     )
     fsdp_config: str | None = flag(None, "FSDP's settings, as a JSON file or as JSON")
     ddp_timeout: int = flag(1800, "seconds that a process waits for the others", minimum=1)
-    local_rank: int | None = flag(None, "added by some launchers; the environment decides")
+    local_rank: int | None = flag(
+        None, "the process's number, which some launchers add; the run reads it from the environment instead"
+    )
     ddp_bucket_cap_mb: int | None = flag(
-        None, "gradients are summed in buckets of about this size (default: 230)", minimum=1
+        None, "size in MB of the buckets in which devices sum their gradients (default: 230)", minimum=1
     )
 
     distribution_strategy: Literal["ddp", "fast_ddp"] | None = ignored("gradients are always summed in buckets")
@@ -214,7 +248,7 @@ class BatchArguments(Arguments):
 
     per_device_train_batch_size: int = flag(8, "rows in a training batch", minimum=1)
     per_device_eval_batch_size: int = flag(8, "rows in an evaluation batch", minimum=1)
-    gradient_accumulation_steps: int = flag(1, "batches in an update", minimum=1)
+    gradient_accumulation_steps: int = flag(1, "batches whose gradients add up to one update", minimum=1)
     auto_find_batch_size: bool = flag(False, "if batches do not fit in memory, split each update into smaller ones")
     gradient_checkpointing: bool = flag(False, "save memory by recomputing each block in the backward pass")
     group_by_length: bool = flag(False, "put rows of similar length in the same update")
@@ -259,16 +293,18 @@ class BatchArguments(Arguments):
 class OptimizerArguments(Arguments):
     """Optimizer and schedule."""
 
-    num_train_epochs: float = flag(3.0, "passes over the data", minimum=0)
+    num_train_epochs: float = flag(3.0, "passes over the training data", minimum=0)
     max_steps: int = flag(-1, "updates to make; if positive, it wins over --num_train_epochs")
     learning_rate: float = flag(5e-5, "peak learning rate", minimum=0)
-    lr_scheduler_type: SchedulerType = flag("linear", "how the rate changes after warm-up")
-    lr_scheduler_kwargs: dict[str, Any] | str | None = flag(None, 'its settings as JSON, such as {"min_lr": 1e-6}')
+    lr_scheduler_type: SchedulerType = flag("linear", "how the learning rate changes after warm-up")
+    lr_scheduler_kwargs: dict[str, Any] | str | None = flag(
+        None, 'settings of the learning rate schedule, as JSON such as {"min_lr": 1e-6}'
+    )
     warmup_steps: float = flag(0, "updates of linear warm-up; below 1, a share of all updates", minimum=0)
     warmup_ratio: float = flag(0, "warm-up as a share of all updates; --warmup_steps wins", minimum=0, maximum=1)
-    optim: OptimizerName = flag("adamw_torch", "the optimizer; each kind of AdamW means the device's own")
-    optim_args: str | None = flag(None, "its settings, such as momentum=0.9,nesterov=true")
-    weight_decay: float = flag(0, "not applied to biases and norm weights", minimum=0)
+    optim: OptimizerName = flag("adamw_torch", "the optimizer; every kind of AdamW runs as the device's own AdamW")
+    optim_args: str | None = flag(None, "settings of the optimizer, such as momentum=0.9,nesterov=true")
+    weight_decay: float = flag(0, "weight decay of all weights but biases and norms", minimum=0)
     adam_beta1: float = flag(0.9, "AdamW's first beta", minimum=0, maximum=0.999999)
     adam_beta2: float = flag(0.999, "AdamW's second beta", minimum=0, maximum=0.999999)
     adam_epsilon: float = flag(1e-6, "AdamW's epsilon", minimum=0)
@@ -318,15 +354,21 @@ class CheckpointArguments(Arguments):
 
     eval_strategy: Strategy = flag("no", "when to evaluate during training", aliases=("evaluation_strategy",))
     eval_steps: float | None = flag(None, "updates between evaluations (default: --logging_steps)", minimum=0)
-    eval_delay: float = flag(0, "epochs or updates, as the strategy counts, before the first evaluation", minimum=0)
+    eval_delay: float = flag(
+        0, "wait this long before the first evaluation, in epochs or updates as --eval_strategy counts", minimum=0
+    )
     eval_on_start: bool = flag(False, "also evaluate before the first update")
     save_strategy: Literal["no", "steps", "epoch", "best"] = flag("steps", "when to write a checkpoint")
     save_steps: float = flag(500, "updates between checkpoints; 0 saves at the end only", minimum=0)
     save_total_limit: int | None = flag(None, "checkpoints to keep; the best and the newest always stay", minimum=0)
     save_only_model: bool = flag(False, "leave the optimizer out of checkpoints, which then cannot resume")
     load_best_model_at_end: bool = flag(False, "end with the weights that evaluated best")
-    metric_for_best_model: str = flag("loss", "the metric that decides which is best")
-    greater_is_better: bool | None = flag(None, "default: false for losses, WER and CER, else true")
+    metric_for_best_model: str = flag("loss", "the metric that decides which model is best")
+    greater_is_better: bool | None = flag(
+        None,
+        "whether a higher --metric_for_best_model is better (default: true, except for loss, wer, cer, perplexity, "
+        "mse, rmse and mae)",
+    )
     save_last_ckpt: bool = flag(False, "write a checkpoint after the last update, whatever --save_strategy says")
 
     save_safetensors: bool | None = ignored("tensors are always saved as safetensors")
@@ -337,18 +379,22 @@ class ReportArguments(Arguments):
     """Logging and profiling."""
 
     logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
-    logging_steps: float = flag(500, "updates between log lines (fewer in a short run); below 1, a share", minimum=0)
+    logging_steps: float = flag(
+        500, "updates between log lines (fewer in a short run); below 1, a share of all updates", minimum=0
+    )
     logging_first_step: bool = flag(False, "also log the first update")
     report_to: list[str] | None = flag(
         None,
-        "tensorboard, wandb, mlflow, anothers, all or none (default: tensorboard, if installed)",
+        "where to log: tensorboard (the default, if installed), any transformers tracker such as wandb, all or none",
     )
-    run_name: str | None = flag(None, "the run's name in the targets that have one")
+    run_name: str | None = flag(None, "the run's name in trackers such as wandb and mlflow")
     logging_dir: str | None = flag(None, "TensorBoard's folder (default: runs/ in --output_dir)")
-    disable_tqdm: bool = flag(False, "no progress bar")
-    throughput_warmup_steps: int = flag(0, "first updates or batches to leave out of the rates", minimum=0)
-    adjust_throughput: bool = flag(False, "leave logging, evaluation and saving out of the training rates")
-    include_tokens_per_second: bool = flag(False, "also report train_ and eval_tokens_per_second")
+    disable_tqdm: bool = flag(False, "show no progress bar")
+    throughput_warmup_steps: int = flag(
+        0, "leave this many first updates or batches out of the reported speeds", minimum=0
+    )
+    adjust_throughput: bool = flag(False, "leave logging, evaluation and saving out of the reported training speeds")
+    include_tokens_per_second: bool = flag(False, "also report train_tokens_per_second and eval_tokens_per_second")
     profiling_warmup_steps: int = flag(0, "updates before the profiler starts", minimum=0)
     profiling_steps: int = flag(0, "updates to profile, into profile/ in --output_dir", minimum=0)
     profiling_warmup_steps_eval: int = flag(0, "evaluation batches before the profiler starts", minimum=0)
@@ -371,10 +417,13 @@ class TrainingArguments(
     DeviceArguments,
     LaunchArguments,
 ):
-    """Everything that the trainer reads."""
+    """Device and precision.
 
-    fp16: bool = flag(False, "fp16 with a loss scale, under --deepspeed")
-    cuda_graphs: bool = flag(False, "on one GPU, replay each update as CUDA graphs; not yet tried on a GPU")
+    That title is for the flags declared here. With its bases, this class has every flag that the trainer reads.
+    """
+
+    fp16: bool = flag(False, "train in fp16 with a loss scale; it needs --deepspeed")
+    cuda_graphs: bool = flag(False, "replay each update as CUDA graphs, on one GPU; not yet tried on a GPU")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,4 +20,4 @@ class InputArguments(Arguments):
 class PredictionArguments(InputArguments):
     """Prediction."""
 
-    top_k: int | None = flag(None, "print the scores of a classifier's this many likeliest labels", minimum=1)
+    top_k: int | None = flag(None, "print this many of a classifier's likeliest labels, with their scores", minimum=1)

@@ -18,14 +18,16 @@ REGRESSION: Final = "regression"
 class LabelArguments(Arguments):
     """Labels."""
 
-    problem_type: ProblemType | None = flag(None, "default: found from the training labels")
+    problem_type: ProblemType | None = flag(None, "the kind of labels (default: found from the training labels)")
     label_columns: list[str] | None = flag(
-        None, "a column for each label or score (default: without a label column, those that hold 0 and 1)"
+        None, "the columns that each hold one label or score (default: without a label column, those of 0s and 1s)"
     )
     label_separator: str | None = flag(None, "what stands between the labels in a cell (default: , or ; or |)")
-    class_names: list[str] | None = flag(None, "all classes, in order (default: those of the training data)")
+    class_names: list[str] | None = flag(
+        None, "all classes, in the order for a new head (default: those of the training data)"
+    )
     class_weights: Literal["none", "balanced"] = flag(
-        "none", "balanced: in training, a rare class weighs as much as a common one"
+        "none", "how the training loss weighs classes; balanced makes a rare class count as much as a common one"
     )
 
     def __post_init__(self) -> None:

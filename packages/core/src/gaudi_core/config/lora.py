@@ -23,11 +23,11 @@ class LoraArguments(Arguments):
     lora_rank: int | None = flag(
         None, "train only adapters of this rank, and the head (default: all weights)", minimum=1, aliases=("lora_r",)
     )
-    lora_alpha: float = flag(16, "an adapter's output is scaled by alpha / rank", minimum=0)
-    lora_dropout: float = flag(0.05, "on each adapter's input", minimum=0, maximum=1)
+    lora_alpha: float = flag(16, "LoRA's alpha; an adapter's output is scaled by alpha / rank", minimum=0)
+    lora_dropout: float = flag(0.05, "dropout rate of each adapter's input", minimum=0, maximum=1)
     lora_target_modules: list[str] | None = flag(None, "layers to adapt, or all-linear (default: queries and values)")
-    modules_to_save: list[str] | None = flag(None, "more modules to train whole and save with the adapter")
-    use_rslora: bool = flag(False, "scale by alpha / sqrt(rank)")
+    modules_to_save: list[str] | None = flag(None, "modules besides the head to train whole and save with the adapter")
+    use_rslora: bool = flag(False, "scale an adapter's output by alpha / sqrt(rank), not by alpha / rank")
 
     def __post_init__(self) -> None:
         super().__post_init__()

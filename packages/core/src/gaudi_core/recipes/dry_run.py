@@ -34,6 +34,7 @@ def describe_plan(
     streamed = [("Stream", "the rows, faults, labels and shapes are those of its first window")] * bool(stream)
     lines = [
         ("Device", f"{f'{ranks} x ' * (ranks > 1)}{runtime.device_name()}, in {runtime.precision}"),
+        *([("Forward pass", path)] if (path := runtime.record.kernels.get("forward")) else ()),
         *streamed,
         ("Rows", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
         *((name, _as_text(text)) for name, text in task.preview(data)),

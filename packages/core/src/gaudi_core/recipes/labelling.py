@@ -63,6 +63,7 @@ def settle_labels(config: Any, splits: Mapping[Purpose, Split], args: Any) -> di
         settled["train"], names = read_targets(training, problem, args)
         _announce(problem, names, settled["train"], is_found=asked is None)
         _name_head(config, names, problem)
+        _announce_kept_order(config, names, args)
         if isinstance(training.rows, Head):
             settled["train"] = follow_labels(training, settled["train"], problem, names, args)
     elif asked and asked != problem_type(config):
@@ -126,6 +127,15 @@ def _name_head(config: Any, labels: Sequence[str], problem: ProblemType) -> None
     if config.problem_type not in (None, problem):
         notice(f"The checkpoint is for {config.problem_type}, and is now trained for {problem} (--problem_type).")
     config.problem_type = problem  # by which stock pipelines choose a softmax, a sigmoid or neither
+
+
+def _announce_kept_order(config: Any, labels: Sequence[str], args: LabelArguments) -> None:
+    flag = "--class_names" if args.class_names else "--label_columns" if args.label_columns else None
+    if flag and (kept := list(class_ids(config))) != list(labels):
+        notice(
+            f"The order of {flag} has no effect: the checkpoint's head is trained for the same labels, "
+            f"and keeps its order of {listing(kept, 5)}."
+        )
 
 
 def class_ids(config: Any) -> dict[str, int]:

@@ -26,7 +26,7 @@ _MORE_KEYS = (ZERO, "timers", "tensorboard", "wandb", "csv_monitor", "comet", "f
 def start_deepspeed(config: ZeroConfig, device: str, precision: str) -> None:
     """Import it, and have it check the file."""
     if importlib.util.find_spec("deepspeed") is None:
-        cure = "Intel's fork of it" if device == "hpu" else 'it with `pip install "gaudi-core[deepspeed]"`'
+        cure = "Intel's fork of it" if device == "hpu" else "it with `pip install deepspeed`"
         raise UserError(f"--deepspeed needs DeepSpeed. Install {cure}.")
     os.environ["DS_ACCELERATOR"] = device
     deterministic = torch.are_deterministic_algorithms_enabled()

@@ -1,4 +1,4 @@
-"""Writing, rotating and restoring `checkpoint-N` folders. docs/training.md describes the format."""
+"""Writing, rotating and restoring `checkpoint-N` folders. docs/checkpoints.md describes the format."""
 
 import json
 import math

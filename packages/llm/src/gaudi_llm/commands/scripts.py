@@ -17,8 +17,9 @@ from gaudi_llm.arguments import TuningArguments
 from gaudi_llm.commands.trial import trial
 from gaudi_llm.data.collated import PackedRows, Row, unpadded_rows
 from gaudi_llm.kernels.experts import expert_layers
+from gaudi_llm.models.obstacles import Unpackable
 from gaudi_llm.models.paths import choose_path
-from gaudi_llm.models.selfcheck import Unpackable, examine
+from gaudi_llm.models.selfcheck import examine
 from gaudi_llm.models.twin import build_twin, check_loss, check_unchanged, hook_tables, stock_inside
 
 _OWN_POSITIONS = "the model does not count the padding on a row's left in its positions"

@@ -12,6 +12,7 @@ from gaudi_core.kernels.attention import Attention, masked_score
 from gaudi_core.kernels.dropout import dropout
 from gaudi_core.kernels.grids import Grids
 from gaudi_core.kernels.varlen import Runs
+from gaudi_llm.models.obstacles import Unpackable
 
 IMPLEMENTATION = "gaudi_packed"
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position")  # a block hands on whatever it was given
@@ -103,11 +104,11 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Takes `[rows, heads, tokens, size]`, and returns `[rows, tokens, heads, size]`. Packed examples are one row."""
     if packing is None:
-        raise TypeError("its blocks hand no arguments on to attention")
+        raise Unpackable("the model's layers cannot tell its attention where each example ends")
     known = [options.pop(name, None) for name in ("sliding_window", "softcap", "s_aux")]
     for name, option in {"mask of its own": attention_mask, **options}.items():
         if isinstance(option, Tensor) and name not in _NOT_FOR_ATTENTION:
-            raise TypeError(f"its attention takes a {name}")
+            raise Unpackable(f"the model's attention takes a {name}")
     size, spare = query.shape[-1], query.shape[-1] - value.shape[-1]
     if scaling is not None and abs(scaling * size**0.5 - 1) > 1e-9:
         query = query * (scaling * size**0.5)

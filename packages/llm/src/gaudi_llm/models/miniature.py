@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gaudi_core.storage.pretrained import quiet_transformers
+from gaudi_llm.models.obstacles import Unpackable
 
 VOCABULARY = 64
 _MOST_WEIGHTS = 2**27
@@ -42,7 +43,7 @@ def _build(stock: Any, narrows_heads: bool) -> Any:
     others = [each for each in model.modules() if _is_tower(each, decoder)]
     unused = {id(weight) for tower in others for weight in tower.parameters()}
     if sum(each.numel() for each in model.parameters() if id(each) not in unused) > _MOST_WEIGHTS:
-        raise ValueError("its config gives no small copy to try")
+        raise Unpackable("the model's config gives no small copy to try")
     inside = {id(each) for tower in others for each in tower.modules()}
     for module in model.modules():
         if id(module) not in inside:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gaudi_core.common.console import notice
-from gaudi_core.common.errors import first_line
+from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.kernels.attention import choose_attention, demanding_flag
 from gaudi_core.kernels.loss import Head, summed_scores
 from gaudi_core.kernels.stock import prepare_stock
@@ -26,16 +26,14 @@ from gaudi_llm.kernels.pointwise import choose_norm, choose_rope
 from gaudi_llm.models.attending import Rows, Rule
 from gaudi_llm.models.decoding import CachedDecoder
 from gaudi_llm.models.miniature import VOCABULARY, build_miniature
+from gaudi_llm.models.obstacles import SeesAhead, Unpackable
 from gaudi_llm.models.packed import Anatomy, PackedDecoder
 from gaudi_llm.models.swaps import Kernels, find_rms_norms, rotary_tables
 
 # The first two begin alike. The last shares no token with them, and is packed after them.
 _ROWS = [5, 9, 3, 60, 8, 21, 4], [5, 9, 30, 2], [11, 7, 7]
 _POSITIONS = 16
-
-
-class Unpackable(Exception):
-    """Why a model must run its own forward pass."""
+_ROUNDING = 1e-4
 
 
 class _Leak(Unpackable):
@@ -50,6 +48,8 @@ def build_packed(
     try:
         anatomy = examine(stock, positions, decodes)
     except Unpackable as error:
+        if isinstance(error, SeesAhead) and not decodes:  # in decoding, no later token exists yet
+            raise _no_decoder(stock.config) from None
         obstacle = str(error)
     choose_experts(stock, runtime)
     if not accept(runtime, "a packed forward pass", obstacle, fallback="the stock model"):
@@ -74,6 +74,14 @@ def build_packed(
     return PackedDecoder(stock, anatomy, kernels, positions)
 
 
+def _no_decoder(config: Any) -> UserError:
+    has_switch = getattr(config, "is_decoder", None) is False
+    return UserError(
+        f"This {config.model_type} model sees the tokens that it must predict, so its loss would mean nothing. "
+        f"Give a decoder-only model{', or set is_decoder to true in its config.json' * has_switch}."
+    )
+
+
 def check_packed_forward(stock: Any) -> str | None:
     try:
         examine(stock, _POSITIONS, decodes=True)
@@ -95,6 +103,8 @@ def examine(stock: Any, positions: int, decodes: bool = False) -> Anatomy:
 
 
 def _examine(model: Any, positions: int, decodes: bool) -> Anatomy:
+    if _sees_ahead(model):
+        raise SeesAhead("the model lets each token see later ones")
     decoder = model.get_decoder()
     if not decoder._can_set_attn_implementation():
         raise Unpackable("the model does not take its attention from transformers' interface")
@@ -129,6 +139,22 @@ def _examine(model: Any, positions: int, decodes: bool) -> Anatomy:
         if decodes:
             raise Unpackable("it mixes tokens outside attention, and so needs a cache of its own") from None
         return first_to_agree(mixes_tokens=True)
+
+
+def _sees_ahead(model: Any) -> bool:
+    """Whether the logits before a row's last token depend on that token."""
+    probes: list[Tensor] = []
+
+    def add_probe(module: nn.Module, ids: Any, embedded: Tensor) -> Tensor:
+        probes.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + probes[-1]
+
+    with model.get_input_embeddings().register_forward_hook(add_probe):
+        logits = model(torch.tensor(_ROWS[:1]), use_cache=False).logits[0]
+    if not probes:
+        return False
+    reach = torch.autograd.grad(logits[:-1].square().sum(), probes[0])[0].flatten(0, -2).abs()
+    return bool(reach[-1].max() > _ROUNDING * reach.max())
 
 
 def _results(model: Any, logits: Tensor, loss: Tensor) -> dict[str, Tensor]:
