@@ -21,7 +21,8 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     # Seeded from torch's generator, so that a resume or a recomputed block draws the same mask.
     seed = torch.randint(2**62, ())
     if torch.compiler.is_compiling():
-        return torch.where(_draw_in_graph(seed, hidden.numel(), rate).view(hidden.shape) != 0, hidden / (1 - rate), 0)
+        # Inductor's `where` on bytes and its division are both slower than these products.
+        return hidden * _draw_in_graph(seed, hidden.numel(), rate).view(hidden.shape) * (1 / (1 - rate))
     kept = _draw_kept(seed, hidden.numel(), rate).view(hidden.shape)
     return cast(Tensor, _Masked.apply(hidden, kept, 1 / (1 - rate)))  # type: ignore[no-untyped-call]
 

@@ -58,6 +58,12 @@ def compile_block(block: nn.Module, **options: Any) -> None:
     _take_over(block)["forward"] = MethodType(torch.compile(forward, **options), block)
 
 
+def ask_for_input_gradient(block: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """A hook for before a block's forward pass."""
+    if torch.is_grad_enabled() and arguments:
+        arguments[0].requires_grad_()
+
+
 def keep_attention_dropout(block: nn.Module) -> None:
     """For a block with FusedSDPA that runs in a compiled graph."""
     vars(block)["_checkpoint"] = _AROUND_FUSED_ATTENTION

@@ -1,6 +1,7 @@
 """The CPU runtime."""
 
 import ctypes
+import mmap
 import os
 import platform
 import resource
@@ -19,6 +20,7 @@ from gaudi_core.runtime.base import Event, Memory, Runtime
 # Parameter numbers from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_HUGE_BYTES = 2**31 - 2**26  # below the trim threshold. Only what is used takes memory
 
 
 class HostEvent:
@@ -74,6 +76,11 @@ class CpuRuntime(Runtime):
 def _keep_freed_memory() -> None:
     """By default glibc returns large blocks to the kernel, so every step would page its tensors in anew."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # The heap grows once, as huge pages: a step walks through more memory than the TLB maps in small ones.
+        libc.malloc.restype = ctypes.c_void_p
+        if start := libc.malloc(_HUGE_BYTES):
+            libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), _HUGE_BYTES, mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(start))

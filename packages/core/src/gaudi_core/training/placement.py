@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError
-from gaudi_core.kernels.recompute import compile_block, keep_attention_dropout
+from gaudi_core.kernels.recompute import ask_for_input_gradient, compile_block, keep_attention_dropout
 from gaudi_core.kernels.stock import StockPass, parts_around, stock_models
 from gaudi_core.runtime.base import WHOLE_MODEL, Runtime
 from gaudi_core.runtime.world import current_world
@@ -95,6 +95,7 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
     stock = [each.model for each in module.modules() if isinstance(each, StockPass) and runtime.compiles_all]
+    is_ours = any(hasattr(each, "run_blocks") for each in module.modules())
     around = [part for model in stock for part in parts_around(model, set(blocks))]
     settings = {
         # All blocks share one limit. Each shape compiles for training and evaluation, and stock blocks may differ.
@@ -124,6 +125,9 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
         runtime.record.kernels["graphs"] = "one for each block"
         for part in (*blocks, *around):  # a stock model's loops are not ours to cut
             compile_block(part, **options)
+        # After frozen embeddings, the first block would need graphs of its own for each shape.
+        if is_ours and blocks and any(weight.requires_grad for weight in blocks[0].parameters()):
+            blocks[0].register_forward_pre_hook(ask_for_input_gradient)
         for owner in loops:  # what comes before and after the blocks gets graphs of its own
             vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
         if loops and not stock:

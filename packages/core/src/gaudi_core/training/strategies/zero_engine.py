@@ -7,13 +7,13 @@ from typing import Any
 from unittest import mock
 
 import deepspeed
-import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from gaudi_core.common.console import notice
 from gaudi_core.common.errors import UserError, first_line
 from gaudi_core.config.zero_config import ZERO, ZeroConfig
+from gaudi_core.kernels.recompute import ask_for_input_gradient
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.runtime.zero_library import hidden_size
 from gaudi_core.training.task import Task
@@ -68,7 +68,8 @@ def initialize(task: Task, runtime: Runtime, config: ZeroConfig, **options: Any)
     if shards_weights and shell.blocks:
         set_z3_leaf_modules(shell, list({type(block) for block in shell.blocks}))
         for first in {type(block): block for block in reversed(shell.blocks)}.values():  # of an encoder and a decoder
-            first.register_forward_pre_hook(_ask_for_input_gradient)
+            # ZeRO-3 releases a block when its input's gradient is ready: at once, if a frozen layer came before.
+            first.register_forward_pre_hook(ask_for_input_gradient)
     settings = config.resolved(runtime.precision, hidden_size(getattr(task.model, "config", None)))
     if shards_weights and len({weight.dtype for weight in shell.parameters()}) > 1:
         # After each step, Intel's fork gathers all small weights into buffers of the first one's dtype.
@@ -88,12 +89,6 @@ def initialize(task: Task, runtime: Runtime, config: ZeroConfig, **options: Any)
     task.module = shell
     runtime.mark_step()
     return engine
-
-
-def _ask_for_input_gradient(block: nn.Module, arguments: tuple[Any, ...]) -> None:
-    """ZeRO-3 releases a block when its input's gradient is ready: at once, if a frozen layer came before."""
-    if torch.is_grad_enabled():
-        arguments[0].requires_grad_()
 
 
 def _hide_getters(block: nn.Module) -> None:
