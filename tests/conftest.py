@@ -177,6 +177,7 @@ def small_grids(monkeypatch):
     from gaudi_core.kernels import grids
 
     monkeypatch.setattr(grids, "_SCORES_PER_CALL", 200)
+    monkeypatch.setattr(grids, "_SCORES_PER_CELL", 0)
     monkeypatch.setattr(grids, "cut_grids", grids.cut_grids.__wrapped__)
     for package in ("audio", "llm"):
         monkeypatch.setattr(f"gaudi_{package}.data.batches.cut_grids", grids.cut_grids)

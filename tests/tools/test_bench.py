@@ -2,14 +2,13 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from bench import contest
 from bench.__main__ import main
-from bench.jobs import JOBS
+from bench.turns import take_turns
 from tests import text_models, warm
 from tests.launching import write_json
 from tests.llamas import make_rows, write_rows
@@ -22,7 +21,8 @@ TOOLS = str(Path(__file__).parents[2] / "tools")
 
 
 @pytest.fixture
-def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
+def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(contest, "_RATE_SECONDS", 0)
     for name, folder in {"spoken-digits": sounds, "read-speech": speech / "train", "cifar10-small": images}.items():
         (tmp_path / name).symlink_to(folder)
     write_rows(tmp_path / "code-alpaca-2k.json", make_rows(100, seed=0))
@@ -44,7 +44,7 @@ def words(sounds, speech, images, tiny_vit, tiny_llama, tmp_path):
             write_recognizer(model, "ДОМ")
         elif job.startswith("whisper"):
             write_whisper(model)
-        return [f"--data={tmp_path}", f"--jobs={job}", f"--model={model}", "--steps=2", "--rounds=1", "--skip_compile"]
+        return [f"--data={tmp_path}", f"--jobs={job}", f"--model={model}", "--steps=3", "--rounds=1", "--skip_compile"]
 
     return for_job
 
@@ -68,7 +68,8 @@ def test_all_sides_run_and_the_ratios_are_printed(words, job, monkeypatch, capsy
     monkeypatch.setenv("PYTHONPATH", TOOLS)
     monkeypatch.setattr(contest, "python", lambda arguments: warm.command([sys.executable, *arguments]))
     main(words(job))
-    stock, tuned, ours = qualities(capsys.readouterr().out)
+    stock, tuned, ours = qualities(table := capsys.readouterr().out)
+    assert re.search(r"Steady state: [\d.]+x stock", table)
     if job == "lora":  # all have hardly trained, so they must score the same tokens
         assert [stock, tuned] == pytest.approx([ours, ours], rel=0.01)
 
@@ -92,34 +93,50 @@ def test_all_sides_run_on_the_simulated_gaudi(words, tmp_path):
 
 
 @pytest.mark.parametrize(("compiled", "tuned"), [(5, "5.00 s      0%"), (50, "8.00 s      0%"), (None, "8.00 s")])
-def test_the_sides_take_turns_and_compilation_is_kept_only_if_it_pays(words, monkeypatch, capsys, compiled, tuned):
-    order, ours = [], [2, 9, 4]
+def test_the_order_rotates_and_compilation_is_kept_only_if_it_pays(words, monkeypatch, capsys, compiled, tuned):
+    firsts, ours = [], [2, 9, 4]
+    laps = {"ours": [9, 9, 1, 3, 2], "compiled": [None, 9, 0.5, None, 1]}
 
-    def attempt(self, side, arguments, limit=None):
-        order.append(side)
-        run = {"precision": "fp32", "device_name": "", "versions": {}, "fallbacks": []}
-        write_json(self._folder / side / "run.json", run)
-        write_json(self._folder / "probe.json", {"tuning": {"attention": "eager"}, "matrix_flops": 1e9})
-        assert side == "ours" or "fp32" in arguments
-        seconds = (
-            ours.pop() if side == "ours" else compiled if "compile" in arguments[-1] else {"stock": 12}.get(side, 8)
+    def measure(self, side, arguments):
+        write_json(
+            self._folder / side / "run.json", {"precision": "fp32", "device_name": "", "versions": {}, "fallbacks": []}
         )
-        return seconds and contest.Measurement(seconds, 1, seconds + 1, 1, {"eval_loss": 1, "total_flos": 3e9})
+        assert "fp32" in arguments or arguments[arguments.index("--bf16") + 1] == "False"
+        own = {"stock": 12, "compiled": 30}.get(side) or (compiled if "compile" in arguments[-1] else 8)
+        seconds, results = ours.pop() if side == "ours" else own, {"eval_loss": 1, "total_flos": 3e9}
+        return seconds and contest.Measurement(seconds, 1, seconds + 1, 1, results, laps.get(side, [9, 9, 6, 6, 6]))
 
-    monkeypatch.setattr(contest.Contest, "_attempt", attempt)
+    def measure_all(self, commands, limit=None):
+        firsts.append(next(iter(commands)))
+        return {side: measure(self, side, arguments) for side, arguments in commands.items()}
+
+    def ask(self, _, module, *arguments):
+        write_json(self._folder / "probe.json", {"attention": "eager"})
+        return "fp32" if module == "bench.precision" else "1e9"
+
+    monkeypatch.setattr(contest.Contest, "_measure", measure_all)
+    monkeypatch.setattr(contest.Contest, "_ask", ask)
     monkeypatch.setattr(contest, "python", lambda arguments: ["true"])
     main(words("lora")[:-2])
     table = capsys.readouterr().out
-    assert order == ["ours", "stock", "tuned", "tuned", "stock", "tuned", "ours", "tuned", "ours", "stock"]
+    assert firsts == ["ours", "tuned", "stock", "tuned"]
     assert tuned in table
     assert "4.00 s    175%" in table
     assert "Speed: 3.00x stock" in table
-    assert "Limit: 4.00x stock at 1 GFLOP/s, of which ours reaches 75%" in table
+    assert "Steady state: 3.00x stock" in table
+    assert "Steady state, compiled: 6.00x stock, 6.00x tuned, 2.00x ours" in table
+    assert "Limit: 4.00x stock at 1 GFLOP/s (spread 0%), of which ours reaches 75%" in table
 
 
-def test_a_side_that_outlasts_its_limit_is_stopped(tmp_path):
-    job = replace(JOBS["asr"], data={})
-    assert contest.Contest(job, "cpu", tmp_path)._attempt("tuned", ["-c", "import signal; signal.pause()"], 0.2) is None
+def test_processes_take_turns_and_one_that_fails_or_outlasts_its_limit_has_no_result(tmp_path):
+    def side(name, turns, code=0):
+        turn = f"printf {name} >> {tmp_path}/order; kill -STOP $$; "
+        return ["/bin/sh", "-c", f"{turn * turns} exit {code}"]
+
+    usages = take_turns({"a": side("a", 3), "b": side("b", 1), "c": side("c", 2, code=1)})
+    assert (tmp_path / "order").read_text() == "abcaca"
+    assert {name: each is not None for name, each in usages.items()} == {"a": True, "b": True, "c": False}
+    assert take_turns({"a": [sys.executable, "-c", "import signal; signal.pause()"]}, 0.2) == {"a": None}
 
 
 @pytest.mark.thorough

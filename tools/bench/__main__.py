@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
     parser.add_argument("--device", choices=("cpu", "cuda", "hpu"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3, help="how often each side runs")
-    parser.add_argument("--skip_compile", action="store_true", help="do not try torch.compile for the tuned peer")
+    parser.add_argument("--skip_compile", action="store_true", help="try torch.compile neither for us nor for the peer")
     parser.add_argument("--model", help="another model than each job's own")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=float, help="another length than each job's own")

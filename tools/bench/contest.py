@@ -1,4 +1,4 @@
-"""One job's runs: each side in a process of its own, in alternating order."""
+"""One job's runs. The sides' processes take turns: on a CPU after each update, and elsewhere after each run."""
 
 import csv
 import json
@@ -6,21 +6,19 @@ import os
 import random
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from bench.jobs import Job
+from bench.turns import Usage, take_turns
 from gaudi_core.common.files import write_table
 from gaudi_llm.data.forms import prompt_text
 
-OURS, STOCK, TUNED = "ours", "stock", "tuned"
-_POLL_SECONDS = 0.1
+OURS, COMPILED, STOCK, TUNED = "ours", "compiled", "stock", "tuned"
+_RATE_SECONDS = 20
+_SAMPLING = "train_sampling_strategy"
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Measurement:
     process_seconds: float
     peak_gb: float
     results: dict[str, Any]
+    laps: list[float | None]
+    """See `Laps`. Only on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Outcome:
     """Our `run.json`."""
     tuning: dict[str, Any]
     """How the tuned peer differs from the stock one. Where it does not, the two share their runs."""
-    matrix_flops: float
-    """Per second."""
+    matrix_rates: list[float]
+    """In FLOP/s, after each round."""
 
 
 def python(words: list[str]) -> list[str]:
@@ -68,74 +68,73 @@ class Contest:
         self._job, self._device, self._folder = job, device, folder
 
     def run(self, precision: str, rounds: int, tries_compile: bool) -> Outcome:
-        commands = {OURS: self._ours(precision)}
-        sides = {OURS: [self._measure(OURS, commands[OURS])]}
-        run = json.loads((self._folder / OURS / "run.json").read_text())
-        precision = run["precision"]  # the peers get what really ran, so that a fallback to fp32 cannot pass for speed
+        # The peers get what really runs, so that a fallback to fp32 cannot pass for speed.
+        precision = self._ask("-m", "bench.precision", self._device, precision)
         subprocess.run(python(self._script("probe", precision, "")), stdout=2, check=True)
-        probed = json.loads((self._folder / "probe.json").read_text())
-        tuning = probed["tuning"]
+        tuning = json.loads((self._folder / "probe.json").read_text())
 
-        commands[STOCK] = self._script("stock", precision, STOCK, "{}")
-        commands |= {TUNED: self._script("stock", precision, TUNED, json.dumps(tuning))} if tuning else {}
-        sides |= {side: [self._measure(side, words)] for side, words in commands.items() if side != OURS}
-        if tries_compile:
-            plain, compiling = sides.get(TUNED, sides[STOCK])[0], tuning | {"torch_compile": True}
-            words = self._script("stock", precision, TUNED, json.dumps(compiling))
-            compiled = self._attempt(TUNED, words, limit=plain.process_seconds + plain.other_seconds)
-            if compiled is not None and compiled.seconds < plain.seconds:
-                tuning, commands[TUNED], sides[TUNED] = compiling, words, [compiled]
+        def peer(side: str, options: dict[str, Any]) -> list[str]:
+            return self._script("stock", precision, side, json.dumps(options))
+
+        commands = {OURS: self._ours(precision), STOCK: peer(STOCK, {})}
+        commands |= {TUNED: peer(TUNED, tuning)} if tuning else {}
+        if tries_compile and self._device == "cpu" and self._job.command:
+            commands[COMPILED] = [*self._ours(precision, COMPILED), "--torch_compile"]
         for side, changes in self._job.variants.items():
-            options = {key: each for key, each in tuning.items() if key != "train_sampling_strategy"} | changes
-            commands[side] = self._script("stock", precision, side, json.dumps(options))
-            sides[side] = [self._measure(side, commands[side])]
+            commands[side] = peer(side, {key: each for key, each in tuning.items() if key != _SAMPLING} | changes)
 
-        order = list(commands)
-        for index in range(1, rounds):
-            first = index % len(order)  # so that a drift in the machine's speed favours no side
-            for side in order[first:] + order[:first]:
-                sides[side].append(self._measure(side, commands[side]))
-        return Outcome({TUNED: sides[STOCK]} | sides, run, tuning, probed["matrix_flops"])
+        sides: dict[str, list[Measurement]] = {}
+        rates = []
+        for index in range(rounds):
+            order = [*commands][index % len(commands) :] + [*commands][: index % len(commands)]
+            for side, found in self._measure({side: commands[side] for side in order}).items():
+                sides.setdefault(side, []).append(found or sys.exit(f"The side {side} failed; see its messages above."))
+            rates.append(float(self._ask("-m", "bench.rate", self._device, precision, str(_RATE_SECONDS))))
+            if tries_compile and index == 0:
+                plain, compiling = sides.get(TUNED, sides[STOCK])[0], tuning | {"torch_compile": True}
+                limit = plain.process_seconds + plain.other_seconds
+                compiled = self._measure({TUNED: peer(TUNED, compiling)}, limit)[TUNED]
+                if compiled is not None and compiled.seconds < plain.seconds:
+                    tuning, commands[TUNED], sides[TUNED] = compiling, peer(TUNED, compiling), [compiled]
+        run = json.loads((self._folder / OURS / "run.json").read_text())
+        return Outcome({TUNED: sides[STOCK]} | sides, run, tuning, rates)
+
+    def _ask(self, *words: str) -> str:
+        return subprocess.check_output(python(list(words)), text=True).split()[-1]
 
     def _script(self, module: str, precision: str, side: str, *more: str) -> list[str]:
         job = json.dumps(asdict(self._job))
         return ["-m", f"bench.{module}", job, self._device, precision, str(self._folder / side), *more]
 
-    def _ours(self, precision: str) -> list[str]:
+    def _ours(self, precision: str, side: str = OURS) -> list[str]:
         if self._job.command is None:
-            return self._script("gaudi_trainer", precision, OURS)
-        return our_words(self._job, self._device, precision, self._folder / OURS)
+            return self._script("gaudi_trainer", precision, side)
+        return our_words(self._job, self._device, precision, self._folder / side)
 
-    def _measure(self, side: str, words: list[str]) -> Measurement:
-        return self._attempt(side, words) or sys.exit(f"python {' '.join(words[:2])} failed; its messages are above.")
+    def _measure(self, commands: dict[str, list[str]], limit: float | None = None) -> dict[str, Measurement | None]:
+        """None for a side that fails, or is stopped after `limit` seconds."""
+        if self._device == "cpu":  # an accelerator would work on while its process is stopped
+            commands = {
+                side: ["-m", "bench.laps", str(self._folder / f"{side}-laps.json"), str(os.getpid()), *words]
+                for side, words in commands.items()
+            }
+        usages = take_turns({side: python(words) for side, words in commands.items()}, limit)
+        return {side: usage and self._read(side, usage) for side, usage in usages.items()}
 
-    def _attempt(self, side: str, words: list[str], limit: float | None = None) -> Measurement | None:
-        """None if the process fails, or is stopped after `limit` seconds."""
-        started, to_stderr = time.perf_counter(), [(os.POSIX_SPAWN_DUP2, 2, 1)]
-        process = os.posix_spawn(sys.executable, python(words), os.environ, file_actions=to_stderr)
-        while not (ended := os.wait4(process, 0 if limit is None else os.WNOHANG))[0]:
-            time.sleep(_POLL_SECONDS)
-            if limit is not None and time.perf_counter() - started > limit:
-                kill_with_children(process)
-                limit = None
-        seconds, (_, status, usage) = time.perf_counter() - started, ended
-        if status:
-            return None
+    def _read(self, side: str, usage: Usage) -> Measurement:
         results = json.loads((self._folder / side / "all_results.json").read_text())
-        resident_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
-        peak_gb = resident_gb if self._device == "cpu" else results["max_memory_allocated (GB)"]
-        training = results["train_runtime"]
+        if self._device == "cpu":
+            timed = json.loads((self._folder / f"{side}-laps.json").read_text())
+            training, peak_gb, laps = (
+                results["train_runtime"] - timed["stopped_seconds"],
+                usage.resident_gb,
+                timed["laps"],
+            )
+        else:
+            training, peak_gb, laps = results["train_runtime"], results["max_memory_allocated (GB)"], []
         print(f"bench: {side} trained for {training:.1f} s", file=sys.stderr, flush=True)
-        return Measurement(training, seconds - training - results["eval_runtime"], seconds, peak_gb, results)
-
-
-def kill_with_children(pid: int) -> None:
-    """A compiler's workers would go on into the next side's time."""
-    with suppress(psutil.NoSuchProcess):  # it has just ended by itself
-        parent = psutil.Process(pid)
-        for process in [*parent.children(recursive=True), parent]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        other = usage.seconds - training - results["eval_runtime"]
+        return Measurement(training, other, usage.seconds, peak_gb, results, laps)
 
 
 def _as_pairs(rows: list[dict[str, str]]) -> list[dict[str, str]]:

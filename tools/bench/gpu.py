@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bench import gpu_sides, synthetic
-from bench.contest import kill_with_children
 from bench.gpu_sides import Setting, Timing
+from bench.turns import kill_with_children
 
 JOBS = ("classify", "asr", "whisper", "lora", "vit", "swin")
 OUR_FLAGS = {"ours": ("--cuda_graphs",), "ours-plain": (), "ours-compiled": ("--cuda_graphs", "--torch_compile")}

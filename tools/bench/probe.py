@@ -1,4 +1,4 @@
-"""Trials outside every clock: the device's matrix rate, and the settings that an expert would give the peer."""
+"""Trials outside every clock, for the settings that an expert would give the peer."""
 
 import json
 import sys
@@ -23,12 +23,6 @@ def least_seconds(work: Callable[[], torch.Tensor], repeats: int) -> float:
         work().flatten()[0].item()  # waits for the device
         times.append(time.perf_counter() - started)
     return min(times[1:])
-
-
-def matrix_flops(device: str, precision: str) -> float:
-    side = 2048 if device == "cpu" else 8192
-    matrix = torch.randn(side, side).to(device, torch.bfloat16 if precision == "bf16" else torch.float32)
-    return 2 * side**3 / least_seconds(lambda: matrix @ matrix, repeats=10)
 
 
 def tuning(trainer: Any, job: Job) -> dict[str, Any]:
@@ -57,7 +51,7 @@ def tuning(trainer: Any, job: Job) -> dict[str, Any]:
 
 def main(job: Job, device: str, precision: str, folder: Path) -> None:
     found = tuning(build_trainer(job, device, precision, folder, {}), job)
-    (folder / "probe.json").write_text(json.dumps({"tuning": found, "matrix_flops": matrix_flops(device, precision)}))
+    (folder / "probe.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

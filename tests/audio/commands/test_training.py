@@ -126,7 +126,7 @@ def test_the_frozen_encoder_runs_once_for_each_clip(classify, monkeypatch):
 
 
 def count_clips(inputs):
-    return len(inputs["slot_owner"][inputs["slot_inside"].any(dim=1)].unique())
+    return len(inputs["slot_owner"][inputs["slot_counts"] > 1].unique())
 
 
 def test_a_single_epoch_fills_no_cache_and_a_full_disk_is_announced(classify, monkeypatch):

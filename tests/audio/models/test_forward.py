@@ -42,7 +42,7 @@ def make_batch(config, spare=0, visit=None, static=True, varlen=False):
     waveforms = [(rng.standard_normal(size) * rng.uniform(0.2, 3) + 0.5).astype("float32") for size in SAMPLES]
     cells = [{"array": waveform, "sampling_rate": 16_000} for waveform in waveforms]
     clips, _ = READER.scan([Row("clip", cell.copy, "") for cell in cells])
-    audio, rows = PackedInputs(clips, READER, config, static, True, lambda: not static, varlen), range(len(clips))
+    audio, rows = PackedInputs(clips, READER, config, static, spare != 3, lambda: not static, varlen), range(len(clips))
     inputs = audio.collate(rows, tuple(size + spare * static for size in audio.needs(rows)), visit).inputs
     return [torch.from_numpy(waveform)[None] for waveform in waveforms], inputs, audio.lengths
 
@@ -55,7 +55,7 @@ def with_gradients(model, logits):
     return {"logits": logits, **dict(zip(names, gradients, strict=True))}
 
 
-@pytest.mark.parametrize("spare", [0, 3])
+@pytest.mark.parametrize("spare", [0, 3, 4])  # 3 is laid out for a card, and the others for a CPU
 @pytest.mark.parametrize("attention", [kernels.plain_attention, kernels.torch_attention])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_gradients_are_stocks(variant, attention, spare):
@@ -70,7 +70,7 @@ def test_logits_and_gradients_are_stocks(variant, attention, spare):
 @pytest.mark.parametrize("varlen", [False, True])
 def test_several_grids_and_runs_end_to_end_give_stocks_result(small_grids, varlen_on_a_cpu, varlen):
     model, attention = make_model(), Mock(wraps=kernels.plain_attention)
-    waveforms, inputs, _ = make_batch(model.config, spare=2, varlen=varlen)
+    waveforms, inputs, _ = make_batch(model.config, spare=3, varlen=varlen)
     ours = with_gradients(model, StaticLogits(model, attention, torch.float32).eval()(inputs))
     assert len(inputs["grids"]) > 1
     assert attention.call_count == len(inputs["grids"]) * model.config.num_hidden_layers * (not varlen)
@@ -196,9 +196,11 @@ def test_the_spectral_convolution_is_the_stock_one(taps, lengths):
         return output, torch.autograd.grad(output, [packed, *stock.parameters()], upstream / len(packed) ** 0.5)
 
     expected = torch.cat([stock(clip[None])[0] for clip in packed.split(lengths)])
-    expected, found = results(expected), results(spectral_positions(stock, packed, lengths, torch.float32))
+    first = torch.tensor(np.repeat(np.cumsum(lengths) - lengths, lengths))
+    layout = first, [(len(lengths), max(lengths))]
+    expected, found = results(expected), results(spectral_positions(stock, packed, *layout, torch.float32))
     torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
-    output, gradients = results(spectral_positions(stock, packed, lengths, torch.bfloat16).float())
+    output, gradients = results(spectral_positions(stock, packed, *layout, torch.bfloat16).float())
     for narrow, wide in zip((output, *gradients), (expected[0], *expected[1]), strict=True):
         torch.testing.assert_close(narrow, wide, **CLOSE[torch.bfloat16])
         if wide.numel() > 1:  # a single tap's gain has one gradient, a sum that may cancel

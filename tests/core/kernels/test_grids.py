@@ -33,7 +33,8 @@ def test_each_row_of_each_batch_sees_itself_alone(batches):
 
 def test_a_long_tail_gets_a_grid_of_its_own_and_like_rows_share_one():
     assert cut_grids(16, 1000, narrower_widths([1000] * 2 + [30] * 14)) == ((2, 1000), (14, 30))
-    assert cut_grids(16, 40, narrower_widths([40] + [30] * 15)) == ((16, 40),)
+    assert cut_grids(16, 40, narrower_widths([40] + [38] * 15)) == ((16, 40),)
+    assert cut_grids(16, 57, narrower_widths([57] + [25] * 15)) == ((1, 57), (15, 25))  # for the cells' sake alone
 
 
 @pytest.mark.parametrize("seed", range(5))

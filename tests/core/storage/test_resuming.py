@@ -219,9 +219,9 @@ def test_a_planted_nan_never_reaches_the_weights(classify_images, monkeypatch, c
     assert "not finite in 1 of the latest updates up to step 2" in capsys.readouterr().err
 
 
-def draw_as_the_stored_run(count, rate):
-    words = np.random.SFC64(torch.randint(2**62, ()).item()).random_raw(count)
-    return (words.view(np.uint16)[:count] >= round(rate * 2**16)).view(np.uint8)
+def draw_as_the_stored_run(seed, count, rate):
+    words = np.random.SFC64(seed.item()).random_raw(count)
+    return torch.from_numpy((words.view(np.uint16)[:count] >= round(rate * 2**16)).view(np.uint8))
 
 
 def test_a_stored_checkpoint_of_format_1_resumes(classify, tmp_path, monkeypatch):

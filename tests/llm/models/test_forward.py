@@ -44,11 +44,11 @@ VARIANTS = {
     "lora bias": ({"attention_bias": True, "mlp_bias": True}, {"lora_bias": True}),
 }
 LAYOUTS = {
-    "ragged": lambda examples: PackedExamples(examples, 1, share_prefixes=True, ragged=True),
-    "grid": lambda examples: PackedExamples(examples, 8, share_prefixes=True, ragged=False),
-    "unshared": lambda examples: PackedExamples(examples, 1, share_prefixes=False, ragged=False),
+    "exact": lambda examples: PackedExamples(examples, 1, share_prefixes=True),
+    "grid": lambda examples: PackedExamples(examples, 8, share_prefixes=True),
+    "unshared": lambda examples: PackedExamples(examples, 1, share_prefixes=False),
     "padded": PaddedExamples,
-    "varlen": lambda examples: PackedExamples(examples, 8, share_prefixes=True, ragged=False, varlen=True),
+    "varlen": lambda examples: PackedExamples(examples, 8, share_prefixes=True, varlen=True),
 }
 
 
@@ -67,7 +67,7 @@ def adapted(changes=(), options=()):
 
 def collate(examples, layout="grid"):
     data, rows = LAYOUTS[layout](examples), range(len(examples))
-    return data.collate(rows, tuple(size + 3 * (layout != "ragged") for size in data.needs(rows)), None)
+    return data.collate(rows, tuple(size + 3 * (layout != "exact") for size in data.needs(rows)), None)
 
 
 @cache
@@ -105,7 +105,7 @@ def stock_results(model, examples):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_adapter_gradients_are_stocks(variant, layout):
     model, examples = adapted(*VARIANTS[variant]), make_examples()
-    norm = {"ragged": cpu_norm, "padded": torch_norm}.get(layout, plain_norm)
+    norm = {"exact": cpu_norm, "padded": torch_norm}.get(layout, plain_norm)
     scores = static(model, attention=plain_attention if norm is plain_norm else cpu_attention, norm=norm)
     batch = collate(examples, layout)
     logits, expected = stock_results(model, examples)
@@ -116,22 +116,17 @@ def test_logits_and_adapter_gradients_are_stocks(variant, layout):
     torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
 
 
-@pytest.mark.parametrize(
-    ("scores_per_call", "grids"),
-    [(0, ((1, 40), (1, 21), (1, 20), (2, 7), (1, 5))), (50, ((1, 40), (2, 21), (3, 7))), (2000, ((6, 40),))],
-)
-def test_rows_of_like_length_share_a_grid_to_the_same_result(monkeypatch, scores_per_call, grids):
-    monkeypatch.setattr("gaudi_llm.data.batches.SCORES_PER_CALL", scores_per_call)
+def test_rows_of_like_length_share_a_grid_to_the_same_result(small_grids):
     model, examples = adapted(), make_examples()
-    batch = collate(examples, "ragged")
-    assert batch.inputs["grids"] == grids
+    batch = collate(examples, "exact")
+    assert batch.inputs["grids"] == ((1, 40), (2, 21), (3, 7))
     found = with_gradients(model, static(model, attention=cpu_attention)(batch.inputs)["loss"], batch.count)
     torch.testing.assert_close(found, stock_results(model, examples)[1], **CLOSE[torch.float32])
 
 
 def test_bf16_stays_near_stock_and_the_adapters_get_fp32_gradients():
     model, examples = adapted({"initializer_range": 0.05}), make_examples()
-    expected, batch = stock_results(model, examples)[1], collate(examples, "ragged")
+    expected, batch = stock_results(model, examples)[1], collate(examples, "exact")
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
     scores = static(model, attention=cpu_attention, norm=cpu_norm, dtype=torch.bfloat16, adapter_dtype=torch.bfloat16)
@@ -233,7 +228,7 @@ def test_each_form_of_the_loss_is_its_twin(trained, scale, cap):
 
 def test_neftune_moves_each_row_by_its_own_length_and_only_in_training():
     scores, examples, seen = static(adapted()), make_examples(), []
-    scores.neftune_alpha, data = 5.0, PackedExamples(examples, 1, share_prefixes=False, ragged=True, details=True)
+    scores.neftune_alpha, data = 5.0, PackedExamples(examples, 1, share_prefixes=False, details=True)
     inputs = data.collate(range(6), data.needs(range(6)), None).inputs
     scores.packed.decoder.layers[0].register_forward_pre_hook(lambda _, given: seen.append(given[0][0]))
     scores.eval()(inputs), scores.train()(inputs)

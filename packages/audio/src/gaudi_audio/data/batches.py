@@ -26,6 +26,9 @@ from gaudi_core.training.task import Batch, Shape, StepSeed
 # Each use of a row's randomness has a stream of its own, so that none shifts another.
 CROP, TIME_MASK, FEATURE_MASK = range(3)
 
+SCORES_PER_CALL = 8192
+"""On a CPU, starting an attention costs about as much as this many scores in each head."""
+
 
 class PackedInputs:
     """A shape is (tokens, examples, width, slots, *narrower_widths). Slots measure the audio that is not cached."""
@@ -60,13 +63,16 @@ class PackedInputs:
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         tokens, examples, width, slots = shape[:4]
         lengths = tuple(self.lengths[row] for row in rows)
-        layout = GridLayout(lengths, cut_grids(examples, width, shape[4:]))
+        layout = GridLayout(lengths, ((examples, width),) if self._in_pieces else cut_grids(examples, width, shape[4:]))
         inputs, (needed, computed) = pack_frames(lengths, tokens, examples, layout), layout.scores
-        if self._on_cpu:
-            inputs["is_spectral"] = True
-        if self._varlen:
+        if self._in_pieces:
+            if computed - needed >= SCORES_PER_CALL * (len(rows) - 1):
+                inputs["apart"], computed = lengths, needed
+        elif self._varlen:
             runs, (needed, computed) = run_inputs(lengths, tokens, examples, width)
             inputs |= runs
+        if self._on_cpu:
+            inputs["is_spectral"] = True
         if slots:
             inputs |= self._waveforms(rows, tokens, slots, visit)
         if visit is not None and masking.augments(self._config):

@@ -19,6 +19,7 @@ from gaudi_audio.data.masking import augments
 from gaudi_audio.data.packing import ConvStack
 from gaudi_audio.data.padded import PaddedInputs
 from gaudi_audio.models.fitting import descends_from_wav2vec2
+from gaudi_audio.models.flops import audio_flops
 from gaudi_audio.models.loading import has_setting
 from gaudi_audio.models.selfcheck import check_fitted_forward, check_static_forward
 from gaudi_audio.models.stock import StockLogits, fit_minimum_masks
@@ -89,8 +90,6 @@ class AudioTask(Task):
             self.logits: nn.Module = self._build_static(head, recompute)
         else:
             self.logits = self._build_stock(recompute)
-        per_frame = [weight for name, weight in model.named_parameters() if ".feature_extractor." not in name]
-        self.flops_per_token = 6.0 * sum(weight.numel() for weight in per_frame)
 
     def _build_static(self, head: type[StaticHead], recompute: bool) -> StaticHead:
         model, runtime = self.model, self.runtime
@@ -163,6 +162,11 @@ class AudioTask(Task):
             notice(f"No effect on this {config.model_type} model, or turned off by its config: {', '.join(typed)}.")
 
     def prepare(self, epochs: float, evaluations: int) -> None:
+        self._open_cache(epochs, evaluations)
+        is_cached = self.runtime.record.kernels.get("encoder") == "cached"
+        self.flops_per_token, self.flops_per_score = audio_flops(self.model, max(1, epochs) if is_cached else 1)
+
+    def _open_cache(self, epochs: float, evaluations: int) -> None:
         args, config, runtime = self._cache_args, self.model.config, self.runtime
         if args is None or self._static is None:
             return

@@ -35,6 +35,8 @@ class Clips(NamedTuple):
     key_masks: list[Tensor]
     """One for each grid."""
     token_first: Tensor
+    apart: tuple[int, ...] | None
+    """The clips' lengths, where each attends on its own. That suits a CPU, where small ops are cheap."""
     runs: Runs | None
     skips_layers: bool = False
     distances: Tensor | None = None
@@ -46,10 +48,10 @@ class Clips(NamedTuple):
         masks = grids.cut(torch.where(inputs["cell_mask"], 0, masked_score(dtype)).to(dtype))
         skips = "layer_gates" in inputs and not isinstance(inputs["layer_gates"], Tensor)
         key_masks = [each[:, None, None, :] for each in masks]
-        return cls(grids, key_masks, inputs["token_first"], Runs.of(inputs), skips)
+        return cls(grids, key_masks, inputs["token_first"], inputs.get("apart"), Runs.of(inputs), skips)
 
     def with_distances(self, table: Tensor) -> "Clips":
-        return Clips(self.grids, self.key_masks, self.token_first, self.runs, self.skips_layers, table)
+        return Clips(self.grids, self.key_masks, self.token_first, self.apart, self.runs, self.skips_layers, table)
 
     def on_grids(self, packed: Tensor | None) -> Sequence[Tensor | None]:
         if packed is None or self.grids.cell_token is None:
@@ -128,16 +130,21 @@ class Block(nn.Module):
         packed = [each.to(self.dtype).unflatten(-1, (stock.num_heads, -1)) for each in projected]
 
         # In quotes, because before 2.10 torch breaks the graph where it evaluates a union.
-        def mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scales: "Tensor | None") -> Tensor:
+        def mix(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None", scales: "Tensor | None") -> Tensor:
             if scales is not None and clips.distances is not None:
-                mask = (scales.mT.unsqueeze(-1) * square_bias(clips.distances, q.shape[1])).to(self.dtype) + mask
+                bias = (scales.mT.unsqueeze(-1) * square_bias(clips.distances, q.shape[1])).to(self.dtype)
+                mask = bias if mask is None else bias + mask
             return self.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, rate).transpose(1, 2)
 
         scales = None if clips.distances is None else query_gates(stock, hidden)
         if clips.runs is not None:
             mixed = clips.runs.attend(packed[0], packed[1], packed[2], rate, causal=False)
-        else:
+        elif clips.apart is None:
             mixed = clips.grids.map(mix, packed, clips.key_masks, clips.on_grids(scales))
+        else:
+            each_clip = zip(*(each[None].split(clips.apart, dim=1) for each in packed), strict=True)
+            own = [None] * len(clips.apart) if scales is None else scales[None].split(clips.apart, dim=1)
+            mixed = torch.cat([mix(q, k, v, None, each) for (q, k, v), each in zip(each_clip, own, strict=True)], dim=1)
         return dropout_like(self.layer.dropout, stock.out_proj(mixed.reshape(hidden.shape)))
 
     def _feed_forward(self, hidden: Tensor) -> Tensor:

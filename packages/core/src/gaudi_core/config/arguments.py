@@ -109,7 +109,9 @@ class DeviceArguments(Arguments):
     pipelining_fwd_bwd: bool = flag(
         False, "in lazy mode, launch the forward pass before building the backward pass", hpu_only=True
     )
-    torch_compile: bool | None = flag(None, "compile the model; the default on a Gaudi outside lazy mode")
+    torch_compile: bool | None = flag(
+        None, "compile the model (default: on a Gaudi outside lazy mode, and for a long image run on a CPU)"
+    )
     torch_compile_backend: str | None = flag(
         None, "the backend of torch.compile: hpu_backend on a Gaudi, and by default inductor elsewhere"
     )
@@ -121,7 +123,9 @@ class DeviceArguments(Arguments):
     allow_unspec_int_on_nn_module: bool | None = flag(None, "set the option of this name in torch._dynamo.config")
     inline_inbuilt_nn_modules: bool | None = flag(None, "set the option of this name in torch._dynamo.config")
     max_shapes: int | None = flag(
-        None, "pad batches to this many planned shapes (default: 4 on a Gaudi or when compiling, else none)", minimum=1
+        None,
+        "pad batches to this many planned shapes (default: 4 to 17, on a Gaudi or when compiling)",
+        minimum=1,
     )
     attn_implementation: Literal["eager", "sdpa", "gaudi_fused_sdpa"] | None = flag(
         None, "attention kernel (default: the device's fastest)"

@@ -22,7 +22,8 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     seed = torch.randint(2**62, ())
     if torch.compiler.is_compiling():
         # Inductor's `where` on bytes and its division are both slower than these products.
-        return hidden * _draw_in_graph(seed, hidden.numel(), rate).view(hidden.shape) * (1 / (1 - rate))
+        kept: Tensor = _draw_in_graph(seed, hidden.numel(), rate)
+        return hidden * kept.view(hidden.shape) * (1 / (1 - rate))
     kept = _draw_kept(seed, hidden.numel(), rate).view(hidden.shape)
     return cast(Tensor, _Masked.apply(hidden, kept, 1 / (1 - rate)))  # type: ignore[no-untyped-call]
 

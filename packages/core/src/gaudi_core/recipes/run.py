@@ -31,6 +31,7 @@ from gaudi_core.storage.output import SCRATCH_NAME, locked
 from gaudi_core.storage.upload import HubRepository
 from gaudi_core.training.batch_size import find_batch_size
 from gaudi_core.training.checkpointer import shared_staging_folder
+from gaudi_core.training.compiling import choose_compiling
 from gaudi_core.training.evaluation import Evaluator
 from gaudi_core.training.hooks.evaluating import Evaluate
 from gaudi_core.training.members import StockMembers
@@ -77,6 +78,8 @@ def run_task(
     `stream` gives the updates under `--streaming`. `records` say what is scored, where the examples have no `rows`.
     """
     assessment = Assessment(task, args, runtime, records or {})
+    if args.do_train and stream is None:
+        choose_compiling(task, args, runtime)
     if runtime.is_dry:
         describe_plan(task, args, runtime, checkpoint, skipped, stream)
         return {}

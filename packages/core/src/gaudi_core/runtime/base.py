@@ -62,7 +62,6 @@ class Runtime(ReleasedMembers, ABC):
         self.args = args
         self.config = config
         self.record = RunRecord()
-        self.mode = self._choose_mode()
         self.dtype = torch.float32
         if args.fp16:
             self.dtype = torch.float16
@@ -73,13 +72,17 @@ class Runtime(ReleasedMembers, ABC):
                 self.record.fall_back(
                     "bf16", "fp32", f"this {self.device.type.upper()} has no fast bf16 matrix product"
                 )
-        compiles = self.mode == "compile" or self.device.type == "hpu"
-        self.max_shapes = args.max_shapes or (DEFAULT_MAX_SHAPES if compiles else None)
-        """How many shapes batches are padded to, or None where each batch may have its own."""
-        if self.mode == "compile":
-            keep_compiled_code()
+        self.set_mode(self._choose_mode())
         if args.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for every device
+
+    def set_mode(self, mode: str) -> None:
+        """Before a model is placed."""
+        self.mode, compiles = mode, mode == "compile" or self.device.type == "hpu"
+        self.max_shapes = self.args.max_shapes or (DEFAULT_MAX_SHAPES if compiles else None)
+        """How many shapes batches are padded to, or None where each batch may have its own."""
+        if mode == "compile" and not self.is_dry:
+            keep_compiled_code()
 
     def _choose_mode(self) -> str:
         return "compile" if self.args.torch_compile else "eager"

@@ -51,7 +51,7 @@ class Meter:
         self.ends_epoch, self.totals.stream = update.ends_epoch, update.position
         state.num_input_tokens_seen += size.tokens
         state.total_flos += (size.tokens - size.shared_tokens) * self._task.flops_per_token
-        state.total_flos += size.terms * self._task.flops_per_term
+        state.total_flos += size.terms * self._task.flops_per_term + size.scores * self._task.flops_per_score
         self.totals.shared_tokens += size.shared_tokens
         self.totals.positions += size.positions
         self.totals.scores += size.scores

@@ -112,6 +112,10 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
         elif getattr(args, name, None) is not None:
             notice(f"--{name} has no effect, as torch {torch.__version__} lacks that setting.")
     options: dict[str, Any] = {"backend": backend, "dynamic": args.compile_dynamic}
+    if (backend, runtime.device.type) == ("inductor", "cpu"):
+        from gaudi_core.runtime.inductor import inductor_with_kernels
+
+        options["backend"] = inductor_with_kernels
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
     loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
     is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)

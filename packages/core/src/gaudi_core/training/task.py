@@ -141,6 +141,10 @@ class Task(ABC):
     """Forward and backward."""
     flops_per_term: float = 0.0
     """The same, of a head that runs only where the loss has a term."""
+    flops_per_score: float = 0.0
+    """The same for each of `Batch.scores`, in all heads and layers."""
+    gains_from_compiling = False
+    """On a CPU. Where lengths vary, padding to planned shapes costs about what compiling saves."""
     companion: Companion = Companion()
     needs_first_weights = False
     """Whether a resumed run needs the weights that it began with, and not only its checkpoint's."""

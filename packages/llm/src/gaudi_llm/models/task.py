@@ -10,6 +10,7 @@ import peft
 from torch import Tensor, nn
 
 from gaudi_core.data.splits import PURPOSES, Purpose
+from gaudi_core.kernels.flops import score_flops, weight_flops
 from gaudi_core.runtime.base import Runtime
 from gaudi_core.storage.adapter_files import read_weights, save_adapter
 from gaudi_core.training.row_stream import RowUpdates
@@ -29,14 +30,25 @@ _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
 
 
 def _flops(module: nn.Module, experts_share: float = 1.0) -> float:
-    """For one token. A frozen weight takes two products and a trained one three. A sharded one looks empty."""
-    sizes: dict[Tensor, float] = {each: getattr(each, "ds_numel", each.numel()) for each in module.parameters()}
+    shares: dict[Tensor, float] = dict.fromkeys(module.parameters(), 1.0)
     for layer in module.modules():
         if isinstance(layer, Nf4Linear):  # two weights in a byte
-            sizes[layer.weight] *= 2
+            shares[layer.weight] *= 2
+        if isinstance(scale := getattr(layer, "scale", None), nn.Parameter):  # of narrow weights
+            shares[scale] = 0
     for weight in nn.ModuleList(expert_layers(module)).parameters():
-        sizes[weight] *= experts_share
-    return sum((4.0 + 2 * each.requires_grad) * size for each, size in sizes.items())
+        shares[weight] *= experts_share
+    return sum(share * weight_flops([weight]) for weight, share in shares.items())
+
+
+def _attention_channels(config: Any) -> int:
+    """Of all layers that attend."""
+    heads = getattr(config, "num_attention_heads", None)
+    kinds = getattr(config, "layer_types", None) or ["attention"] * getattr(config, "num_hidden_layers", 0)
+    if not isinstance(heads, int):
+        return 0
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(heads * size * sum("attention" in kind and "linear" not in kind for kind in kinds))
 
 
 class LanguageModelling(Task):
@@ -73,6 +85,7 @@ class LanguageModelling(Task):
         chosen = getattr(stock.config.get_text_config(), "num_experts_per_tok", None) or experts
         self.flops_per_token = _flops(nn.ModuleList(self.blocks), chosen / experts)
         self.flops_per_term = _flops(stock.get_output_embeddings())
+        self.flops_per_score = score_flops(_attention_channels(stock.config.get_text_config()))
         if args.do_train and isinstance(getattr(model, "active_peft_config", None), peft.AdaLoraConfig):
             self.companion = adalora = AdaLora(model, runtime)
             self.module = Penalized(self.module, adalora)

@@ -108,8 +108,7 @@ class LabelledImages(Examples):
         self._framing = framing
         self._augmentation = augmentation
         self._has_batch_norm = has_batch_norm
-        self._on_cpu = runtime.device.type == "cpu"
-        self._is_static = runtime.max_shapes is not None
+        self._runtime = runtime
         self.least_batch_size = 2 if has_batch_norm or augmentation.mixes else 1
         self.set_batch_size(batch_size)
         self.lengths = np.ones(len(pictures), np.int64)
@@ -134,18 +133,19 @@ class LabelledImages(Examples):
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def set_batch_size(self, size: int) -> None:
-        self._least_examples = min(size, len(self._pictures)) if self._is_static else 1
+        self._full_batch = min(size, len(self._pictures))
 
     def loader_threads(self, workers: int) -> int:
         # Pillow decodes and resizes outside the interpreter's lock. On a CPU the model needs the cores.
-        return workers or (1 if self._on_cpu else min(_MOST_DEFAULT_THREADS, os.cpu_count() or 1))
+        return workers or (1 if self._runtime.device.type == "cpu" else min(_MOST_DEFAULT_THREADS, os.cpu_count() or 1))
 
     def needs(self, rows: Sequence[int]) -> Shape:
         if self._has_batch_norm:
             # A lone image is doubled: its mean and variance stay, and torch refuses to normalise one value.
             examples = max(len(rows), 2)
             return _TOKENS_APART * examples, examples
-        return (max(len(rows), self._least_examples),) * 2  # so that a short batch makes no new shape
+        is_static = self._runtime.max_shapes is not None
+        return (max(len(rows), self._full_batch * is_static),) * 2  # so that a short batch makes no new shape
 
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         # Not the planned shape with a batch norm, as that is the largest of all ranks'.

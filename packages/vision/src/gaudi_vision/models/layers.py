@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_core.kernels.attention import Attention, plain_attention
+from gaudi_core.kernels.flops import weight_flops
 from gaudi_core.kernels.recompute import run_block
 
 
@@ -35,8 +36,10 @@ def drop_path(update: Tensor, rate: Tensor | None) -> Tensor:
     return update * torch.where(kept, 1 / (1 - rate), 0).to(update.dtype)
 
 
-def count_weights(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def patch_flops(embeddings: Any) -> float:
+    """For one patch. Pixels need no gradient, and so a frozen projection has no backward pass."""
+    weight: Tensor = embeddings.patch_embeddings.projection.weight
+    return weight_flops([weight]) - 2.0 * weight.numel()
 
 
 class StaticClassifier(nn.Module):

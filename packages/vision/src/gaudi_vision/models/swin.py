@@ -13,7 +13,8 @@ from transformers import SwinForImageClassification
 
 from gaudi_core.kernels.attention import plain_attention
 from gaudi_core.kernels.dropout import dropout_like
-from gaudi_vision.models.layers import Kernels, StaticClassifier, count_weights, drop_path, drop_rate_of
+from gaudi_core.kernels.flops import score_flops, weight_flops
+from gaudi_vision.models.layers import Kernels, StaticClassifier, drop_path, drop_rate_of, patch_flops
 
 _APART = -100.0  # the stock model's mask between tokens that only the shift put in one window
 
@@ -127,15 +128,18 @@ class StaticSwin(StaticClassifier):
         super().__init__(model, size, kernels, recompute)
         patch, side = model.swin.embeddings.patch_embeddings.patch_size, model.config.window_size
         height, width = -(-size[1] // patch[0]), -(-size[0] // patch[1])
-        self.blocks, self.flops = nn.ModuleList(), 0.0
+        self.blocks, self.flops = nn.ModuleList(), height * width * patch_flops(model.swin.embeddings)
         for stage in model.swin.encoder.layers:
             shift = side // 2 if min(height, width) > side else 0
             windows = Windows(height, width, side, 0), Windows(height, width, side, shift)
             self.blocks.extend(Block(layer, windows[index % 2], kernels) for index, layer in enumerate(stage.blocks))
-            self.flops += 6.0 * height * width * count_weights(stage.blocks)
+            matrices = [each for name, each in stage.blocks.named_parameters() if "position_bias" not in name]
+            channels = sum(layer.layernorm_before.normalized_shape[0] for layer in stage.blocks)
+            self.flops += height * width * (weight_flops(matrices) + side**2 * score_flops(channels))
             if stage.downsample is not None:
                 self.blocks.append(Merge(stage.downsample, height, width))
                 height, width = -(-height // 2), -(-width // 2)
+                self.flops += height * width * weight_flops(stage.downsample.parameters())
 
     @staticmethod
     def narrow_sizes(config: Any) -> dict[str, int | Sequence[int]]:

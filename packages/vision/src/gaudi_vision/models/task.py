@@ -59,6 +59,7 @@ class ImageClassification(ClassificationTask):
         self.blocks, self.flops_per_token = list(network.blocks), getattr(network, "flops", 0.0)
         self.module = Classifier(_Logits(framing, network), model.config)
         self._is_stock = isinstance(network, StockPass)
+        self.gains_from_compiling = not self._is_stock
 
     def sharded_blocks(self) -> Sequence[nn.Module]:
         return () if self._is_stock else self.blocks  # a stock model need not call each of its own once

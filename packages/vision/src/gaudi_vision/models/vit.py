@@ -11,8 +11,9 @@ import transformers
 from torch import Tensor, nn
 
 from gaudi_core.kernels.dropout import dropout, dropout_like
+from gaudi_core.kernels.flops import score_flops, weight_flops
 from gaudi_core.kernels.skipping import passing_over
-from gaudi_vision.models.layers import Kernels, StaticClassifier, count_weights, drop_path, drop_rate_of
+from gaudi_vision.models.layers import Kernels, StaticClassifier, drop_path, drop_rate_of, patch_flops
 
 
 def _find(owner: Any, *paths: str) -> Any:
@@ -81,9 +82,13 @@ class StaticViT(StaticClassifier):
         self.blocks = nn.ModuleList(blocks)
         self.embeddings, self.norm = model.base_model.embeddings, model.base_model.layernorm
         patch = self.embeddings.patch_embeddings.patch_size
-        last = count_weights(layers[-1]) if self.read_tokens is None else 2 * count_weights(blocks[-1].key)
-        tokens = (size[1] // patch[0]) * (size[0] // patch[1]) + (self.read_tokens or 1)
-        self.flops = 6.0 * (count_weights(layers[:-1]) + last) * tokens
+        patches = (size[1] // patch[0]) * (size[0] // patch[1])
+        tokens = patches + (self.read_tokens or 1)
+        self.flops = patches * patch_flops(self.embeddings)
+        for block in blocks:
+            for_keys = weight_flops([*block.key.parameters(), *block.value.parameters()])
+            for_queries = weight_flops(block.parameters()) - for_keys + tokens * score_flops(model.config.hidden_size)
+            self.flops += tokens * for_keys + (block.kept_tokens or tokens) * for_queries
 
     @staticmethod
     def narrow_sizes(config: Any) -> dict[str, int | Sequence[int]]:
