@@ -54,7 +54,7 @@ def clips_and_reader(model, family):
 
 
 def packed(model, family, static=True, visit=None):
-    audio = PackedInputs(*clips_and_reader(model, family), model.config, static, on_cpu=not static)
+    audio = PackedInputs(*clips_and_reader(model, family), model.config, lambda: static, on_cpu=not static)
     return collate(audio, 2 * static, visit)
 
 

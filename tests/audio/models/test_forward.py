@@ -42,7 +42,10 @@ def make_batch(config, spare=0, visit=None, static=True, varlen=False):
     waveforms = [(rng.standard_normal(size) * rng.uniform(0.2, 3) + 0.5).astype("float32") for size in SAMPLES]
     cells = [{"array": waveform, "sampling_rate": 16_000} for waveform in waveforms]
     clips, _ = READER.scan([Row("clip", cell.copy, "") for cell in cells])
-    audio, rows = PackedInputs(clips, READER, config, static, spare != 3, lambda: not static, varlen), range(len(clips))
+    audio, rows = (
+        PackedInputs(clips, READER, config, lambda: static, spare != 3, lambda: not static, varlen),
+        range(len(clips)),
+    )
     inputs = audio.collate(rows, tuple(size + spare * static for size in audio.needs(rows)), visit).inputs
     return [torch.from_numpy(waveform)[None] for waveform in waveforms], inputs, audio.lengths
 

@@ -38,12 +38,15 @@ class PackedInputs:
         clips: Sequence[Clip],
         reader: ClipReader,
         config: Any,
-        static: bool,
+        is_static: Callable[[], bool] = lambda: True,
         on_cpu: bool = False,
         skips_layers: Callable[[], bool] = lambda: False,
         varlen: bool = False,
     ) -> None:
-        """`skips_layers` says whether a dropped layer may be left out, or must be computed and gated."""
+        """`skips_layers` says whether a dropped layer may be left out, or must be computed and gated.
+
+        It and `is_static` are known only once the task is placed.
+        """
         self.clips = clips
         self.cache: FeatureCache | None = None
         self._reader = reader
@@ -51,7 +54,7 @@ class PackedInputs:
         self._skips_layers = skips_layers
         self._varlen = varlen
         # A CPU is fastest on small pieces of exact size. An accelerator wants few, large ops.
-        self._on_cpu, self._in_pieces = on_cpu, on_cpu and not static
+        self._on_cpu, self._is_static = on_cpu, is_static
         self._conv = ConvStack.of(config)
         self.lengths = [self._conv.frames(reader.samples(clip)) for clip in clips]
 
@@ -63,9 +66,10 @@ class PackedInputs:
     def collate(self, rows: Sequence[int], shape: Shape, visit: StepSeed | None) -> Batch:
         tokens, examples, width, slots = shape[:4]
         lengths = tuple(self.lengths[row] for row in rows)
-        layout = GridLayout(lengths, ((examples, width),) if self._in_pieces else cut_grids(examples, width, shape[4:]))
+        is_free = self._on_cpu and not self._is_static()
+        layout = GridLayout(lengths, ((examples, width),) if is_free else cut_grids(examples, width, shape[4:]))
         inputs, (needed, computed) = pack_frames(lengths, tokens, examples, layout), layout.scores
-        if self._in_pieces:
+        if is_free:
             if computed - needed >= SCORES_PER_CALL * (len(rows) - 1):
                 inputs["apart"], computed = lengths, needed
         elif self._varlen:
@@ -93,9 +97,9 @@ class PackedInputs:
         clips = [self._reader.read(self.clips[row], visit.row_rng(row, CROP) if visit else None) for row in fresh]
         sizes = [self._conv.slots(len(clip)) for clip in clips]
         waveforms, start_of, frames_before = [], dict[int, int](), 0
-        # A planned shape has its one waveform even when all of a batch's clips are in the cache.
-        for piece in fill_bins(sizes, SLOTS_PER_PASS) if self._in_pieces else [list(range(len(fresh)))]:
-            piece_slots = sum(sizes[index] for index in piece) if self._in_pieces else slots
+        # On an accelerator, a planned shape has its one waveform even when all of a batch's clips are in the cache.
+        for piece in fill_bins(sizes, SLOTS_PER_PASS) if self._on_cpu else [list(range(len(fresh)))]:
+            piece_slots = sum(sizes[index] for index in piece) if self._on_cpu else slots
             packed, starts = pack_waveforms([clips[index] for index in piece], piece_slots, self._conv)
             waveforms.append(as_tensors(packed))
             start_of |= {fresh[index]: frames_before + start for index, start in zip(piece, starts, strict=True)}

@@ -109,7 +109,7 @@ def pack_frames(lengths: Sequence[int], tokens: int, examples: int, layout: Grid
         "token_first": np.concatenate([np.repeat(starts, lengths), np.arange(used, tokens)]),
         "clip_first": np.pad(starts, (0, examples - len(lengths)), constant_values=-1),
     }
-    return layout.inputs(np.arange(used), tokens) | as_tensors(arrays)
+    return layout.inputs(np.arange(used), tokens) | as_tensors(arrays) | {"shares_tokens": False}
 
 
 def pad_rows(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:

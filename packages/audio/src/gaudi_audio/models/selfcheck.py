@@ -40,7 +40,7 @@ def check_static_forward(config: Any, head: type[StaticHead], like: Any = None) 
         expected = [model(waveform[None]).logits[0] for waveform in waveforms]
 
         def static() -> dict[str, Tensor]:
-            inputs = _roomy_batch(waveforms, partial(PackedInputs, config=narrow, static=True))
+            inputs = _roomy_batch(waveforms, partial(PackedInputs, config=narrow))
             return _results(model, head(model, plain_attention, torch.float32).eval()(inputs), expected)
 
         return find_mismatch(static, partial(_results, model, expected, expected))

@@ -102,7 +102,7 @@ class AudioTask(Task):
             attention = choose_attention(runtime)
             self._varlen = choose_varlen(runtime, model.config.hidden_size // model.config.num_attention_heads)
         self._static = head(model, attention, runtime.dtype, recompute)
-        self.blocks = list(self._static.backbone.blocks)
+        self.blocks, self.gains_from_compiling = list(self._static.backbone.blocks), True
         runtime.record.kernels["forward"] = f"static {type(model.base_model).__name__.removesuffix('Model')}"
         return self._static
 
@@ -122,12 +122,16 @@ class AudioTask(Task):
     def audio_inputs(self, clips: Sequence[Clip]) -> PackedInputs | PaddedInputs:
         if self._stock is not None:
             return PaddedInputs(clips, self.reader, self.model.config, self.extractor, self._stock.work)
-        static, on_cpu = self.runtime.max_shapes is not None, self.runtime.device.type == "cpu"
-        return PackedInputs(clips, self.reader, self.model.config, static, on_cpu, self._skips_layers, self._varlen)
+        runtime, config = self.runtime, self.model.config
+        on_cpu = runtime.device.type == "cpu" and not runtime.compiles_all
+        return PackedInputs(clips, self.reader, config, self._is_static, on_cpu, self._skips_layers, self._varlen)
+
+    def _is_static(self) -> bool:
+        return self.runtime.max_shapes is not None
 
     def _skips_layers(self) -> bool:
         # Each set of dropped layers would give the sum over the layers another graph.
-        sums_layers = self.runtime.max_shapes is not None and self.model.config.use_weighted_layer_sum
+        sums_layers = self._is_static() and self.model.config.use_weighted_layer_sum
         return self.runtime.launches_blocks_apart and not (self._runs_every_layer or sums_layers)
 
     def train_on(self, data: AudioExamples, args: RecipeArguments, freeze_encoder: bool) -> None:
@@ -135,6 +139,7 @@ class AudioTask(Task):
         if freeze_encoder and hasattr(self.model, "freeze_feature_encoder"):
             self.model.freeze_feature_encoder()
             self._cache_args = args if args.encoder_cache else None
+        self.flops_per_token, self.flops_per_score = audio_flops(self.model, 1)
         self._announce_idle_flags(args)
         if self._stock is not None and not self._is_fitted:
             fit_minimum_masks(self.model.config, int(data.lengths.min()))
@@ -162,11 +167,6 @@ class AudioTask(Task):
             notice(f"No effect on this {config.model_type} model, or turned off by its config: {', '.join(typed)}.")
 
     def prepare(self, epochs: float, evaluations: int) -> None:
-        self._open_cache(epochs, evaluations)
-        is_cached = self.runtime.record.kernels.get("encoder") == "cached"
-        self.flops_per_token, self.flops_per_score = audio_flops(self.model, max(1, epochs) if is_cached else 1)
-
-    def _open_cache(self, epochs: float, evaluations: int) -> None:
         args, config, runtime = self._cache_args, self.model.config, self.runtime
         if args is None or self._static is None:
             return
@@ -181,6 +181,8 @@ class AudioTask(Task):
         folder, encoder = Path(args.output_dir, SCRATCH_NAME, "features"), self._static.backbone.encoder
         if cache.open(folder, encoder, args.max_encoder_cache_gb, args.dataloader_num_workers, args.disable_tqdm):
             runtime.record.kernels["encoder"] = "cached"
+            if self.train_data and self.train_data.audio in revisited:
+                self.flops_per_token = audio_flops(self.model, epochs)[0]
             for audio in revisited:
                 audio.cache = cache
 

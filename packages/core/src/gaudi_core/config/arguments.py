@@ -110,7 +110,7 @@ class DeviceArguments(Arguments):
         False, "in lazy mode, launch the forward pass before building the backward pass", hpu_only=True
     )
     torch_compile: bool | None = flag(
-        None, "compile the model (default: on a Gaudi outside lazy mode, and for a long image run on a CPU)"
+        None, "compile the model (default: on a Gaudi outside lazy mode, and for a long run on a CPU)"
     )
     torch_compile_backend: str | None = flag(
         None, "the backend of torch.compile: hpu_backend on a Gaudi, and by default inductor elsewhere"

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaudi_core.kernels.rows import take_rows
+from gaudi_core.kernels.rows import move_rows, take_rows
 
 __all__ = ["GridLayout", "Grids", "cut_grids", "narrower_widths"]
 
@@ -83,10 +83,14 @@ class Grids(NamedTuple):
     cell_token: Tensor | None = None
     token_cell: Tensor | None = None
     """Both are None where the tokens already lie in rows."""
+    shares_tokens: bool = True
+    """Whether a token may lie in several rows."""
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Grids":
-        return cls(inputs["grids"], inputs.get("cell_token"), inputs.get("token_cell"))
+        return cls(
+            inputs["grids"], inputs.get("cell_token"), inputs.get("token_cell"), inputs.get("shares_tokens", True)
+        )
 
     def cut(self, cells: Tensor) -> list[Tensor]:
         """From `[cells, ...]` to `[rows, width, ...]` for each grid."""
@@ -95,16 +99,20 @@ class Grids(NamedTuple):
 
     def map(self, function: Callable[..., Tensor], packed: Sequence[Tensor], *others: Sequence[Any]) -> Tensor:
         """Call `function` with each grid of the `packed` tensors and its item of `others`, and pack the results."""
-        if self.cell_token is None:
-            grids = list(zip(*[self.cut(each) for each in packed], strict=True))
-        elif len(packed) == 1 or packed[0].is_cpu:
-            grids = list(zip(*[self.cut(take_rows(each, self.cell_token)) for each in packed], strict=True))
+        if self.cell_token is None or len(packed) == 1 or packed[0].is_cpu:
+            grids = list(zip(*[self.cut(self._cells(each)) for each in packed], strict=True))
         else:  # one gather for all
-            joined, sizes = (
-                take_rows(torch.cat(list(packed), dim=1), self.cell_token),
-                [each.shape[1] for each in packed],
-            )
+            joined, sizes = self._cells(torch.cat(list(packed), dim=1)), [each.shape[1] for each in packed]
             grids = [each.split(sizes, dim=2) for each in self.cut(joined)]
         results = [function(*grid, *items).flatten(0, 1) for grid, *items in zip(grids, *others, strict=True)]
         cells = torch.cat(results) if len(results) > 1 else results[0]
-        return cells if self.token_cell is None else take_rows(cells, self.token_cell)
+        if self.cell_token is None or self.token_cell is None:
+            return cells
+        return move_rows(cells, self.token_cell, self.cell_token)
+
+    def _cells(self, packed: Tensor) -> Tensor:
+        if self.cell_token is None or self.token_cell is None:
+            return packed
+        if self.shares_tokens:
+            return take_rows(packed, self.cell_token)
+        return move_rows(packed, self.cell_token, self.token_cell)

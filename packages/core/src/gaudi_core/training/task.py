@@ -144,7 +144,7 @@ class Task(ABC):
     flops_per_score: float = 0.0
     """The same for each of `Batch.scores`, in all heads and layers."""
     gains_from_compiling = False
-    """On a CPU. Where lengths vary, padding to planned shapes costs about what compiling saves."""
+    """On a CPU. If so, its examples must also suit a runtime that begins to plan shapes after they are made."""
     companion: Companion = Companion()
     needs_first_weights = False
     """Whether a resumed run needs the weights that it began with, and not only its checkpoint's."""

@@ -119,7 +119,7 @@ class PackedExamples(PaddedExamples):
             runs, scores = run_inputs(lengths, layout.cell_count, examples, width)
             layout = GridLayout([sum(lengths)], ((1, layout.cell_count),))
         # A shared token gets the same result in each of its cells.
-        indices = layout.inputs(np.concatenate(places), tokens)
+        indices = layout.inputs(np.concatenate(places), tokens) | {"shares_tokens": self._share_prefixes}
         return self._batch(rows, arrays, indices | runs, scores, shared=sum(lengths) - used)
 
     def _lay_out(self, rows: Sequence[int]) -> tuple[list[Indices], int]:

@@ -24,6 +24,7 @@ from gaudi_llm.models.adalora import AdaLora, Penalized
 from gaudi_llm.models.adapters import SETTINGS_IF_UNSAID, adapter_settings
 from gaudi_llm.models.loading import Source
 from gaudi_llm.models.paths import ForwardPath, choose_path
+from gaudi_llm.models.scoring import PackedScores
 from gaudi_llm.models.usage import text_usage
 
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
@@ -84,6 +85,10 @@ class LanguageModelling(Task):
         experts = max([1, *(getattr(each, "num_experts", 1) for each in expert_layers(stock))])
         chosen = getattr(stock.config.get_text_config(), "num_experts_per_tok", None) or experts
         self.flops_per_token = _flops(nn.ModuleList(self.blocks), chosen / experts)
+        # Experts would have to be static from the start, and a scan over a row is unrolled.
+        is_plain = not (expert_layers(stock) or args.fp8 or args.load_in_4bit)
+        is_packed = isinstance(path.module, PackedScores) and not path.module.packed.has_long_graphs
+        self.gains_from_compiling = is_plain and is_packed
         self.flops_per_term = _flops(stock.get_output_embeddings())
         self.flops_per_score = score_flops(_attention_channels(stock.config.get_text_config()))
         if args.do_train and isinstance(getattr(model, "active_peft_config", None), peft.AdaLoraConfig):
