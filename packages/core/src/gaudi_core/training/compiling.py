@@ -39,6 +39,6 @@ def _start_compiling(runtime: Runtime) -> None:
             torch.compile(torch.neg, backend=runtime.compile_backend())(torch.ones(1))
         except Exception as error:  # most often there is no C++ compiler
             runtime.mode, runtime.max_shapes = earlier
-            runtime.record.fall_back("compile mode", "eager mode", first_line(error))
+            runtime.record.fall_back("compile mode", "eager mode", first_line(getattr(error, "inner_exception", error)))
             return
     say("This run is long enough to gain from compiling, so its first steps are slow. --torch_compile False skips that")

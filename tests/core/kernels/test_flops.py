@@ -1,0 +1,34 @@
+"""`total_flos` against torch's count of the products that ran, on batches with nothing to pad."""
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from gaudi_core.runtime.cpu import CpuRuntime
+from gaudi_core.training.step import Step
+from tests import llamas, pictures, support
+
+FLAGS = ["--do_train", "--max_steps=1", "--per_device_train_batch_size=1", "--attn_implementation=eager"]
+
+
+@pytest.mark.parametrize("name", ["vit", "swin", "lora", "frozen encoder", "trained encoder"])
+def test_the_useful_flops_are_those_that_ran(request, monkeypatch, tmp_path, name):
+    counter, update = FlopCounterMode(display=False), Step.update
+
+    def counted(*arguments):
+        with counter:
+            update(*arguments)
+
+    monkeypatch.setattr(Step, "update", counted)
+    if name == "lora":
+        model = llamas.write_llama(tmp_path / "model", llamas.make_llama(num_hidden_layers=12))
+        recipe, flags = "lora", ["--lora_target_modules", "q_proj", "k_proj", "v_proj"]
+    elif name in pictures.SIZES:
+        model = pictures.write_classifier(tmp_path / "model", pictures.make_classifier(name))
+        recipe, flags = "classify_images", []
+    else:
+        monkeypatch.setattr(CpuRuntime, "compiles_all", True)  # for a card's positional convolution
+        config = support.tiny_config(layerdrop=0.0, num_conv_pos_embedding_groups=1, num_hidden_layers=8)
+        model = support.write_model(tmp_path / "model", config)
+        recipe, flags = "classify", ["--freeze_feature_encoder", name == "frozen encoder"]
+    output = request.getfixturevalue(recipe)(*FLAGS, *flags, "--model_name_or_path", model)
+    assert output.results["total_flos"] == pytest.approx(counter.get_total_flops(), rel=0.05)
