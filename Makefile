@@ -17,7 +17,7 @@ OLDEST := $(VENV)/torch-$(OLDEST_TORCH)-python-$(OLDEST_PYTHON)
 export TRANSFORMERS_4 := $(abspath $(VENV)/transformers-4)
 export SCIKIT_LEARN := $(abspath $(VENV)/scikit-learn)
 
-.PHONY: demo test test-all test-fast test-environments test-oldest test-fork test-examples test-card hardware-check lint budgets api docs bench bench-gpu bench-sim bench-images release
+.PHONY: demo test test-all test-fast test-environments test-oldest test-fork test-examples test-card hardware-check lint budgets api docs bench bench-flops bench-gpu bench-sim bench-images release
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gaudi-audio demo
@@ -78,6 +78,10 @@ release: $(VENV)/dev.stamp
 bench: $(VENV)/dev.stamp
 	$(if $(DATA),,$(error Name the data folder: make bench DATA=DIR. docs/performance.md gives its layout))
 	PYTHONPATH=tools $(BIN)/python -m bench --data "$(DATA)" $(ARGS)
+
+bench-flops: $(VENV)/dev.stamp
+	$(if $(DATA),,$(error Name the data folder: make bench-flops DATA=DIR. docs/performance.md gives its layout))
+	PYTHONPATH=tools $(BIN)/python -m bench.flops --data "$(DATA)" $(ARGS)
 
 bench-gpu: $(VENV)/dev.stamp
 	PYTHONPATH=tools $(BIN)/python -m bench.gpu $(ARGS)

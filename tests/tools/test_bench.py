@@ -94,7 +94,7 @@ def test_all_sides_run_on_the_simulated_gaudi(words, tmp_path):
 
 @pytest.mark.parametrize(("compiled", "tuned"), [(5, "5.00 s      0%"), (50, "8.00 s      0%"), (None, "8.00 s")])
 def test_the_order_rotates_and_compilation_is_kept_only_if_it_pays(words, monkeypatch, capsys, compiled, tuned):
-    firsts, ours = [], [2, 9, 4]
+    firsts, ours = [], [2, 9, 4] + [99] * (compiled == 5)
     laps = {"ours": [9, 9, 1, 3, 2], "compiled": [None, 9, 0.5, None, 1]}
 
     def measure(self, side, arguments):
@@ -119,12 +119,12 @@ def test_the_order_rotates_and_compilation_is_kept_only_if_it_pays(words, monkey
     monkeypatch.setattr(contest, "python", lambda arguments: ["true"])
     main(words("lora")[:-2])
     table = capsys.readouterr().out
-    assert firsts == ["ours", "tuned", "stock", "tuned"]
+    assert firsts == ["ours", "tuned", *["ours"] * (compiled == 5), "stock", "tuned"]
     assert tuned in table
     assert "4.00 s    175%" in table
     assert "Speed: 3.00x stock" in table
     assert "Steady state: 3.00x stock" in table
-    assert "Steady state, compiled: 6.00x stock, 6.00x tuned, 2.00x ours" in table
+    assert "against the sides above: 6.00x stock, 6.00x tuned, 2.00x ours" in table
     assert "Limit: 4.00x stock at 1 GFLOP/s (spread 0%), of which ours reaches 75%" in table
 
 

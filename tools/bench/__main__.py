@@ -28,8 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _as_asked(job: Job, args: argparse.Namespace) -> Job:
-    data = {flag: str(args.data / path) for flag, path in job.data.items()}
-    job = replace(job, data=data, model=args.model or job.model)
+    job = replace(job.on(args.data), model=args.model or job.model)
     return replace(job, epochs=args.epochs, steps=-1) if args.epochs else replace(job, steps=args.steps or job.steps)
 
 

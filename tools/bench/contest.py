@@ -61,11 +61,7 @@ def our_words(job: Job, device: str, precision: str, output_dir: Path) -> list[s
 class Contest:
     def __init__(self, job: Job, device: str, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if job.held_out:
-            job = _cut_rows(job, folder)
-        if job.sampled:
-            job = _sample_rows(job, folder)
-        self._job, self._device, self._folder = job, device, folder
+        self._job, self._device, self._folder = prepared(job, folder), device, folder
 
     def run(self, precision: str, rounds: int, tries_compile: bool) -> Outcome:
         # The peers get what really runs, so that a fallback to fp32 cannot pass for speed.
@@ -84,18 +80,20 @@ class Contest:
             commands[side] = peer(side, {key: each for key, each in tuning.items() if key != _SAMPLING} | changes)
 
         sides: dict[str, list[Measurement]] = {}
-        rates = []
-        for index in range(rounds):
+        rates: list[float] = []
+        while (index := len(rates)) < rounds:
             order = [*commands][index % len(commands) :] + [*commands][: index % len(commands)]
             for side, found in self._measure({side: commands[side] for side in order}).items():
                 sides.setdefault(side, []).append(found or sys.exit(f"The side {side} failed; see its messages above."))
             rates.append(float(self._ask("-m", "bench.rate", self._device, precision, str(_RATE_SECONDS))))
-            if tries_compile and index == 0:
+            if tries_compile:
+                tries_compile = False
                 plain, compiling = sides.get(TUNED, sides[STOCK])[0], tuning | {"torch_compile": True}
                 limit = plain.process_seconds + plain.other_seconds
                 compiled = self._measure({TUNED: peer(TUNED, compiling)}, limit)[TUNED]
                 if compiled is not None and compiled.seconds < plain.seconds:
-                    tuning, commands[TUNED], sides[TUNED] = compiling, peer(TUNED, compiling), [compiled]
+                    tuning, commands[TUNED] = compiling, peer(TUNED, compiling)
+                    sides, rates = {}, []  # it ran alone, and a ratio needs sides that took turns
         run = json.loads((self._folder / OURS / "run.json").read_text())
         return Outcome({TUNED: sides[STOCK]} | sides, run, tuning, rates)
 
@@ -135,6 +133,12 @@ class Contest:
         print(f"bench: {side} trained for {training:.1f} s", file=sys.stderr, flush=True)
         other = usage.seconds - training - results["eval_runtime"]
         return Measurement(training, other, usage.seconds, peak_gb, results, laps)
+
+
+def prepared(job: Job, folder: Path) -> Job:
+    """With the rows that it takes written to `folder`, if those are not all."""
+    job = _cut_rows(job, folder) if job.held_out else job
+    return _sample_rows(job, folder) if job.sampled else job
 
 
 def _as_pairs(rows: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """The jobs, as the settings that all sides share."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 
@@ -32,6 +33,10 @@ class Job:
     """Another module than the package's own."""
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """More sides by their names: the tuned peer with these training arguments."""
+
+    def on(self, folder: Path) -> "Job":
+        """With its data in this folder."""
+        return replace(self, data={flag: str(folder / path) for flag, path in self.data.items()})
 
     def trainer_flags(self) -> dict[str, Any]:
         """Those that have the same name here and in transformers."""

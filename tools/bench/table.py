@@ -44,7 +44,7 @@ def print_table(name: str, job: Job, outcome: Outcome) -> None:
     if not math.isnan(steps[OURS][0]):
         print(f"Steady state: {_ratios(steps, OURS, peers)}.")
     if COMPILED in sides and not math.isnan(steps[COMPILED][0]):
-        print(f"Steady state, compiled: {_ratios(steps, COMPILED, [*peers, OURS])}.")
+        print(f"Steady state of --torch_compile, against the sides above: {_ratios(steps, COMPILED, [*peers, OURS])}.")
     rate = max(outcome.matrix_rates)
     least_seconds = sides[OURS][0].results["total_flos"] / rate
     print(

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from transformers import Wav2Vec2ForSequenceClassification
 
 from gaudi_audio.data.batches import PackedInputs
@@ -186,6 +187,27 @@ def test_a_wrong_forward_pass_falls_back_out_loud(classify, monkeypatch, capsys)
     assert output.run["kernels"]["forward"] == "stock"
     assert "self-check" in output.run["fallbacks"][0]["reason"]
     assert "Using the stock model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("taps", [7, 19, 128])
+def test_a_cards_convolution_leaves_out_only_taps_that_meet_zeros(small_grids, taps):
+    model = make_model(num_conv_pos_embeddings=taps)
+    waveforms, inputs, _ = make_batch(model.config, spare=3)
+    ours = with_gradients(model, StaticLogits(model, kernels.plain_attention, torch.float32).eval()(inputs))
+    stock = with_gradients(model, torch.cat([model(waveform).logits for waveform in waveforms]))
+    torch.testing.assert_close(ours, stock, **CLOSE[torch.float32])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_encoder_takes_norms_that_peft_has_wrapped(family):
+    model = make_model(**FAMILIES[family])
+    inject_adapter_in_model(LoraConfig(target_modules=["q_proj"], modules_to_save=["layer_norm"]), model)
+    waveforms, inputs, _ = make_batch(model.config, spare=3)
+    ours = StaticLogits(model, kernels.plain_attention, torch.float32).eval()(inputs)[: len(SAMPLES)]
+    stock = torch.cat([model(waveform).logits for waveform in waveforms])
+    trained = [each for name, each in model.named_parameters() if "conv_layers" in name and each.requires_grad]
+    found, expected = ((each, torch.autograd.grad(each.sum(), trained)) for each in (ours, stock))
+    torch.testing.assert_close(found, expected, **CLOSE[torch.float32])
 
 
 @pytest.mark.parametrize("taps", [1, 7, 8, 128])

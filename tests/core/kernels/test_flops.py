@@ -1,8 +1,12 @@
 """`total_flos` against torch's count of the products that ran, on batches with nothing to pad."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from gaudi_audio.models.flops import audio_flops
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_core.training.step import Step
 from tests import llamas, pictures, support
@@ -32,3 +36,11 @@ def test_the_useful_flops_are_those_that_ran(request, monkeypatch, tmp_path, nam
         recipe, flags = "classify", ["--freeze_feature_encoder", name == "frozen encoder"]
     output = request.getfixturevalue(recipe)(*FLAGS, *flags, "--model_name_or_path", model)
     assert output.results["total_flos"] == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+def test_a_config_that_nests_its_sizes_or_lacks_them_stops_no_run():
+    model = torch.nn.Linear(3, 5)
+    model.config = SimpleNamespace(encoder_config=SimpleNamespace(num_hidden_layers=2, hidden_size=4))
+    assert audio_flops(model, 1) == (90, 96)
+    model.config = SimpleNamespace()
+    assert audio_flops(model, 1) == (90, 0)

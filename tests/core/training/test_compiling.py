@@ -10,20 +10,30 @@ FLAGS = ["--do_train", "--max_steps=3", "--torch_compile_backend=aot_eager", "--
 
 @pytest.fixture
 def every_run_is_long(monkeypatch):
-    monkeypatch.setattr(compiling, "_FLOPS_TO_REPAY", 1)
+    monkeypatch.setattr(compiling, "_SECONDS_TO_REPAY", 1e-12)
     torch._dynamo.reset()
     yield
     torch._dynamo.reset()
 
 
 def test_a_longer_run_plans_more_shapes():
-    steps = [1, 63, 64, 124, 125, 1000, 4096, 10**9]
-    assert list(map(compiling.shapes_for, steps)) == [4, 4, 5, 5, 6, 11, 17, 17]
+    minutes = [0, 31, 32, 60, 200, 10**9]
+    assert [compiling.shapes_for(60 * each) for each in minutes] == [4, 4, 5, 6, 11, 17]
 
 
-@pytest.mark.parametrize(("flags", "shapes"), [([], 10), (["--max_shapes=3"], 2), (["--max_steps=20"], 3)])
-def test_the_plan_follows_the_length_unless_it_is_given(lora, capsys, flags, shapes):
-    lora("--do_train", "--do_eval", "--dry_run", "--card=gaudi2", "--max_steps=1000", *flags)
+@pytest.mark.parametrize(
+    ("flags", "shapes"),
+    [
+        ([], 3),
+        (["--max_steps=1000"], 10),
+        (["--max_steps=1000", "--max_shapes=3"], 2),
+        (["--max_steps=1000", "--use_hpu_graphs_for_training"], 3),
+    ],
+)
+def test_the_plan_follows_the_length_unless_it_is_given_or_replayed(lora, capsys, monkeypatch, flags, shapes):
+    monkeypatch.setattr(compiling, "_ACCELERATOR_RATE", 1e6)
+    monkeypatch.setattr(compiling, "_MOST_SHAPES", 10)
+    lora("--do_train", "--do_eval", "--dry_run", "--card=gaudi2", "--max_steps=20", *flags)
     assert capsys.readouterr().out.count("tokens in up to") == shapes
 
 

@@ -186,7 +186,7 @@ def test_no_block_is_without_a_scored_token(sft):
 
 def test_noise_leaves_a_stock_model_its_own_way_from_ids_to_embeddings(lora, tmp_path):
     sizes = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY, "head_dim": 8}
-    base = write_llama(tmp_path / "base", make_decoder("gemma4_text", global_head_dim=8, **sizes))
+    base = write_llama(tmp_path / "base", make_decoder("gemma4_text", global_head_dim=16, **sizes))
     flags = [*TRAIN, "--max_steps=1", "--model_name_or_path", base, "--lora_dropout=0"]
     quiet, faint, loud = (lora(*flags, f"--neftune_noise_alpha={each}", out=str(each)) for each in (0, 1e-6, 50))
     assert quiet.run["kernels"]["forward"] == "stock"

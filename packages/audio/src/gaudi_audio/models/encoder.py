@@ -29,7 +29,7 @@ class PackedEncoder(nn.Module):
             conv, norm = layer.conv, getattr(layer, "layer_norm", None)
             # A window's samples are the first layer's channels.
             weight, stride = (conv.weight, conv.stride[0]) if index else (conv.weight.mT, 1)
-            if isinstance(norm, nn.GroupNorm):  # which takes the bias off again
+            if norm is not None and _is_group_norm(norm):  # which takes the bias off again
                 centred = passing_over(_convolve(hidden, weight, None, stride), [conv.bias] * (conv.bias is not None))
                 hidden = _scale_per_clip(centred, norm, inputs["slot_owner"], inputs["slot_counts"])
             else:
@@ -37,6 +37,10 @@ class PackedEncoder(nn.Module):
                 hidden = hidden if norm is None else norm(hidden)
             hidden = layer.activation(hidden)
         return {"features": hidden.to(self.dtype).contiguous()}
+
+
+def _is_group_norm(norm: nn.Module) -> bool:
+    return isinstance(getattr(norm, "original_module", norm), nn.GroupNorm)  # PEFT may have wrapped it
 
 
 def _convolve(hidden: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

@@ -246,9 +246,10 @@ class StaticWav2Vec2(nn.Module):
         def convolve(grid: Tensor, mask: Tensor) -> Tensor:
             # In the weights' dtype, in case a custom autocast list lacks conv1d.
             signal = torch.where(mask.unsqueeze(-1), grid, 0).to(conv.bias.dtype).transpose(1, 2)
-            return functional.conv1d(signal, weight, conv.bias, 1, conv.padding, 1, conv.groups)[
-                ..., : grid.shape[1]
-            ].mT
+            gap, width = conv.padding[0], grid.shape[1]
+            reach = min(gap, width - 1)  # in short clips, the outer taps would meet only zeros
+            taps = weight if reach == gap else weight[..., gap - reach : gap + width]
+            return functional.conv1d(signal, taps, conv.bias, 1, reach, 1, conv.groups)[..., :width].mT
 
         return activate(stock, grids.map(convolve, [hidden], grids.cut(inputs["cell_mask"])))
 

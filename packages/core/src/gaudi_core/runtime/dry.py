@@ -28,6 +28,7 @@ class DryRuntime(CpuRuntime):
         self.record.fsdp, self.record.zero = fsdp, zero
         if self.card:
             self.max_shapes = self.max_shapes or DEFAULT_MAX_SHAPES
+            self.replays_training = bool(args.use_hpu_graphs_for_training)
 
     @property
     def planned_world(self) -> World:

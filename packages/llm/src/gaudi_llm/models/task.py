@@ -1,6 +1,7 @@
 """Causal language modelling as the trainer sees it."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -27,6 +28,7 @@ from gaudi_llm.models.paths import ForwardPath, choose_path
 from gaudi_llm.models.scoring import PackedScores
 from gaudi_llm.models.usage import text_usage
 
+_ATTENTION_OUTPUT = re.compile(r"(?<!linear_)(attn|attention)\.(o_proj|out_proj|c_proj|dense)$")
 _LARGEST_EXPONENT = 709  # whose power of e is still a float, and so valid JSON
 
 
@@ -42,14 +44,10 @@ def _flops(module: nn.Module, experts_share: float = 1.0) -> float:
     return sum(share * weight_flops([weight]) for weight, share in shares.items())
 
 
-def _attention_channels(config: Any) -> int:
-    """Of all layers that attend."""
-    heads = getattr(config, "num_attention_heads", None)
-    kinds = getattr(config, "layer_types", None) or ["attention"] * getattr(config, "num_hidden_layers", 0)
-    if not isinstance(heads, int):
-        return 0
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(heads * size * sum("attention" in kind and "linear" not in kind for kind in kinds))
+def _attention_channels(blocks: nn.Module) -> int:
+    """Of all layers together. They are read off the output projections, as a config's sizes may differ by layer."""
+    outputs = (each for name, each in blocks.named_modules() if _ATTENTION_OUTPUT.search(name))
+    return sum(getattr(each, "in_features", None) or getattr(each, "nx", 0) for each in outputs)
 
 
 class LanguageModelling(Task):
@@ -90,7 +88,7 @@ class LanguageModelling(Task):
         is_packed = isinstance(path.module, PackedScores) and not path.module.packed.has_long_graphs
         self.gains_from_compiling = is_plain and is_packed
         self.flops_per_term = _flops(stock.get_output_embeddings())
-        self.flops_per_score = score_flops(_attention_channels(stock.config.get_text_config()))
+        self.flops_per_score = score_flops(_attention_channels(nn.ModuleList(self.blocks)))
         if args.do_train and isinstance(getattr(model, "active_peft_config", None), peft.AdaLoraConfig):
             self.companion = adalora = AdaLora(model, runtime)
             self.module = Penalized(self.module, adalora)
