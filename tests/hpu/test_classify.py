@@ -225,7 +225,8 @@ def test_op_lists_reach_the_bridge_and_runs_at_once_keep_their_own(on_hpu, tmp_p
 
     assert (dtypes("linear", "Linear"), dtypes("linear", "LayerNorm")) == ({"float32"}, {"bfloat16"})
     assert (dtypes("norm", "Linear"), dtypes("norm", "LayerNorm")) == ({"bfloat16"}, {"float32"})
-    assert dtypes("mine", "Linear") == dtypes("hmp", "Linear") == dtypes("hmp", "Conv1d") == {"bfloat16"}
+    assert dtypes("mine", "Linear") == dtypes("hmp", "Linear") == {"bfloat16"}
+    assert dtypes("hmp", "GELUActivation") == {"bfloat16"}  # which follows every convolution
 
 
 @pytest.mark.thorough

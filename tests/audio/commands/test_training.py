@@ -147,6 +147,7 @@ def test_planned_shapes_are_few_and_change_nothing(classify, monkeypatch, second
         shapes.add(tuple(getattr(each, "shape", each) for each in torch.utils._pytree.tree_leaves(inputs)))
 
     spy(monkeypatch, Classifier, "forward", note_shapes)
+    monkeypatch.setattr(CpuRuntime, "compiles_all", True)  # as a card does, so that the waveform is padded too
     planned = classify(*flags, "--max_shapes=4")
     assert len(shapes) == 4
     assert exact.results["train_padding_fraction"] == 0 < planned.results["train_padding_fraction"] < 0.2
