@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from bench.contest import our_words, prepared, python
@@ -17,14 +16,17 @@ _JOBS = ("classify", "asr", "lora", "vit", "swin")
 
 def count(job: Job, folder: Path, flags: Sequence[str]) -> dict[str, float]:
     """The results of a run in compile mode, with the simulator's `matrix_flops`."""
-    job = prepared(job if job.lengths_vary else replace(job, steps=2), folder)  # whose steps are all alike
+    job = prepared(job, folder)
     # An evaluation takes one of the planned shapes, so there is one. It comes after the last step, and is not counted.
     words = [*our_words(job, "hpu", "bf16", folder / "out"), "--skip_step_check", "--max_eval_samples=1", *flags]
+    distinct = python(["-m", "bench.distinct", str(folder / "ran.json"), *words])
     subprocess.run(
-        python(["-m", "gaudi_sim", "--report", str(folder / "sim.json"), "--", *python(words)]), stdout=2, check=True
+        python(["-m", "gaudi_sim", "--report", str(folder / "sim.json"), "--", *distinct]), stdout=2, check=True
     )
-    results, report = (json.loads((folder / name).read_text()) for name in ("out/all_results.json", "sim.json"))
-    return {**results, "matrix_flops": sum(step["matrix_flops"] for step in report["work"])}
+    results, report, ran = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ("out/all_results", "sim", "ran")
+    )
+    return {**results, "matrix_flops": sum(report["work"][index]["matrix_flops"] for index in ran)}
 
 
 def main(words: Sequence[str]) -> None:
