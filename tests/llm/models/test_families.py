@@ -112,7 +112,10 @@ def test_a_known_obstacle_is_a_plain_reason(family):
     args, runtime = start()
     assert build_packed(make_decoder(family), 40, args, runtime) is None
     (fallback,) = runtime.record.fallbacks
-    assert fallback["reason"] == "the model's layers cannot tell its attention where each example ends"
+    assert fallback["reason"] in (
+        "the model's layers cannot tell its attention where each example ends",
+        "the model does not take its attention from transformers' interface",  # Falcon in older transformers
+    )
 
 
 @pytest.mark.parametrize(
