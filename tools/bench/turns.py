@@ -37,6 +37,8 @@ def take_turns(commands: Mapping[str, list[str]], limit: float | None = None) ->
                 seconds[name] += time.perf_counter() - started
                 if not os.WIFSTOPPED(status):
                     del running[name]
+                    if os.WIFSIGNALED(status):  # which leaves no message of its own
+                        print(f"bench: {name} was ended by {signal.Signals(os.WTERMSIG(status)).name}", file=sys.stderr)
                     ended[name] = None if status else Usage(seconds[name], resident_gb)
     finally:
         for process in running.values():  # a stopped one would not hear of Ctrl-C
