@@ -1,4 +1,4 @@
-"""Inductor on a CPU, less the ops that it does badly: its GELU and softmax take twice as long as PyTorch's kernels."""
+"""Inductor on a CPU, with PyTorch's kernels for GELU, which Inductor does slowly, and softmax, which it repeats."""
 
 from typing import Any
 

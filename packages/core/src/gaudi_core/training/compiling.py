@@ -41,13 +41,12 @@ def shapes_for(seconds: float) -> int:
 
 
 def _start_compiling(runtime: Runtime) -> None:
-    earlier = runtime.mode, runtime.max_shapes
     runtime.set_mode("compile")
     if not runtime.is_dry:
         try:
             torch.compile(torch.neg, backend=runtime.compile_backend())(torch.ones(1))
         except Exception as error:  # most often there is no C++ compiler
-            runtime.mode, runtime.max_shapes = earlier
+            runtime.set_mode("eager")
             runtime.record.fall_back("compile mode", "eager mode", first_line(getattr(error, "inner_exception", error)))
             return
     say("This run is long enough to gain from compiling, so its first steps are slow. --torch_compile False skips that")

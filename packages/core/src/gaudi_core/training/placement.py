@@ -95,7 +95,6 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(f"torch has no compile backend {backend!r}. Remove --torch_compile_backend.")
     stock = [each.model for each in module.modules() if isinstance(each, StockPass) and runtime.compiles_all]
-    is_ours = any(hasattr(each, "run_blocks") for each in module.modules())
     around = [part for model in stock for part in parts_around(model, set(blocks))]
     settings = {
         # All blocks share one limit. Each shape compiles for training and evaluation, and stock blocks may differ.
@@ -117,7 +116,8 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
 
         options["backend"] = inductor_with_kernels
     # Our own forward passes trace as one graph. Each has its loop over the blocks in a method of this name.
-    loops = [each for each in module.modules() if hasattr(each, "run_blocks") and runtime.compiles_all]
+    ours = [each for each in module.modules() if hasattr(each, "run_blocks")]
+    loops = ours if runtime.compiles_all else []
     is_long = args.use_regional_compilation is None and any(getattr(each, "has_long_graphs", False) for each in loops)
     is_whole = bool(loops or stock) and not is_long and not compiles_blocks_apart(len(blocks), runtime)
     if args.use_regional_compilation is False and runtime.compiles_all and not is_whole:
@@ -130,7 +130,7 @@ def _compile(module: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -
         for part in (*blocks, *around):  # a stock model's loops are not ours to cut
             compile_block(part, **options)
         # After frozen embeddings, the first block would need graphs of its own for each shape.
-        if is_ours and blocks and any(weight.requires_grad for weight in blocks[0].parameters()):
+        if ours and blocks and any(weight.requires_grad for weight in blocks[0].parameters()):
             blocks[0].register_forward_pre_hook(ask_for_input_gradient)
         for owner in loops:  # what comes before and after the blocks gets graphs of its own
             vars(owner)["run_blocks"] = torch.compiler.disable(owner.run_blocks)
