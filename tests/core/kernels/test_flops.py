@@ -9,13 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from gaudi_audio.models.flops import audio_flops
 from gaudi_core.runtime.cpu import CpuRuntime
 from gaudi_core.training.step import Step
-from tests import llamas, pictures, support
+from tests import llamas, pictures, support, whispers
 
 FLAGS = ["--do_train", "--max_steps=1", "--per_device_train_batch_size=1", "--attn_implementation=eager"]
 
 
-@pytest.mark.parametrize("name", ["vit", "swin", "lora", "frozen encoder", "trained encoder"])
-def test_the_useful_flops_are_those_that_ran(request, monkeypatch, tmp_path, name):
+@pytest.fixture
+def counter(monkeypatch):
     counter, update = FlopCounterMode(display=False), Step.update
 
     def counted(*arguments):
@@ -23,6 +23,11 @@ def test_the_useful_flops_are_those_that_ran(request, monkeypatch, tmp_path, nam
             update(*arguments)
 
     monkeypatch.setattr(Step, "update", counted)
+    return counter
+
+
+@pytest.mark.parametrize("name", ["vit", "swin", "lora", "frozen encoder", "trained encoder"])
+def test_the_useful_flops_are_those_that_ran(request, counter, monkeypatch, tmp_path, name):
     if name == "lora":
         model = llamas.write_llama(tmp_path / "model", llamas.make_llama(num_hidden_layers=12))
         recipe, flags = "lora", ["--lora_target_modules", "q_proj", "k_proj", "v_proj"]
@@ -36,6 +41,20 @@ def test_the_useful_flops_are_those_that_ran(request, monkeypatch, tmp_path, nam
         recipe, flags = "classify", ["--freeze_feature_encoder", name == "frozen encoder"]
     output = request.getfixturevalue(recipe)(*FLAGS, *flags, "--model_name_or_path", model)
     assert output.results["total_flos"] == pytest.approx(counter.get_total_flops(), rel=0.05)
+
+
+@pytest.mark.parametrize(("heads", "freezes"), [(1, False), (1, True), (16, False), (16, True)])
+def test_whispers_are_too_whichever_way_its_decoder_listens(whisper, counter, tmp_path, heads, freezes):
+    sizes = {"d_model": 64, "encoder_layers": 8, "decoder_layers": 8, "decoder_attention_heads": heads}
+    model = whispers.write_whisper(tmp_path / "model", **sizes)
+    flags = ["--per_device_train_batch_size=1", "--num_train_epochs=1", "--attn_implementation=eager"]
+    support.write_speech(tmp_path / "clips", rows=1, seed=0)
+    flags += ["--train_dir", tmp_path / "clips", "--language=ru", "--freeze_encoder", freezes]
+    output = whisper("--do_train", "--model_name_or_path", model, *flags)
+    counts = counter.get_flop_counts()
+    (spectrogram,) = (sum(ops.values()) for name, ops in counts.items() if name.endswith("log_mel"))
+    products = sum(count for op, count in counts["Global"].items() if "convolution" not in str(op))
+    assert output.results["total_flos"] == pytest.approx(products - spectrogram, rel=0.05)
 
 
 def test_a_config_that_nests_its_sizes_or_lacks_them_stops_no_run():

@@ -21,3 +21,23 @@ def audio_flops(model: Any, visits_per_encoding: float) -> tuple[float, float]:
             share = 1 if weight.requires_grad else 0.5 / visits_per_encoding
             per_frame += share * weight_flops([weight]) * math.prod(strides[index + 1 :])
     return per_frame, kept * score_flops(getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0))
+
+
+def whisper_flops(model: Any, tokens_per_clip: float, visits_per_encoding: float) -> tuple[float, float, float]:
+    """For one token with its share of the clip, for one scored token, and for one score among the tokens.
+
+    The spectrogram and the two convolutions are left out, since they skip the silence that fills most clips up to 30 s.
+    """
+    config, encoder, decoder = model.config, model.model.encoder.layers, model.model.decoder.layers
+    frames, per_score = config.max_source_positions, score_flops(config.decoder_layers * config.d_model)
+    products, scores = weight_flops(encoder.parameters()), frames * score_flops(config.encoder_layers * config.d_model)
+    is_trained = any(weight.requires_grad for weight in model.model.encoder.parameters())
+    per_frame = products + scores if is_trained else (products / 2 + scores / 3) / visits_per_encoding
+    per_token = weight_flops(decoder.parameters()) + frames * per_frame / tokens_per_clip
+    if tokens_per_clip < config.d_model / config.decoder_attention_heads:  # see `DecoderBlock._listen`
+        per_token += frames * per_score * config.decoder_attention_heads * (1 if is_trained else 2 / 3)
+    else:
+        projections = (each for layer in decoder for each in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj))
+        for_frames = weight_flops(weight for each in projections for weight in each.parameters())
+        per_token += frames * (per_score + for_frames * (1 if is_trained else 2 / 3) / tokens_per_clip) - for_frames
+    return per_token, weight_flops([model.get_output_embeddings().weight]), per_score

@@ -21,6 +21,7 @@ from gaudi_audio.data.scoring import (
 )
 from gaudi_audio.data.whisper_batches import StateCache, Transcripts, WhisperAudio
 from gaudi_audio.data.whisper_text import Speller
+from gaudi_audio.models.flops import whisper_flops
 from gaudi_audio.models.usage import audio_usage
 from gaudi_audio.models.whisper import Decoder, Encoder
 from gaudi_audio.models.whisper_decoding import Search
@@ -115,13 +116,9 @@ class Whisper(Task):
     def prepare(self, epochs: float, evaluations: int) -> None:
         self._cache_states(epochs, evaluations)
         assert self.train_data is not None
-        encoder, decoder = (
-            sum(w.numel() for w in stack.blocks.parameters()) for stack in (self._static.encoder, self._static.decoder)
-        )
-        passes = 3 if self._static.trains_encoder else 1 / epochs if self.train_data.cache else 1
-        frames = self.model.config.max_source_positions / float(self.train_data.lengths.mean())  # for each token
-        self.flops_per_token = 6.0 * decoder + 2.0 * passes * encoder * frames
-        self.flops_per_term = 6.0 * self.model.config.vocab_size * self.model.config.d_model
+        visits = epochs if self.train_data.cache else 1
+        flops = whisper_flops(self.model, float(self.train_data.lengths.mean()), visits)
+        self.flops_per_token, self.flops_per_term, self.flops_per_score = flops
 
     def _cache_states(self, epochs: float, evaluations: int) -> None:
         args, runtime, config = self._runtime.args, self._runtime, self.model.config
