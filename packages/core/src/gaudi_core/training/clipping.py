@@ -14,6 +14,7 @@ from gaudi_core.runtime.selfcheck import accept
 
 Clipper = Callable[[list[Tensor], Tensor], tuple[Tensor, Tensor]]
 """Takes the gradients and the loss. Returns the norm before clipping, and whether the update is discarded."""
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def create_clipper(max_norm: float, runtime: Runtime) -> Clipper:
@@ -103,6 +104,8 @@ def clip_in_optimizer(
 def _discard_if_bad(gradients: list[Tensor], loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
     is_bad = _is_bad(norm, loss)
     if not is_bad.is_cpu or is_bad.numpy():  # on the host, looking saves a pass
-        for gradient in gradients:
-            gradient.masked_fill_(is_bad, 0)
+        # One product for all of them. It is of their bits, since NaN times zero is NaN.
+        for size in dict.fromkeys(each.itemsize for each in gradients):
+            bits = [each.view(_INTEGERS[size]) for each in gradients if each.itemsize == size]
+            torch._foreach_mul_(bits, (~is_bad).to(_INTEGERS[size]))
     return norm, is_bad
