@@ -43,13 +43,16 @@ def test_the_useful_flops_are_those_that_ran(request, counter, monkeypatch, tmp_
     assert output.results["total_flos"] == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
-@pytest.mark.parametrize(("heads", "freezes"), [(1, False), (1, True), (16, False), (16, True)])
-def test_whispers_are_too_whichever_way_its_decoder_listens(whisper, counter, tmp_path, heads, freezes):
+@pytest.mark.parametrize(
+    ("heads", "freezes", "rank"), [(1, False, 0), (1, True, 0), (16, False, 0), (16, True, 0), (1, True, 2)]
+)
+def test_whispers_are_too_whichever_way_its_decoder_listens(whisper, counter, tmp_path, heads, freezes, rank):
     sizes = {"d_model": 64, "encoder_layers": 8, "decoder_layers": 8, "decoder_attention_heads": heads}
     model = whispers.write_whisper(tmp_path / "model", **sizes)
     flags = ["--per_device_train_batch_size=1", "--num_train_epochs=1", "--attn_implementation=eager"]
     support.write_speech(tmp_path / "clips", rows=1, seed=0)
     flags += ["--train_dir", tmp_path / "clips", "--language=ru", "--freeze_encoder", freezes]
+    flags += ["--lora_rank", rank] * bool(rank)
     output = whisper("--do_train", "--model_name_or_path", model, *flags)
     counts = counter.get_flop_counts()
     (spectrogram,) = (sum(ops.values()) for name, ops in counts.items() if name.endswith("log_mel"))

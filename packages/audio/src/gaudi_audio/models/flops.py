@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from torch import nn
+
 from gaudi_core.kernels.flops import score_flops, weight_flops
 
 
@@ -34,10 +36,13 @@ def whisper_flops(model: Any, tokens_per_clip: float, visits_per_encoding: float
     is_trained = any(weight.requires_grad for weight in model.model.encoder.parameters())
     per_frame = products + scores if is_trained else (products / 2 + scores / 3) / visits_per_encoding
     per_token = weight_flops(decoder.parameters()) + frames * per_frame / tokens_per_clip
-    if tokens_per_clip < config.d_model / config.decoder_attention_heads:  # see `DecoderBlock._listen`
+    projections = [each for layer in decoder for each in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj)]
+    is_random = config.attention_dropout > 0 or set(map(type, projections)) != {nn.Linear}
+    if tokens_per_clip < config.d_model / config.decoder_attention_heads and not is_random:  # as `_listen` chooses
         per_token += frames * per_score * config.decoder_attention_heads * (1 if is_trained else 2 / 3)
     else:
-        projections = (each for layer in decoder for each in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj))
-        for_frames = weight_flops(weight for each in projections for weight in each.parameters())
-        per_token += frames * (per_score + for_frames * (1 if is_trained else 2 / 3) / tokens_per_clip) - for_frames
+        for weight in (weight for each in projections for weight in each.parameters()):  # they run on the frames
+            share = 1 if is_trained else 2 / 3 if weight.requires_grad else 1 / 2
+            per_token += weight_flops([weight]) * (share * frames / tokens_per_clip - 1)
+        per_token += frames * per_score
     return per_token, weight_flops([model.get_output_embeddings().weight]), per_score
