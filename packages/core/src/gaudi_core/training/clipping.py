@@ -104,8 +104,12 @@ def clip_in_optimizer(
 def _discard_if_bad(gradients: list[Tensor], loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
     is_bad = _is_bad(norm, loss)
     if not is_bad.is_cpu or is_bad.numpy():  # on the host, looking saves a pass
-        # One product for all of them. It is of their bits, since NaN times zero is NaN.
-        for size in dict.fromkeys(each.itemsize for each in gradients):
-            bits = [each.view(_INTEGERS[size]) for each in gradients if each.itemsize == size]
-            torch._foreach_mul_(bits, (~is_bad).to(_INTEGERS[size]))
+        _zero_if(is_bad, gradients)
     return norm, is_bad
+
+
+def _zero_if(is_bad: Tensor, gradients: list[Tensor]) -> None:
+    """With one product for all of them. It is of their bits, since NaN times zero is NaN."""
+    for size in dict.fromkeys(each.itemsize for each in gradients):
+        bits = [each.view(_INTEGERS[size]) for each in gradients if each.itemsize == size]
+        torch._foreach_mul_(bits, (~is_bad).to(_INTEGERS[size]))
