@@ -164,3 +164,11 @@ def test_the_loss_ranks_where_it_was_typed_and_what_was_typed_is_no_difference(t
         write_json(tmp_path / name / "run.json", {"arguments": arguments, "given": ["metric_for_best_model", name]})
     assert places(compare("a b c")) == "1c 2a 3b"
     assert compare("b a").endswith('What differs:\n  arguments.config_name: "b" -> "a"\n')
+
+
+@pytest.mark.parametrize(("second", "is_noted"), [("NO,\nYES,", False), ("Yes!,\nNo.,", True), ('"cut', False)])
+def test_error_rates_against_differently_spelt_references_get_a_note(tmp_path, compare, second, is_noted):
+    for name, references in (("a", "YES,\nNO,"), ("b", second)):
+        write_run(tmp_path / name, {"eval_wer": 0.5}, "1")
+        (tmp_path / name / "eval_predictions.csv").write_text(f"reference,prediction\n{references}\n")
+    assert ("validation transcripts differ" in compare("a b")) == is_noted

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gaudi_report import metrics
 from gaudi_report.runs import ReportError, Run
+from gaudi_report.tables import read_rows
 
 INCIDENTAL = ("output_dir", "overwrite_output_dir", "logging_dir", "run_name", "config")
 # A later command may add the test scores, so that only test_data.json tells what they are of.
@@ -93,7 +94,12 @@ class Ranking:
         if len(sets := by_data(runs, split)) > 1:
             each = "; ".join(f"{', '.join(names)} on {data}" for data, names in sets.items())
             yield f"The {word} scores are of different data, and cannot be compared: {each}."
-        elif unknown:
+        elif len({_references(run, split) for run in runs.values() if f"{split}_wer" in run.results} - {()}) > 1:
+            yield (
+                f"The runs' {word} transcripts differ, perhaps only in case or punctuation, "
+                f"so their error rates may not be comparable. See the references in {split}_predictions.csv."
+            )
+        if len(sets) == 1 and unknown:
             yield f"The {word} data is not recorded for {', '.join(unknown)}, and is taken to be the same."
             if len(rows := {run.results.get(f"{split}_samples") for run in runs.values()} - {None}) > 1:
                 counts = " and ".join(sorted(map(str, rows)))
@@ -101,6 +107,15 @@ class Ranking:
         for name in unknown:
             if split == "eval" and runs[name].beside("eval_run.json"):
                 yield f"{name} was evaluated again after training, perhaps on other data: see its eval_run.json."
+
+
+def _references(run: Run, split: str) -> tuple[str, ...]:
+    """As they were scored. A CTC model's have lost the characters that it cannot write."""
+    try:
+        rows = read_rows(run.beside(f"{split}_predictions.csv"), "reference")
+        return tuple(sorted(row["reference"] for row in rows))
+    except ReportError:  # no reason to fail a comparison
+        return ()
 
 
 def rank(runs: Mapping[str, Run], asked: str | None) -> Ranking:
