@@ -159,6 +159,8 @@ def broken(sounds, tiny_model, tmp_path):
         ("--train_dir={}/corrupt", "low/3.wav: it is corrupt", "--skip_bad_samples"),
         ("--validation_dir={}/other", "label 'hum' is not among the classes", "Mend or remove"),
         ("--train_dir={}/other", "only the class 'hum'", "at least two"),
+        ("--validation_dir=", "Evaluation needs data", "holds out no training rows"),
+        ("--validation_dir= --eval_split_name=dev", "Evaluation needs data", "names a split of --dataset_name"),
         ("--num_train_epoks=1", "Unknown flag --num_train_epoks", "--num_train_epochs"),
         ("--model_name_or_path={}/bert", "is a bert model", "a Wav2Vec2 checkpoint"),
         ("--model_name_or_path=no/such", "Cannot load the config of no/such", "--token"),

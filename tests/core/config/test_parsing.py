@@ -43,6 +43,8 @@ def test_syntax(line, name, value):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("--epochs 2", "Unknown flag --epochs. Did you mean --num_train_epochs"),
+        ("--checkpointing", r"Did you mean --gradient_checkpointing\?"),
         ("--lerning_rate 1", "Unknown flag --lerning_rate. Did you mean --learning_rate"),
         ("--per_device 4", "ambiguous.*--per_device_train_batch_size"),
         ("--bf16 maybe", "--bf16: expected true or false"),

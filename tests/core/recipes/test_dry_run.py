@@ -46,7 +46,7 @@ def test_it_says_what_the_run_then_does_without_weights_and_writes_nothing(
     assert (
         lines["Rows"] == f"{results['train_samples']} to train on, {results['eval_samples']} to evaluate on, 0 left out"
     )
-    assert lines["Steps"].startswith("5 of up to 3 rows")
+    assert lines["Steps"].startswith("5, each of up to 3 rows")
     sizes = [int(each.split()[0].replace(",", "")) for each in lines["Planned shapes"].split("; ")]
     assert sizes == [shape[recipe == "classify_images"] for shape in real.run["planned_shapes"]["train"]]
     assert float(lines["Padding"][:-1]) == pytest.approx(100 * results["train_padding_fraction"], abs=0.06)
@@ -66,7 +66,7 @@ def test_faults_and_a_lack_of_memory_come_after_the_plan(tiny_llama, tmp_path, c
     assert llm_main([*words, "--skip_bad_samples", "--card=gaudi3", "--world_size=8", "--deepspeed=zero3"]) == 0
     lines = plan(capsys.readouterr().out)
     assert lines["Device"] == "8 x Gaudi 3, in bf16"
-    assert re.fullmatch(r"3 of up to 64 rows, 1 in an epoch", lines["Steps"])
+    assert re.fullmatch(r"3, each of up to 64 rows, 1 in an epoch", lines["Steps"])
     assert not (tmp_path / "out").exists()
 
 

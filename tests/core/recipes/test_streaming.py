@@ -236,10 +236,10 @@ def test_a_dry_run_plans_the_streams_shapes(lora, capsys):
     shapes = lora(*flags).run["planned_shapes"]["train"]
     lora(*flags, "--dry_run", "--device=hpu", out="dry")
     said = capsys.readouterr().out
-    assert re.search(r"Steps +5 of up to 3 rows\n", said)
+    assert re.search(r"Steps +5, each of up to 3 rows\n", said)
     assert all(f"{shape[0]:,}" in said.partition("Planned shapes")[2] for shape in shapes)
     lora(*flags, "--dry_run", "--world_size=8", "--max_steps=-1", out="dry")
-    assert re.search(r"Steps +6 of up to 24 rows, 2 in an epoch", capsys.readouterr().out)
+    assert re.search(r"Steps +6, each of up to 24 rows, 2 in an epoch", capsys.readouterr().out)
 
 
 @pytest.mark.thorough

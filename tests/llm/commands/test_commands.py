@@ -4,6 +4,7 @@ import http.server
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -297,6 +298,18 @@ def test_another_form_than_the_adapters_and_trained_rows_are_announced(lora, tmp
     messages = capsys.readouterr().err
     assert "was trained on the alpaca form, and these rows have the text form" in messages
     assert "held out no rows" in messages
+    assert "--chat_prompt" not in messages
+
+
+@pytest.mark.parametrize("columns", [("instruction", "output"), ("prompt", "completion")])
+def test_rows_that_would_lose_a_models_chat_template_are_told_how_to_keep_it(lora, tmp_path, capsys, columns):
+    adapter = lora("--do_train", "--max_steps=1", "--chat_prompt").path
+    (tmp_path / "rows.csv").write_text(f"{','.join(columns)}\nSay yes,yes\n")
+    flags = ["--do_eval", "--model_name_or_path", adapter, "--validation_file", tmp_path / "rows.csv"]
+    lora(*flags, out="plain")
+    (advice,) = re.findall(r"To keep the chat template, add (.*)\.", capsys.readouterr().err)
+    lora(*flags, *advice.split(), out="advised")
+    assert "was trained on the" not in capsys.readouterr().err
 
 
 def test_linear_rope_stretches_the_positions(lora, tmp_path):

@@ -30,7 +30,7 @@ COMMANDS = {
         DpoArguments,
         _TUNE,
         _EXAMPLE | {"train_file": "pairs.json"},
-        ("validation_file", "do_eval", *TRAINING_FLAGS, "beta"),
+        ("validation_file", "do_eval", *TRAINING_FLAGS, "beta", "chat_prompt"),
     ),
     "generate": Command(
         "Answer each prompt.",

@@ -384,7 +384,9 @@ class ReportArguments(Arguments):
 
     logging_strategy: Strategy = flag("steps", "when to read the loss from the device and log it")
     logging_steps: float = flag(
-        500, "updates between log lines (fewer in a short run); below 1, a share of all updates", minimum=0
+        500,
+        "updates between log lines; below 1, a share of all updates. A command lowers the default in a short run",
+        minimum=0,
     )
     logging_first_step: bool = flag(False, "also log the first update")
     report_to: list[str] | None = flag(

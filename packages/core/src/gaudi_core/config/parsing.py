@@ -220,4 +220,7 @@ def _full_name(typed: str, known: dict[str, Flag], program: str) -> str:
         return next(iter(matches.values()))
     if matches:
         raise UserError(f"--{typed} is ambiguous. Write one of {listing([f'--{name}' for name in matches.values()])}.")
-    raise UserError(f"Unknown flag --{typed}.{suggestion(typed, known, '--') or _see_all(program)}")
+    active = dict.fromkeys(each.name for each in known.values() if each.info.kind == "active")  # no negated names
+    endings = [f"--{name}" for name in active if name.endswith(f"_{typed}")]
+    hint = f" Did you mean {listing(endings, separator=' or ')}?" if endings else suggestion(typed, known, "--")
+    raise UserError(f"Unknown flag --{typed}.{hint or _see_all(program)}")

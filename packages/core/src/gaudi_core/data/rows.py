@@ -156,7 +156,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
-    """A column to look for, and the flag that renames it."""
+    """A column to look for, and the flag that renames it, if one does."""
 
     names: tuple[str, ...]
     """Accepted names, the best first."""
@@ -175,9 +175,10 @@ class Column:
     def require(self, columns: Sequence[str], source: str) -> str:
         found = self.find(columns)
         if found is None:
+            cure = f"Name the right one with {self.flag}" if self.flag else "Rename the right one in the data"
             raise UserError(
                 f"{source} has no column {' or '.join(map(repr, self.names))}. "
-                f"Its columns are {listing([repr(column) for column in columns])}. Name the right one with {self.flag}."
+                f"Its columns are {listing([repr(column) for column in columns])}. {cure}."
             )
         if sum(_fold(column) == _fold(found) for column in columns) > 1:
             raise UserError(f"{source} has several columns named {found!r}. Rename all but one.")

@@ -175,7 +175,12 @@ class _Sources:
             return expression, self.dataset.open(expression, f"--{purpose}_split_name")
         takes_folders = any(each.name == "train_dir" and each.info.kind == "active" for each in args.flags())
         flags = f"--{prefix}_dir, " * takes_folders + f"--{prefix}_file or --dataset_name"
-        raise UserError(f"{_ACTIVITIES[purpose]} needs data. Give {flags}.")
+        if any(each.name == f"{purpose}_split_name" for each in args.changed_flags()):
+            remark = f" --{purpose}_split_name names a split of --dataset_name."
+        else:  # a command that can hold out rows has not come here
+            has_rows = purpose == "eval" and bool(args.train_dir or args.train_file)
+            remark = " This command holds out no training rows." * has_rows
+        raise UserError(f"{_ACTIVITIES[purpose]} needs data. Give {flags}.{remark}")
 
 
 def _no_rows(name: str) -> UserError:

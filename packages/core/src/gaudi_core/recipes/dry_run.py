@@ -60,7 +60,7 @@ def _training(
     source = stream or _Sampled(data, args, runtime.max_shapes is not None, world)
     doubt_settings(args, source.total_steps)
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * world.size
-    steps = f"{source.total_steps:,} of up to {rows:,} rows"
+    steps = f"{source.total_steps:,}, each of up to {rows:,} rows"
     steps += f", {source.steps_per_epoch:,} in an epoch" * bool(source.rows)
     yield "Steps", steps + f". It resumes from {checkpoint}, if the flags and data fit it" * bool(checkpoint)
     trained = sum(weight.numel() for weight in task.trained_weights().values())

@@ -35,6 +35,8 @@ from gaudi_llm.models.preference import Preference
 from gaudi_llm.models.task import LanguageModelling
 from gaudi_llm.trl_arguments import DpoArguments
 
+_CHATS = {"chat", "messages"}  # the forms that use the chat template
+
 
 def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
     _check_method(args)
@@ -135,8 +137,13 @@ def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: TuningArguments) -
     form, *others = dict.fromkeys(forms) or ["completion"]  # faulty rows are named later
     if others:
         notice(f"The rows have several forms: {form}, which counts for `generate`, and {listing(others)}.")
-    if args.model_name_or_path and (saved := read_form(Path(args.model_name_or_path))) not in (None, form):
-        notice(f"{args.model_name_or_path} was trained on the {saved} form, and these rows have the {form} form.")
+    saved = read_form(Path(args.model_name_or_path)) if args.model_name_or_path else None
+    if saved not in (None, form) and {saved, form} != _CHATS:
+        flags = "--chat_prompt"
+        if form == "completion" and not isinstance(args, DpoArguments):
+            flags += " --instruction_column_name prompt --output_column_name completion"
+        cure = f" To keep the chat template, add {flags}." * (saved in _CHATS and form in ("alpaca", "completion"))
+        notice(f"{args.model_name_or_path} was trained on the {saved} form, and these rows have the {form} form.{cure}")
     return cast(FormName, form)
 
 

@@ -83,8 +83,8 @@ class _PromptReader:
         self._columns = {
             "prompt": Column.named(args.instruction_column_name, _PROMPTS, "--instruction_column_name"),
             "input": Column.named(args.input_column_name, ("input", "context"), "--input_column_name"),
-            "answer": Column(_ANSWERS, "its header"),
-        } | {name: Column((name,), "its header") for name in _OF_CHATS}
+            "answer": Column(_ANSWERS, ""),
+        } | {name: Column((name,), "") for name in _OF_CHATS}
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return bool(self._columns["prompt"].find(cells))

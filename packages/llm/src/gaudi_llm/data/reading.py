@@ -21,7 +21,8 @@ from gaudi_llm.data.tokens import COLUMNS, token_cells
 from gaudi_llm.trl_arguments import DpoArguments
 
 _KNOWN_COLUMNS = """These are read:
-  instruction and output, with an optional input (--instruction_column_name and its like name others)
+  instruction and output, with an optional input
+    (--instruction_column_name, --output_column_name and --input_column_name name others)
   prompt and completion, as text or as messages
   messages or conversations
   question, context and answer, with --sql_prompt
@@ -29,7 +30,6 @@ _KNOWN_COLUMNS = """These are read:
   input_ids, with optional labels and attention_mask
   chosen and rejected, by gaudi-llm dpo"""
 _OPTIONAL = ("input", "system", "history", "tools", "labels", "attention_mask", "opening")
-_HEADER = "its header"
 _Layouts = list[tuple[str, dict[str, Column]]]
 _NESTED: dict[str, Callable[[Any], Any]] = {
     "messages": read_messages,
@@ -122,16 +122,16 @@ def _candidate_forms(args: TuningArguments) -> _Layouts:
         return [("alpaca", alpaca)]
     return [
         ("alpaca", alpaca),
-        ("completion", _by_header("prompt") | {"answer": Column(("completion",), _HEADER)}),
+        ("completion", _by_header("prompt") | {"answer": Column(("completion",), "")}),
         ("messages", _by_header("messages") | around),
         ("text", text),  # beside a text, "conversation" may be an id, or the chat that the text was made from
-        ("messages", {"messages": Column(("conversations", "conversation"), _HEADER)} | around),
+        ("messages", {"messages": Column(("conversations", "conversation"), "")} | around),
         ("tokens", _by_header(*COLUMNS)),
     ]
 
 
 def _by_header(*names: str) -> dict[str, Column]:
-    return {name: Column((name,), _HEADER) for name in names}
+    return {name: Column((name,), "") for name in names}
 
 
 def _cells(form: str, columns: Mapping[str, str], values: Mapping[str, Any], as_chat: bool) -> dict[str, Any]:

@@ -40,7 +40,7 @@ _LANGUAGE_MODEL = ModelKind(
     configs=transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     head=(),
     noun="causal language model",
-    example="a Llama checkpoint, such as HuggingFaceTB/SmolLM2-135M",
+    example="a decoder-only model, such as HuggingFaceTB/SmolLM2-135M. GaudiTrainer trains other kinds",
     if_untrained="Check that --model_name_or_path and --config_name name a whole language model.",
 )
 
