@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import shutil
+import signal
 import tempfile
 
 # The tests make their own models and data.
@@ -23,6 +24,9 @@ _HAS_BRIDGE = "PT_HPU_LAZY_MODE" in os.environ and importlib.util.find_spec("hab
 collect_ignore = ["on_card"] * (not _HAS_BRIDGE) + ["sim/inside"] * ("GAUDI_SIM_CARD" not in os.environ)
 
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
+# `nohup make test &` ignores these, and so would every run that a test stops with one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 gc.set_threshold(20_000)  # as the console scripts do
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
