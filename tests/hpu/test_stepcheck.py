@@ -106,6 +106,11 @@ def test_a_block_that_cannot_be_traced_still_recomputes_with_its_masks(tmp_path)
     assert report.endswith("Problems\n  none\n")
 
 
+def test_a_recomputed_block_keeps_the_masks_of_its_fused_attention(tmp_path):
+    report = Running(tmp_path, [sys.executable, "-c", DOCTOR.format(plant=""), "classify (ViT)"]).result().stdout
+    assert report.endswith("Problems\n  none\n")
+
+
 @SLOW
 @pytest.mark.parametrize("flags", [[], ["--use_hpu_graphs_for_training"]], ids=["compile", "graphs"])
 def test_doctor_finds_nothing_on_a_healthy_card(tmp_path, flags):

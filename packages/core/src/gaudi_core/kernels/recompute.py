@@ -48,7 +48,8 @@ def forward(block: Any, *arguments: Any, **keywords: Any) -> Any:
 def _take_over(block: nn.Module) -> dict[str, Any]:
     attributes = vars(block)
     if "_plain_forward" not in attributes:
-        attributes.update(_plain_forward=block.forward, _recomputes=False, _checkpoint=_CHECKPOINT)
+        attributes.update(_plain_forward=block.forward, _recomputes=False)
+        attributes.setdefault("_checkpoint", _CHECKPOINT)  # `keep_attention_dropout` may have come first
         attributes["forward"] = MethodType(forward, block)
     return attributes
 
