@@ -151,6 +151,12 @@ def with_positions(rows):
     return batch | {"position_ids": 2 * batch["attention_mask"].cumsum(dim=1)}
 
 
+def without_cap(model):
+    if not model._supports_sdpa:
+        pytest.skip("this release of transformers has no attention that leaves out the cap")
+    model.set_attn_implementation("sdpa")
+
+
 def with_holes(rows):
     batch = Collator()(rows)
     batch["attention_mask"][:, 1] = 0
@@ -170,7 +176,7 @@ def with_holes(rows):
         (changed(lambda model: setattr(model, "loss_function", lambda logits, **_: logits.mean())), "a loss of"),
         (changed(lambda model: setattr(model.model.layers[0].mlp, "act_fn", Shifted())), "has a Shifted"),
         (changed(id, "mixtral", output_router_logits=True), "routers' loss"),
-        thorough(changed(lambda model: model.set_attn_implementation("sdpa"), "gemma2"), "the cap"),
+        thorough(changed(without_cap, "gemma2"), "the cap"),
         thorough(changed(id, "lfm2"), "mixes tokens"),
         thorough(changed(id, lora={"use_dora": True}), "variant of LoRA"),
         thorough(changed(id, "opt", ffn_dim=8, word_embed_proj_dim=32) | {"collator": Collator("left")}, "positions"),
