@@ -91,7 +91,7 @@ def test_a_tied_model_that_was_sharded_as_it_loaded_trains_every_weight(tmp_path
 def test_three_ranks_match_one_with_stock_models_and_each_setting(recipes, tmp_path):  # noqa: F811
     bloom = write_llama(tmp_path / "bloom", make_llama(transformers.BloomConfig, tie_word_embeddings=True))
     lora, tokenizer = recipes["lora"], write_llama(tmp_path / "tokenizer")
-    convnext = make_classifier("convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2)
+    convnext = make_classifier("convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2, drop_path_rate=0.0)
     # With a group norm, the stock model's result would depend on each batch's padding.
     config = tiny_config(transformers.WavLMConfig, mask_time_prob=0.0, feat_extract_norm="layer")
     wavlm = write_model(tmp_path / "start-w", config)
@@ -107,7 +107,7 @@ def test_three_ranks_match_one_with_stock_models_and_each_setting(recipes, tmp_p
     commands["fsdp-stock"] += ["--fsdp_config", '{"forward_prefetch": true, "backward_prefetch": "no_prefetch"}']
     commands["fsdp-cached"] += ["--fsdp_config", '{"transformer_layer_cls_to_wrap": "Wav2Vec2Attention"}']
     result = run_ranks(tmp_path, commands, ranks=3)
-    assert result.stderr.count("so it is whole during each pass") == 2
+    assert result.stderr.count("so it is whole during each pass") == 1  # ConvNeXt
     assert "Wav2Vec2Attention in --fsdp_config has no effect" in result.stderr
     for name, command in cases.items():
         assert_follows(tmp_path / f"fsdp-{name}", [*command, "--per_device_train_batch_size=3"], name)
