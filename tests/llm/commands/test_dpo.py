@@ -156,6 +156,7 @@ def test_mistakes_are_named(dpo, tmp_path, instructions, capsys):
     for flags, message in [
         (["--do_train", "--chat_prompt", "--chat_template", tmp_path / "t.jinja"], "template refuses it (never)"),
         (["--do_train", "--peft_type=prefix_tuning"], "--peft_type prefix_tuning is not supported"),
+        (["--do_train", "--train_file", instructions / "train.json"], "has no column 'chosen'"),
         (["--do_train", "--train_file", instructions / "train.json"], "Rename the right one in the data"),
         (["--do_train", "--beta=0"], "every gradient is zero"),
         (["--do_train", "--model_name_or_path", tmp_path / "out"], "is the starting model"),

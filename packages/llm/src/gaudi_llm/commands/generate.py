@@ -24,7 +24,7 @@ from gaudi_core.storage.output import ADAPTER_CONFIG_NAME
 from gaudi_core.training.placement import place_module
 from gaudi_llm.arguments import FormName, GenerateArguments
 from gaudi_llm.data.encoding import Encoder
-from gaudi_llm.data.forms import Cells, read_form
+from gaudi_llm.data.forms import CHAT_FORMS, Cells, read_form
 from gaudi_llm.data.messages import RowError
 from gaudi_llm.data.prompts import in_form, prompt_source, read_prompts
 from gaudi_llm.models.adapters import load_adapter
@@ -108,7 +108,7 @@ def _encode_prompts(rows: Sequence[Row], args: GenerateArguments, source: Source
     report_faulty_inputs(faults, len(prompts), args.skip_bad_samples, "prompts")
     if own_inputs:
         notice(f"--input has no effect on rows that have their own: {listing(own_inputs, 3, '; ')}.")
-    if form not in ("chat", "messages") and any("messages" in each.cells for each in prompts):
+    if form not in CHAT_FORMS and any("messages" in each.cells for each in prompts):
         notice(f"Rows of messages go in the chat template, and not in the {form} form.")
     return prompts
 

@@ -25,7 +25,7 @@ from gaudi_llm.arguments import FormName, TuningArguments
 from gaudi_llm.commands.streaming import feed
 from gaudi_llm.commands.trial import trial_like
 from gaudi_llm.data.encoding import Encoder, Example
-from gaudi_llm.data.forms import read_form, read_time
+from gaudi_llm.data.forms import CHAT_FORMS, read_form, read_time
 from gaudi_llm.data.preparation import prepare, read_rows, record_scored
 from gaudi_llm.data.scoring import settle_scoring
 from gaudi_llm.models.adapters import add_adapter, load_adapter, plan_adapter, warn_of_untrained_tokens
@@ -34,8 +34,6 @@ from gaudi_llm.models.memory import estimate_memory
 from gaudi_llm.models.preference import Preference
 from gaudi_llm.models.task import LanguageModelling
 from gaudi_llm.trl_arguments import DpoArguments
-
-_CHATS = {"chat", "messages"}  # the forms that use the chat template
 
 
 def fine_tune(args: TuningArguments, runtime: Runtime, checkpoint: Path | None = None) -> dict[str, float]:
@@ -138,11 +136,11 @@ def _choose_form(rows: Mapping[Purpose, Sequence[Row]], args: TuningArguments) -
     if others:
         notice(f"The rows have several forms: {form}, which counts for `generate`, and {listing(others)}.")
     saved = read_form(Path(args.model_name_or_path)) if args.model_name_or_path else None
-    if saved not in (None, form) and {saved, form} != _CHATS:
+    if saved not in (None, form) and {saved, form} != set(CHAT_FORMS):
         flags = "--chat_prompt"
         if form == "completion" and not isinstance(args, DpoArguments):
             flags += " --instruction_column_name prompt --output_column_name completion"
-        cure = f" To keep the chat template, add {flags}." * (saved in _CHATS and form in ("alpaca", "completion"))
+        cure = f" To keep the chat template, add {flags}." * (saved in CHAT_FORMS and form in ("alpaca", "completion"))
         notice(f"{args.model_name_or_path} was trained on the {saved} form, and these rows have the {form} form.{cure}")
     return cast(FormName, form)
 

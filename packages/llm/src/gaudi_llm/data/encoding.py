@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaudi_core.common.errors import UserError
-from gaudi_llm.data.forms import Cells, prompt_messages, prompt_text
+from gaudi_llm.data.forms import CHAT_FORMS, Cells, prompt_messages, prompt_text
 from gaudi_llm.data.long_texts import Tokens, cut_after, cut_before, is_long, tokenise
 from gaudi_llm.data.messages import Message, RowError
 from gaudi_llm.data.templates import Span, Template
 
-_CHAT_FORMS = ("chat", "messages")
 _LEAD = "\n"  # takes SentencePiece's added space, and joins no other character in its vocabularies
 
 
@@ -88,7 +87,7 @@ class Encoder:
 
     def stops(self, form: str | None) -> set[int]:
         """The ids at which an answer in this form is over."""
-        return self.template.turn_ends if form in _CHAT_FORMS else self.stop_ids
+        return self.template.turn_ends if form in CHAT_FORMS else self.stop_ids
 
     def declared_stops(self, form: str | None) -> int | list[int]:
         """For a saved model's generation config. Stock `generate` stops only at these."""
@@ -102,7 +101,7 @@ class Encoder:
             return Rendered([], False, False, tokens=Example(cells["ids"], cells["scored"]))
         if form == "text":
             return Rendered([Piece(cells["text"], [(0, len(cells["text"]))])], True, not cells.get("runs_on"))
-        if form in _CHAT_FORMS:
+        if form in CHAT_FORMS:
             turns = cells.get("messages") or [
                 *prompt_messages(cells),
                 {"role": "assistant", "content": cells["answer"]},
@@ -201,7 +200,7 @@ class Encoder:
 
     def encode_prompt(self, cells: Cells) -> list[int]:
         """The tokens that an answer follows in training."""
-        if cells["form"] in _CHAT_FORMS:
+        if cells["form"] in CHAT_FORMS:
             chat = _whole_chat(cells, cells.get("messages") or prompt_messages(cells))
             return self._ids(self.template.apply(chat, cells.get("tools") or None, opens_answer=True))
         ids = self._ids(prompt_text(cells))

@@ -15,6 +15,7 @@ Cells = Mapping[str, Any]
 A chat may also have `system`, `history` and `tools`.
 """
 
+CHAT_FORMS = ("chat", "messages")  # those that use the chat template
 FORMAT_VERSION = 1
 _FILE_NAME = "prompt_form.json"
 

@@ -1,7 +1,7 @@
 """What the model card says of using a language model."""
 
 from gaudi_llm.arguments import FormName
-from gaudi_llm.data.forms import prompt_messages, prompt_text
+from gaudi_llm.data.forms import CHAT_FORMS, prompt_messages, prompt_text
 
 _WHOLE = """from transformers import pipeline
 
@@ -15,7 +15,7 @@ pipe = pipeline("text-generation", model=AutoPeftModelForCausalLM.from_pretraine
 def text_usage(form: FormName, stops: int | list[int], is_adapter: bool) -> str:
     """With a prompt in the form that the model was trained on, as it answers no other as well."""
     cells = {"form": form, "prompt": "Name three rivers.", "input": "CREATE TABLE rivers (name TEXT)" * (form == "sql")}
-    prompt = prompt_messages(cells) if form in ("chat", "messages") else prompt_text(cells)
+    prompt = prompt_messages(cells) if form in CHAT_FORMS else prompt_text(cells)
     return f"""## Use
 
 In this folder, or with the model's id on the Hub in place of the dot. The prompt has the form of the training rows.
